@@ -1,0 +1,48 @@
+"""Adversarial training and robustness evaluation. Names load on first use, so importing this needs no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "MuonbenchError": "errors",
+    "Diverged": "errors",
+    "register_optimizer": "plugins",
+    "register_architecture": "plugins",
+    "register_attack": "plugins",
+    "register_norm": "plugins",
+    "Threat": "specs.threat",
+    "Record": "records",
+    "assert_robust": "reporting.gate",
+    "Muon": "optimizers.muon",
+    "SAM": "optimizers.sam",
+    "Attack": "attacks.base",
+    "load_model": "models.folder",
+    "train": "training.run",
+    "evaluate": "evaluation.api",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from muonbench.attacks.base import Attack as Attack
+    from muonbench.errors import Diverged as Diverged
+    from muonbench.errors import MuonbenchError as MuonbenchError
+    from muonbench.evaluation.api import evaluate as evaluate
+    from muonbench.models.folder import load_model as load_model
+    from muonbench.optimizers.muon import Muon as Muon
+    from muonbench.optimizers.sam import SAM as SAM
+    from muonbench.plugins import register_architecture as register_architecture
+    from muonbench.plugins import register_attack as register_attack
+    from muonbench.plugins import register_norm as register_norm
+    from muonbench.plugins import register_optimizer as register_optimizer
+    from muonbench.records import Record as Record
+    from muonbench.reporting.gate import assert_robust as assert_robust
+    from muonbench.specs.threat import Threat as Threat
+    from muonbench.training.run import train as train
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'muonbench' has no attribute {name!r}")
+    return getattr(import_module(f"muonbench.{_HOMES[name]}"), name)

@@ -1,0 +1,19 @@
+"""Augmentation of small images, on the device that holds them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PADDING = 4
+
+
+def crop_and_flip(pixels: Tensor, dice: Tensor) -> Tensor:
+    """A crop from the zero-padded image and a mirror half the time. `dice` is three uniform numbers an image."""
+    count, channels, height, width = pixels.shape
+    padded = F.pad(pixels, (PADDING,) * 4)
+    top, left = (dice[:, :2] * (2 * PADDING + 1)).long().T
+    rows = top[:, None] + torch.arange(height, device=pixels.device)
+    columns = left[:, None] + torch.arange(width, device=pixels.device)
+    columns = torch.where(dice[:, 2:] < 0.5, columns.flip(1), columns)
+    index = (rows[:, :, None] * padded.shape[3] + columns[:, None, :]).view(count, 1, -1)
+    return padded.flatten(2).gather(2, index.expand(-1, channels, -1)).view(pixels.shape)

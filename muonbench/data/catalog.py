@@ -1,0 +1,118 @@
+"""The data sets known by name, with their standard threats, and the choice of a reader for any other."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from muonbench.data.cifar import CIFAR10, CIFAR100
+from muonbench.data.images import Split
+from muonbench.data.npz import read_npz
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.specs.manifest import Preprocessing
+
+DEFAULT_DATA_DIR = Path("data")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a data set's users agree on. A user's own data has no standard radii."""
+
+    summary: str = ""
+    classes: int | None = None
+    preprocessing: Preprocessing | None = None
+    radii: dict[str, str] = field(default_factory=dict)
+    attack_steps: dict[str, int] = field(default_factory=dict)
+
+
+_CIFAR_RADII = {"linf": "8/255", "l2": "0.5", "l1": "12"}
+PHOTOS = Preprocessing(shape=(3, 224, 224), mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225], crop_fraction=0.875)
+DATASETS = {
+    "cifar10": Conventions(
+        "CIFAR-10; downloaded when absent",
+        10,
+        Preprocessing(shape=(3, 32, 32), mean=[0.4914, 0.4822, 0.4465], std=[0.2471, 0.2435, 0.2616]),
+        _CIFAR_RADII,
+    ),
+    "cifar100": Conventions(
+        "CIFAR-100; downloaded when absent",
+        100,
+        Preprocessing(shape=(3, 32, 32), mean=[0.5071, 0.4865, 0.4409], std=[0.2673, 0.2564, 0.2762]),
+        _CIFAR_RADII,
+    ),
+    "fashion-mini": Conventions(
+        "6,000 images of Fashion-MNIST; part of the package",
+        10,
+        Preprocessing(shape=(1, 28, 28), mean=[0.286], std=[0.353]),
+        {"linf": "0.1", "l2": "1", "l1": "8"},
+    ),
+    "imagenet": Conventions(
+        "ImageNet-1k, as train/ and val/ folders of synsets",
+        1000,
+        PHOTOS,
+        {"linf": "4/255", "l2": "2", "l1": "255"},
+        {"linf": 5, "l2": 10, "l1": 15},
+    ),
+}
+
+
+def dataset_name(dataset: str | Path, data_dir: str | Path | None = None) -> str:
+    """A built-in name in its plain spelling, or the path of the user's data."""
+    spellings = {name.replace("-", ""): name for name in DATASETS}
+    plain = re.sub(r"[-_\s]", "", str(dataset).lower())
+    if plain in spellings:
+        return spellings[plain]
+    if plain in ("folder", "npz") and data_dir is not None:
+        return Path(data_dir).as_posix()
+    return Path(dataset).as_posix()
+
+
+def conventions(dataset: str | None) -> Conventions:
+    return DATASETS.get(dataset or "", Conventions())
+
+
+def _user_path(dataset: str, data_dir: str | Path | None) -> Path:
+    """`data_dir` may be the data itself, which has moved, or the folder that holds it."""
+    path = Path(dataset).expanduser()
+    if not (path.exists() or path.suffix or "/" in dataset or (data_dir and Path(data_dir, path).exists())):
+        raise MuonbenchError(f"{unknown('data set', dataset, DATASETS)} Or give the path of a folder or an .npz file.")
+    if data_dir is not None:
+        home = Path(data_dir).expanduser()
+        path = home / path.name if (home / path.name).exists() or (path.suffix and home.is_dir()) else home
+    if not path.exists():
+        raise MuonbenchError(f"there is no data at {path}")
+    return path
+
+
+def open_split(
+    dataset: str,
+    data_dir: str | Path | None,
+    split: str,
+    preprocessing: Preprocessing | None = None,
+    class_names: list[str] | None = None,
+) -> Split:
+    """The `train` or `test` images. `preprocessing` and `class_names` apply to data that comes as files."""
+    home = Path(data_dir or DEFAULT_DATA_DIR).expanduser()
+    if dataset == "fashion-mini":
+        return read_npz(Path(__file__).parent / "fashion_mini" / "fashion-mini.npz", split)
+    if dataset in ("cifar10", "cifar100"):
+        return (CIFAR10 if dataset == "cifar10" else CIFAR100).read(home, split)
+    path = home if dataset == "imagenet" else _user_path(dataset, data_dir)
+    if dataset != "imagenet" and path.is_file():
+        return read_npz(path, split)
+    from muonbench.data import folders  # torchvision takes a second to load.
+
+    if dataset == "imagenet":
+        return folders.read_imagenet(path, split, preprocessing or PHOTOS)
+    return folders.read_folder(path, split, preprocessing or PHOTOS, class_names)
+
+
+def first_samples(split: Split, samples: int | None) -> Split:
+    if samples is None:
+        return split
+    if not 1 <= samples <= len(split.images):
+        raise MuonbenchError(
+            f"--samples must be from 1 to {len(split.images)}, the size of {split.name}, not {samples}"
+        )
+    return replace(split, images=split.images.subset(torch.arange(samples)))

@@ -1,0 +1,109 @@
+"""Registries of optimizers, architectures, attacks and norms."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from muonbench.errors import MuonbenchError, brief, unknown
+
+Entry = TypeVar("Entry", bound=Callable[..., Any])
+
+
+class Registry:
+    """Names that come from the modules of one package, from an entry-point group, or from `register`."""
+
+    def __init__(self, kind: str, package: str, group: str) -> None:
+        self.kind, self._package, self._group = kind, package, group
+        self._entries: dict[str, Callable[..., Any]] = {}
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        self._loaded = False
+
+    def register(self, name: str, pattern: str | None = None) -> Callable[[Entry], Entry]:
+        """Decorator. With `pattern`, the entry serves every matching name and gets its named groups as keywords."""
+
+        def add(entry: Entry) -> Entry:
+            if not self._is_ours(entry):
+                self._load()
+                if self._is_ours(self._entries.get(name.lower())):
+                    raise MuonbenchError(f"the {self.kind} {name!r} is built in; register yours under another name")
+            self._entries[name if pattern else name.lower()] = entry
+            if pattern:
+                self._patterns[name] = re.compile(pattern, re.IGNORECASE)
+            return entry
+
+        return add
+
+    def names(self) -> list[str]:
+        self._load()
+        return sorted({*self._entries, *(point.name.lower() for point in entry_points(group=self._group))})
+
+    def find(self, name: str) -> tuple[Callable[..., Any], dict[str, str]] | None:
+        """The entry for `name`, and the arguments that the name itself carries."""
+        self._load()
+        key = name.strip().lower()
+        if key in self._entries and key not in self._patterns:
+            return self._entries[key], {}
+        for label, pattern in self._patterns.items():
+            if match := pattern.fullmatch(name.strip()):
+                return self._entries[label], match.groupdict()
+        for point in entry_points(group=self._group):
+            if point.name.lower() == key:
+                try:
+                    self._entries[key] = point.load()
+                except Exception as error:
+                    raise MuonbenchError(f"the {self.kind} plug-in {point.value} failed: {brief(error)}") from error
+                return self._entries[key], {}
+        return None
+
+    def get(self, name: str) -> tuple[Callable[..., Any], dict[str, str]]:
+        found = self.find(name)
+        if found is None:
+            raise unknown(self.kind, name, self.names())
+        return found
+
+    def _is_ours(self, entry: object) -> bool:
+        return getattr(entry, "__module__", "").startswith(self._package + ".")
+
+    def _load(self) -> None:
+        if not self._loaded:
+            self._loaded = True
+            for module in pkgutil.iter_modules(import_module(self._package).__path__):
+                import_module(f"{self._package}.{module.name}")
+
+
+def resolve_options(
+    factory: Callable[..., Any], given: Mapping[str, Any], owner: str, supplied: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """`given` over the factory's own defaults, so that what is recorded is all that ran.
+
+    An option that the factory lacks, or a word where it has a number or a switch, is refused.
+    `supplied` names the arguments that the caller passes itself.
+    """
+    parameters = inspect.signature(factory).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.name not in supplied and p.default is not p.empty}
+    known = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)} - set(supplied)
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for key, value in given.items():
+        if key in supplied or (key not in known and not open_ended):
+            raise unknown(f"option of {owner}", key, known)
+        default = defaults.get(key)
+        if isinstance(default, int | float) and not isinstance(value, int | float):
+            wanted = "true or false" if isinstance(default, bool) else "a number"
+            raise MuonbenchError(f"the option {key} of {owner} takes {wanted}, not {value!r}")
+    plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str | tuple)}
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in (plain | dict(given)).items()}
+
+
+OPTIMIZERS = Registry("optimizer", "muonbench.optimizers", "muonbench.optimizers")
+ARCHITECTURES = Registry("architecture", "muonbench.models", "muonbench.architectures")
+ATTACKS = Registry("attack", "muonbench.attacks", "muonbench.attacks")
+NORMS = Registry("norm", "muonbench.norms", "muonbench.norms")
+
+register_optimizer = OPTIMIZERS.register
+register_architecture = ARCHITECTURES.register
+register_attack = ATTACKS.register
+register_norm = NORMS.register

@@ -1,0 +1,203 @@
+"""The record of one evaluation. Per-sample outcomes are the stored truth; every accuracy derives from them."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import and_
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
+
+from muonbench.errors import MuonbenchError
+from muonbench.specs.documents import Document
+from muonbench.specs.manifest import Training
+from muonbench.specs.threat import Threat, in_order
+from muonbench.store import digest
+
+MAX_SAMPLES = 10**7
+UNRELIABLE = frozenset({"masking", "gradients", "saturated", "randomised"})
+"""The flags that say that a figure may be above the truth."""
+
+
+def _decode(value: Any) -> Any:
+    return int.from_bytes(base64.b64decode(value, validate=True), "little") if isinstance(value, str) else value
+
+
+def _encode(mask: int) -> str:
+    return base64.b64encode(mask.to_bytes((mask.bit_length() + 7) // 8, "little")).decode()
+
+
+Mask = Annotated[
+    int, Field(ge=0), BeforeValidator(_decode), PlainSerializer(_encode), WithJsonSchema({"type": "string"})
+]
+"""A set of samples: bit i stands for sample i. Stored as base64 of its little-endian bytes."""
+
+
+def to_mask(flags: Iterable[bool]) -> int:
+    return int("".join("1" if flag else "0" for flag in flags)[::-1] or "0", 2)
+
+
+def members(mask: int) -> list[int]:
+    return [index for index, bit in enumerate(bin(mask)[:1:-1]) if bit == "1"]
+
+
+class Stage(BaseModel):
+    """One step of one attack. `new_breaks` are the samples that nothing before it had broken."""
+
+    attack: str
+    name: str
+    status: Literal["ran", "not run", "errored"] = "ran"
+    attacked: int = 0
+    broken: int = 0
+    new_breaks: int = 0
+    forwards: int = 0
+    backwards: int = 0
+    seconds: float = 0.0
+
+
+class Outcomes(BaseModel):
+    """Under one threat, each correctly classified sample is in exactly one mask. Only `survived` is robust."""
+
+    norm: str
+    radius: str
+    survived: Mask
+    fooled: Mask
+    errored: Mask = 0
+    not_tried: Mask = 0
+    attacks: dict[str, Mask] = {}
+    """The survivors of each attack alone."""
+    stages: list[Stage] = []
+
+    @property
+    def threat(self) -> Threat:
+        return Threat.parse(self.norm, self.radius)
+
+
+class ModelInfo(BaseModel):
+    name: str
+    weights_sha256: str
+    """Of the module's tensors in memory, input normalisation included."""
+    architecture: str
+    checkpoint: str | None = None
+    parameters: int = 0
+    extra_data: bool = False
+
+
+class DataInfo(BaseModel):
+    name: str
+    split: str = "test"
+    sha256: str
+    samples: int = Field(ge=1, le=MAX_SAMPLES)
+    classes: int
+
+
+class Protocol(BaseModel):
+    suite: str
+    attacks: dict[str, dict[str, Any]]
+    surrogates: list[str] = []
+    seed: int = 0
+    revision: int = 1
+    autoattack: bool = False
+    """Whether pyautoattack's standard version ran whole. Nothing else may be called AutoAttack."""
+
+    @property
+    def sha256(self) -> str:
+        """Leaves out the seed and the revision: neither changes the question that was asked."""
+        return digest([self.suite, self.attacks, self.surrogates])
+
+
+class Cost(BaseModel):
+    seconds: float = 0.0
+    forwards: int = 0
+    backwards: int = 0
+
+
+class Record(Document):
+    FORMAT: ClassVar[str] = "muonbench.record"
+
+    warnings: list[str] = []
+    flags: list[str] = []
+    notes: list[str] = []
+    model: ModelInfo
+    data: DataInfo
+    protocol: Protocol
+    cost: Cost = Cost()
+    environment: dict[str, Any] = {}
+    correct: Mask
+    outcomes: list[Outcomes] = Field(min_length=1)
+    counterexamples: str | None = None
+    """The name of the folder of counterexamples beside this file."""
+    training: Training | None = None
+
+    @model_validator(mode="after")
+    def _every_sample_once(self) -> Self:
+        if self.correct >> self.samples:
+            raise ValueError("it has outcomes for more samples than it names")
+        for entry in self.outcomes:
+            parts = (entry.survived, entry.fooled, entry.errored, entry.not_tried)
+            if sum(parts) != self.correct or sum(part.bit_count() for part in parts) != self.correct.bit_count():
+                raise ValueError(f"the outcomes under {entry.threat} do not add up")
+        norms = in_order(entry.norm for entry in self.outcomes)
+        self.outcomes.sort(key=lambda entry: (norms.index(entry.norm), entry.threat.radius))
+        return self
+
+    @property
+    def samples(self) -> int:
+        return self.data.samples
+
+    @property
+    def headline(self) -> dict[str, Outcomes]:
+        """Each norm at its largest radius; the smaller ones are its curve."""
+        return {entry.norm: entry for entry in self.outcomes}
+
+    @property
+    def threats(self) -> tuple[Threat, ...]:
+        return tuple(entry.threat for entry in self.headline.values())
+
+    @property
+    def masks(self) -> dict[str, int]:
+        """The samples that count under `clean`, each norm and `union`, which is a per-sample AND."""
+        norms = {norm: entry.survived for norm, entry in self.headline.items()}
+        return {"clean": self.correct, **norms, "union": reduce(and_, norms.values())}
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.correct.bit_count() / self.samples
+
+    @property
+    def robust_accuracy(self) -> dict[str, float]:
+        return {name: mask.bit_count() / self.samples for name, mask in self.masks.items() if name != "clean"}
+
+    @property
+    def complete(self) -> bool:
+        return not any(entry.errored or entry.not_tried for entry in self.outcomes)
+
+    @property
+    def unreliable(self) -> bool:
+        return not UNRELIABLE.isdisjoint(self.flags)
+
+    @property
+    def question(self) -> dict[str, Any]:
+        """Two records are comparable when this is equal."""
+        return {"samples": self.data.sha256, "threats": self.threats, "protocol": self.protocol.sha256}
+
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "samples": self.samples,
+            "clean_accuracy": self.clean_accuracy,
+            "robust_accuracy": self.robust_accuracy,
+            "complete": self.complete,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        content = super().to_dict()
+        content["protocol"]["sha256"] = self.protocol.sha256
+        return {"format": self.FORMAT, "version": self.VERSION} | self._summary() | content
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any], source: object) -> Self:
+        record = super().from_dict(content, source)
+        for key, value in record._summary().items():
+            if content.get(key) != value:
+                raise MuonbenchError(f"{source} is damaged: its {key} does not match its per-sample outcomes")
+        return record

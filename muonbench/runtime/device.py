@@ -1,0 +1,96 @@
+"""Where work runs and at what precision."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+import muonbench
+from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.runtime import ranks
+
+PRECISIONS = ("auto", "fp32", "bf16")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str = "fp32"
+    compile: bool = False
+
+    @classmethod
+    def choose(
+        cls, device: str | torch.device | None = None, precision: str = "auto", compile: bool | None = None
+    ) -> "Runtime":
+        """CUDA when present, and there bf16 and compilation, unless the caller says otherwise."""
+        try:
+            where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+            if where.type == "cuda" and where.index is None:
+                where = torch.device("cuda", ranks.local_rank())
+            torch.empty(1, device=where)
+        except (RuntimeError, AssertionError) as error:
+            raise MuonbenchError(f"cannot use the device {device}: {brief(error)}") from error
+        if precision not in PRECISIONS:
+            raise unknown("precision", precision, PRECISIONS)
+        cuda = where.type == "cuda"
+        if precision == "auto":
+            precision = "bf16" if cuda and torch.cuda.get_device_capability(where)[0] >= 8 else "fp32"
+        return cls(where, precision, cuda if compile is None else compile)
+
+    def autocast(self) -> torch.autocast:
+        # A cached cast of the weights would be frozen into a CUDA graph.
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False)
+
+    def describe(self) -> dict[str, Any]:
+        cuda = self.device.type == "cuda"
+        return {
+            "muonbench": muonbench.__version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("torch", "timm", "pyautoattack")},
+            "device": torch.cuda.get_device_name(self.device) if cuda else f"{self.device.type} {platform.machine()}",
+            "threads": torch.get_num_threads(),
+            "ranks": ranks.count(),
+            "precision": self.precision,
+            "compile": self.compile,
+        }
+
+
+@contextmanager
+def true_fp32(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32, whose 10-bit mantissa can flip a close verdict."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if device.type == "cuda" else []
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, value in zip(backends, before, strict=True):
+            backend.fp32_precision = value
+
+
+def first_float(model: nn.Module) -> torch.Tensor | None:
+    """A tensor that tells the model's device and dtype."""
+    return next((t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it unmaps each activation, and the next pass faults it in again.
+
+    This affects the whole process, so only the command line calls it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**30)
+        mallopt(trim_threshold, 2**30)

@@ -1,0 +1,1 @@
+"""Typed descriptions of threats, recipes, models and runs. No torch."""

@@ -1,0 +1,152 @@
+"""Everything that decides the result of a training run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.specs.documents import parse_pairs, read_toml, validate
+from muonbench.specs.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
+
+_BUILT_IN = Path(__file__).parents[1] / "recipes"
+MAX_DEPTH = 8
+Steps = Annotated[int, Field(ge=1, le=10_000)]
+
+
+class Recipe(BaseModel):
+    """A field that is None or empty here is filled in from the data set or the optimizer when the run is planned."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    dataset: str
+    arch: str
+    arch_opt: dict[str, Any] = {}
+    image_size: int | None = Field(None, ge=8, le=4096)
+    optimizer: str
+    opt: dict[str, Any] = {}
+    lr: float | None = Field(None, gt=0)
+    schedule: Literal["cosine", "piecewise", "linear", "constant"] = "cosine"
+    warmup: float = Field(0.05, ge=0, lt=1)
+    epochs: int = Field(30, ge=1)
+    batch_size: int = Field(128, ge=1)
+    accumulate: int = Field(1, ge=1)
+    norms: list[str] = ["linf", "l1"]
+    eps: dict[str, str] = {}
+    attack_steps: Steps | dict[str, Steps] = {}
+    norm_choice: Literal["error", "uniform", "max"] = "error"
+    logit_pairing: float = Field(0.0, ge=0)
+    trades: float = Field(0.0, ge=0)
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    awp: float = Field(0.0, ge=0)
+    ema: float = Field(0.0, ge=0, lt=1)
+    augment: bool = True
+    train_samples: int | None = Field(None, ge=2)
+    val_samples: int | None = Field(None, ge=1)
+    val_steps: Steps = 10
+    select: str | None = None
+    patience: int | None = Field(None, ge=1)
+    diagnostics_every: int = Field(1, ge=0)
+    init: str | None = None
+    seed: int = Field(0, ge=0)
+
+    @field_validator("schedule", "norm_choice", "optimizer", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("arch")
+    @classmethod
+    def _family_in_any_case(cls, value: str) -> str:
+        family, colon, name = value.strip().partition(":")
+        return family.lower() + colon + name
+
+    @field_validator("select")
+    @classmethod
+    def _metric(cls, value: str | None) -> str | None:
+        return value and norm_name(value)
+
+    @field_validator("norms", mode="before")
+    @classmethod
+    def _norms(cls, value: Any) -> Any:
+        return parse_norms(value) if isinstance(value, str | list | tuple) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.logit_pairing and (self.norm_choice != "max" or len(self.norms) < 2):
+            raise ValueError("logit_pairing needs norm_choice max and at least two norms")
+        if self.trades and not self.norms:
+            raise ValueError("trades needs at least one norm")
+        return self
+
+    def steps_for(self, norm: str) -> int:
+        return self.attack_steps if isinstance(self.attack_steps, int) else self.attack_steps[norm]
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
+    """One spelling for what flags, keywords and TOML write in several."""
+    out = {
+        key.strip().lower().replace("-", "_"): str(value) if isinstance(value, Path) else value
+        for key, value in options.items()
+        if value is not None and (value != () or key == "norms")
+    }
+    for key in ("opt", "arch_opt"):
+        if isinstance(out.get(key), list | tuple):
+            out[key] = parse_pairs(map(str, out[key]))
+        elif isinstance(out.get(key), dict):
+            out[key] = {name.lower().replace("-", "_"): value for name, value in out[key].items()}
+    if isinstance(out.get("opt"), dict) and "lr" in out["opt"]:
+        rate = out["opt"].pop("lr")
+        if out.setdefault("lr", rate) != rate:
+            raise MuonbenchError(f"the learning rate is given twice: lr {out['lr']} and opt lr={rate}")
+    if "eps" in out:
+        threats = parse_threats(out["eps"] if isinstance(out["eps"], dict | list | tuple) else str(out["eps"]))
+        out["eps"] = {threat.norm: format_radius(threat.radius) for threat in threats}
+        if len(out["eps"]) < len(threats):
+            raise MuonbenchError("training takes one radius for each norm")
+    steps = out.get("attack_steps")
+    if isinstance(steps, str) and "=" in steps:
+        out["attack_steps"] = {norm: ",".join(counts) for norm, counts in split_radii(steps).items()}
+    elif isinstance(steps, dict):
+        out["attack_steps"] = {norm_name(norm): count for norm, count in steps.items()}
+    return out
+
+
+def override(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key; all else is replaced."""
+    tables = {k: base[k] | v for k, v in top.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | top | tables
+
+
+def _read_recipe(source: str | Path, home: Path, depth: int) -> dict[str, Any]:
+    if str(source).lower() in recipe_names():
+        path = _BUILT_IN / f"{str(source).lower()}.toml"
+    elif Path(source).suffix.lower() == ".toml" or (home / source).exists():
+        path = home / source
+    else:
+        raise unknown("recipe", str(source), recipe_names())
+    if depth > MAX_DEPTH:
+        raise MuonbenchError(f"{path}: recipes extend one another more than {MAX_DEPTH} deep, or in a circle")
+    content = read_toml(path)
+    try:
+        options = normalise(content)
+    except MuonbenchError as error:
+        raise MuonbenchError(f"{path}: {error}") from None
+    return gather_options(options.pop("extends", None), options, path.parent, depth + 1)
+
+
+def gather_options(source: Any, overrides: Mapping[str, Any], home: Path = Path(), depth: int = 0) -> dict[str, Any]:
+    """The options of a built-in recipe, or of a TOML file relative to `home`, under the caller's own."""
+    return override(_read_recipe(str(source), home, depth) if source else {}, normalise(overrides))
+
+
+def make_recipe(options: Mapping[str, Any], source: object = "recipe") -> Recipe:
+    missing = [f"--{name}" for name in ("dataset", "arch", "optimizer") if name not in options]
+    if missing and not set(options) - set(Recipe.model_fields):
+        raise MuonbenchError(f"give {' and '.join(missing)}, or a --recipe that does")
+    return validate(Recipe, options, source)

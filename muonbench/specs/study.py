@@ -1,0 +1,106 @@
+"""A study: a grid of recipes, an equal tuning budget for each optimizer, and the attacks that judge the runs."""
+
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from muonbench.specs.documents import Document, read_toml, validate
+from muonbench.specs.recipe import normalise
+
+MAX_RUNS = 10_000
+
+
+def _lower_keys(table: Any) -> Any:
+    return {key.strip().lower().replace("-", "_"): v for key, v in table.items()} if isinstance(table, dict) else table
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Values = Annotated[list[Any], BeforeValidator(_listed), Field(min_length=1)]
+Axes = Annotated[dict[str, Values], BeforeValidator(_lower_keys)]
+
+
+def combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_case(cls, content: Any) -> Any:
+        return _lower_keys(content)
+
+
+class Tuning(_Table):
+    recipe: dict[str, Any] = {}
+    """What makes a trial shorter than a run."""
+    trials: dict[str, Axes] = {}
+    """For each optimizer, the values of its options to try in every combination."""
+
+
+class Evaluation(_Table):
+    suite: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "fast"
+    samples: int | None = Field(None, ge=1)
+    norms: str | list[str] | None = None
+    checkpoints: list[Literal["best", "last"]] = ["best", "last"]
+    only: Axes = {}
+    """Values of grid options, or of `seed`, that a run must have to be attacked."""
+
+
+class Study(_Table):
+    seeds: list[Annotated[int, Field(ge=0)]] = Field([0], min_length=1)
+    recipe: dict[str, Any] = {}
+    grid: Axes = {}
+    options: dict[str, dict[str, Any]] = {}
+    """Recipe options for one optimizer's runs alone."""
+    tuning: Tuning = Tuning()
+    attack: Annotated[list[Evaluation], BeforeValidator(_listed)] = [Evaluation()]
+    surrogate: dict[str, Any] | None = None
+    """Recipe options of a normally trained model, for the transfer attacks of the suite `full`."""
+
+    @model_validator(mode="after")
+    def _fair_and_bounded(self) -> Self:
+        self.options = {name.lower(): options for name, options in self.options.items()}
+        self.tuning.trials = {name.lower(): axes for name, axes in self.tuning.trials.items()}
+        budgets = {name: prod(map(len, axes.values())) for name, axes in self.tuning.trials.items()}
+        size = prod(map(len, self.grid.values())) * (len(self.seeds) + max(budgets.values(), default=0))
+        if size > MAX_RUNS:
+            raise ValueError(f"it asks for {size:,} runs, and the limit is {MAX_RUNS:,}")
+        if len(set(budgets.values())) > 1:
+            counts = ", ".join(f"{name} has {count}" for name, count in budgets.items())
+            raise ValueError(f"every optimizer needs the same number of tuning trials, but {counts}")
+        if "seed" in self.grid or "seed" in normalise(self.recipe) or len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("list each seed once, under `seeds` at the top")
+        return self
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return validate(cls, read_toml(path), path)
+
+
+class Trial(BaseModel):
+    options: dict[str, Any]
+    score: float | None
+    """The best validation score; None if the trial diverged."""
+
+
+class TuningResult(Document):
+    FORMAT: ClassVar[str] = "muonbench.tuning"
+
+    recipe: dict[str, Any]
+    """The options that the trials share."""
+    metric: str
+    trials: list[Trial] = Field(min_length=1)
+    warnings: list[str] = []
+
+    @property
+    def chosen(self) -> dict[str, Any] | None:
+        finished = [trial for trial in self.trials if trial.score is not None]
+        return max(finished, key=lambda trial: trial.score or 0).options if finished else None
