@@ -1,0 +1,47 @@
+"""A network behind its input normalisation, so that attacks see pixels in [0,1]."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from muonbench.errors import MuonbenchError, brief
+from muonbench.plugins import ARCHITECTURES, resolve_options
+from muonbench.specs.manifest import Preprocessing
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Classifier(nn.Module):
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.normalize = Normalize(preprocessing.mean, preprocessing.std)
+        self.network = network
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(self.normalize(x))
+
+
+def architecture_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    builder, from_name = ARCHITECTURES.get(name)
+    return resolve_options(builder, given, name, supplied=("classes", "shape", *from_name))
+
+
+def build_network(name: str, options: Mapping[str, Any], classes: int, shape: tuple[int, int, int]) -> nn.Module:
+    builder, from_name = ARCHITECTURES.get(name)
+    try:
+        return builder(classes=classes, shape=shape, **from_name, **architecture_options(name, options))
+    except (TypeError, ValueError, RuntimeError, AssertionError, ZeroDivisionError) as error:
+        raise MuonbenchError(f"cannot build {name} for images of shape {shape}: {brief(error)}") from error

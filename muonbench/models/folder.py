@@ -1,0 +1,81 @@
+"""A model on disk: `model.safetensors` and `manifest.json`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from muonbench.checkpoint import load_tensors, save_tensors
+from muonbench.errors import MuonbenchError
+from muonbench.models.classifier import Classifier, build_network
+from muonbench.models.user_code import run_factory
+from muonbench.models.weights import load_strictly
+from muonbench.runtime.randomness import forked
+from muonbench.specs.manifest import CODE, MANIFEST, RUN, WEIGHTS, Manifest
+from muonbench.store import atomic_folder, file_digest, write_atomic
+
+
+def save_model(folder: Path, network: nn.Module, manifest: Manifest, code: Mapping[str, bytes] | None = None) -> None:
+    with atomic_folder(folder) as partial:
+        save_tensors(partial / WEIGHTS, network.state_dict())
+        for name, content in (code or {}).items():
+            write_atomic(partial / CODE / name, content)
+        facts = {
+            "weights_sha256": file_digest(partial / WEIGHTS),
+            "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        }
+        manifest.model_copy(update=facts).save(partial / MANIFEST)
+
+
+def model_folders(path: str | Path) -> list[Path]:
+    """The model at `path`, or the best and the last model of the run there."""
+    path = Path(path)
+    if path.name in (MANIFEST, WEIGHTS) and (path.parent / MANIFEST).is_file():
+        path = path.parent
+    if (path / MANIFEST).is_file():
+        return [path]
+    if found := [path / name for name in ("best", "last") if (path / name).is_dir()]:
+        return found
+    if (path / RUN).is_file():
+        raise MuonbenchError(f"the run {path} has not finished an epoch, so it has no model yet")
+    if not path.exists():
+        raise MuonbenchError(f"there is no model or run at {path}")
+    raise MuonbenchError(f"{path} is not a model folder: it has no {MANIFEST}. `muonbench import` makes one")
+
+
+def check_model(folder: Path, trust_code: bool) -> Manifest:
+    """The manifest, once the folder's files match it and the user has allowed any code that it names."""
+    manifest = Manifest.load(folder / MANIFEST)
+    hashes = {WEIGHTS: manifest.weights_sha256}
+    if manifest.code:
+        if not trust_code:
+            raise MuonbenchError(
+                f"{folder} runs the Python code in {folder / CODE}. If you trust it, pass --trust-code"
+                " (trust_code=True in Python)"
+            )
+        hashes |= {f"{CODE}/{name}": sha for name, sha in manifest.code.files.items()}
+    for name, sha in hashes.items():
+        if not (folder / name).is_file():
+            raise MuonbenchError(f"{folder / name} is missing")
+        if file_digest(folder / name) != sha:
+            raise MuonbenchError(f"{folder / name} is damaged or was replaced: its hash is not the one in {MANIFEST}")
+    return manifest
+
+
+def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, Manifest]:
+    folder = model_folders(path)[0]
+    manifest = check_model(folder, trust_code)
+    with forked(torch.device("cpu"), "load"):
+        if manifest.code:
+            network, _ = run_factory(folder / CODE / manifest.code.entry, manifest.code.function)
+        else:
+            shape = manifest.preprocessing.shape
+            network = build_network(manifest.architecture, manifest.architecture_options, manifest.classes, shape)
+    load_strictly(network, load_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
+    return Classifier(network, manifest.preprocessing).eval(), manifest
+
+
+def load_model(path: str | Path, trust_code: bool = False) -> nn.Module:
+    """The model at `path` (of a run: its best), on the CPU and in eval mode: [0,1] images in, logits out."""
+    return open_model(path, trust_code)[0]

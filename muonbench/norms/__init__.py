@@ -1,0 +1,1 @@
+"""The geometry of each threat model, one norm a file."""

@@ -1,0 +1,93 @@
+"""The L1 ball ∩ box, after Croce and Hein (arXiv:2103.01208). Thresholds come from root finding, not from a sort."""
+
+import torch
+from torch import Tensor
+
+from muonbench.norms.base import Norm, gaussian, may_stop_early, room, unit_peak
+from muonbench.plugins import register_norm
+
+_ROOT_STEPS = 32
+_RANK_STEPS = 9
+
+
+def _shrink(lengths: Tensor, limits: Tensor, radius: float) -> Tensor:
+    """clamp(lengths − λ, 0, limits) for the least λ ≥ 0 at which a row sums to at most `radius`.
+
+    The sum is piecewise linear in λ, so a Newton step is exact once it starts on the right piece. The sum is
+    neither convex nor concave, so a step that leaves the bracket gives way to bisection.
+    """
+    low = lengths.new_zeros(len(lengths), 1)
+    threshold, high = low, lengths.amax(1, keepdim=True)
+    tolerance = 8 * torch.finfo(lengths.dtype).eps * (radius + high)
+    for _ in range(_ROOT_STEPS):
+        shifted = (lengths - threshold).clamp_min_(0)
+        kept = torch.minimum(shifted, limits)
+        total = kept.sum(1, keepdim=True)
+        slope = shifted.lt_(limits).mul_(kept).sign_().sum(1, keepdim=True)
+        excess = total - radius
+        over = excess > 0
+        # λ itself has a last bit, and every pixel on the slope feels it.
+        reach = tolerance + slope * threshold * torch.finfo(lengths.dtype).eps
+        done = (excess.abs() <= reach) | (~over & (threshold == 0))
+        if may_stop_early(lengths) and bool(done.all()):
+            break
+        low, high = torch.where(over, threshold, low), torch.where(over, high, threshold)
+        newton = threshold + excess / slope.clamp_min(1e-6)
+        step = torch.where((newton > low) & (newton < high), newton, (low + high) / 2)
+        threshold = torch.where(done, threshold, step)
+    return kept.mul_((radius / total.clamp_min(1e-30)).clamp_max(1))
+
+
+def _largest(magnitudes: Tensor, count: Tensor) -> Tensor:
+    """1 on the `count` largest of each row, whose peak is 1, and on those within about 1% of the last of them."""
+    low, width = torch.zeros_like(count), 0.5
+    for _ in range(_RANK_STEPS):
+        # Bisect the fourth root of the threshold: gradients are heavy-tailed.
+        enough = (magnitudes - (low + width) ** 4).gt_(0).sum(1, keepdim=True) >= count
+        low, width = low + width * enough, width / 2
+    return (magnitudes - low**4).gt_(0)
+
+
+@register_norm("l1")
+class L1(Norm):
+    """The changes of all pixels add up to at most the radius."""
+
+    reference_name = "L1"
+    sparse = True
+
+    def size(self, delta: Tensor) -> Tensor:
+        return delta.abs().sum(1)
+
+    def dual_size(self, gradient: Tensor) -> Tensor:
+        return gradient.abs().amax(1)
+
+    def project(self, x: Tensor, point: Tensor, radius: float) -> Tensor:
+        delta = point - x
+        sign = delta.sign()
+        return torch.addcmul(x, sign, _shrink(delta.abs_(), room(x, sign), radius)).clamp_(0, 1)
+
+    def vertex(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+        """Spend the radius on the steepest pixels first, moving each to the wall of the box."""
+        sign, pixels = gradient.sign(), x.shape[1]
+        limits = room(x, sign)
+        gains = gradient.abs().mul_(limits.sign())
+        count = min(pixels, int(4 * radius) + 16)
+        while True:
+            top, order = gains.topk(count)
+            lengths = limits.gather(1, order)
+            spent = lengths.cumsum(1)
+            if count == pixels or bool(((spent[:, -1] >= radius) | (top[:, -1] == 0)).all()):
+                break
+            count = min(pixels, 4 * count)
+        lengths = torch.minimum(lengths, (radius - spent + lengths).clamp_min(0))
+        return x.scatter_add(1, order, lengths * sign.gather(1, order)).clamp_(0, 1)
+
+    def ascent(self, gradient: Tensor, support: Tensor) -> Tensor:
+        chosen = _largest(unit_peak(gradient).abs_(), support.clamp_min(1))
+        return chosen.div_(chosen.sum(1, keepdim=True).clamp_min(1)).copysign_(gradient)
+
+    def random_start(self, x: Tensor, radius: float, uniform: Tensor) -> Tensor:
+        return self.project(x, x + gaussian(uniform), radius)
+
+    def l2_bound(self, pixels: int) -> float:
+        return 1.0

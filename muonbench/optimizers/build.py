@@ -1,0 +1,91 @@
+"""Finding an optimizer by name and giving it a model's parameters."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.plugins import OPTIMIZERS, resolve_options
+
+ROLES = ("stem", "hidden", "head", "vector")
+
+
+def _optimizers_in(library: Any) -> dict[str, Callable[..., Any]]:
+    return {
+        name.lower(): member
+        for name, member in vars(library).items()
+        if inspect.isclass(member) and issubclass(member, torch.optim.Optimizer) and name != "Optimizer"
+    }
+
+
+def find_optimizer(name: str) -> Callable[..., Any]:
+    """Ours and plug-ins first, then torch.optim, then timm.optim; `torch:NAME` and `timm:NAME` pick the library."""
+    if found := OPTIMIZERS.find(name):
+        return found[0]
+    library, _, bare = name.lower().rpartition(":")
+    candidates = _optimizers_in(torch.optim) if library in ("", "torch") else {}
+    if bare not in candidates and library in ("", "timm"):
+        import timm.optim
+
+        candidates = _optimizers_in(timm.optim) | candidates
+    if bare not in candidates:
+        raise unknown("optimizer", name, {*OPTIMIZERS.names(), *candidates})
+    return candidates[bare]
+
+
+def optimizer_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` checked and completed with the optimizer's defaults, and with those of the one that it wraps."""
+    factory = find_optimizer(name)
+    first, *rest = inspect.signature(factory).parameters
+    options = resolve_options(factory, given, name, supplied=(first,))
+    if "base" in rest and "base" in options:
+        options |= optimizer_options(str(options["base"]), {k: v for k, v in given.items() if k not in rest})
+    return options
+
+
+def make_optimizer(name: str, params: ParamsT, options: Mapping[str, Any]) -> torch.optim.Optimizer:
+    resolved = {k: tuple(v) if isinstance(v, list) else v for k, v in optimizer_options(name, options).items()}
+    try:
+        return find_optimizer(name)(params, **resolved)
+    except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+        raise MuonbenchError(f"cannot build the optimizer {name}: {brief(error)}") from error
+
+
+def parameter_roles(model: nn.Module, example: Tensor) -> dict[str, str]:
+    """The role of each parameter. The first layer to run is the stem and the last the head; biases, norm gains and
+    embeddings are vectors, whatever their shape."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)]
+    order: list[nn.Module] = []
+    hooks = [layer.register_forward_hook(lambda module, *_: order.append(module)) for layer in layers]
+    mode = model.training
+    try:
+        with torch.no_grad():
+            model.eval()(example)
+    finally:
+        model.train(mode)
+        for hook in hooks:
+            hook.remove()
+    roles = {id(layer.weight): "hidden" for layer in layers}
+    roles |= {id(m.in_proj_weight): "hidden" for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    if order:
+        roles |= {id(order[0].weight): "stem", id(order[-1].weight): "head"}
+    return {name: roles.get(id(parameter), "vector") for name, parameter in model.named_parameters()}
+
+
+def parameter_groups(model: nn.Module, roles: Mapping[str, str]) -> list[dict[str, Any]]:
+    trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    groups = [{"role": role, "params": [p for name, p in trainable if roles[name] == role]} for role in ROLES]
+    return [group for group in groups if group["params"]]
+
+
+def parameter_split(optimizer: torch.optim.Optimizer, name: str) -> dict[str, int]:
+    """How many parameters each update rule took, by role: {"muon/hidden": 11157504, "adamw/head": 5120, ...}."""
+    split: Counter[str] = Counter()
+    for group in optimizer.param_groups:
+        split[f"{group.get('rule', name)}/{group.get('role', 'all')}"] += sum(p.numel() for p in group["params"])
+    return dict(split)
