@@ -1,0 +1,1 @@
+"""Whole studies: tune, train, attack and report."""

@@ -1,0 +1,64 @@
+"""The cells of a study's grid, each with its name and its recipe options."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.specs.recipe import Recipe, gather_options, make_recipe, normalise, override
+from muonbench.specs.study import Evaluation, Study, combinations
+from muonbench.store import slug
+
+
+def _word(option: str, value: Any) -> str:
+    if option == "norms":
+        return "+".join(value) or "clean"
+    return str(value) if option in ("dataset", "arch", "optimizer") else f"{option}-{value}"
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    options: dict[str, Any]
+    trials: list[dict[str, Any]]
+    """The optimizer options of each tuning trial."""
+
+    def with_options(self, *layers: dict[str, Any]) -> dict[str, Any]:
+        options = self.options
+        for layer in layers:
+            options = override(options, normalise(layer))
+        return options
+
+    def recipe(self, *layers: dict[str, Any]) -> Recipe:
+        return make_recipe(self.with_options(*layers), self.name)
+
+    def wanted_by(self, evaluation: Evaluation, seed: int) -> bool:
+        own = self.recipe({"seed": seed})
+        return all(
+            any(self.recipe({"seed": seed}, {option: value}) == own for value in values)
+            for option, values in evaluation.only.items()
+        )
+
+
+def cells(study: Study, path: Path) -> list[Cell]:
+    found = []
+    for point in combinations(study.grid):
+        options = override(normalise(study.recipe), normalise(point))
+        optimizer = str(options.get("optimizer", "")).strip().lower()
+        options = override(options, normalise(study.options.get(optimizer, {})))
+        parent = str(options.pop("extends", ""))
+        for option in ("arch", "optimizer"):
+            parent = parent.replace(f"{{{option}}}", str(options.get(option)))
+        options = gather_options(parent, options, path.parent)
+        recipe = make_recipe(options, path).model_dump()
+        name = slug("-".join(_word(option, recipe.get(option, point[option])) for option in point) or path.stem)
+        if study.tuning.trials and recipe["optimizer"] not in study.tuning.trials:
+            raise MuonbenchError(f"{path}: {recipe['optimizer']} has no tuning trials, and other optimizers do")
+        axes = study.tuning.trials.get(recipe["optimizer"])
+        found.append(Cell(name, options, combinations(axes) if axes else []))
+    if len({cell.name for cell in found}) < len(found):
+        raise MuonbenchError(f"{path}: the grid lists a value twice")
+    optimizers = {cell.recipe().optimizer for cell in found}
+    for name in {*study.options, *study.tuning.trials} - optimizers:
+        raise MuonbenchError(f"{path}: {unknown('optimizer of this study', name, optimizers)}")
+    return found

@@ -1,0 +1,208 @@
+"""A study as a list of tasks: tuning trials, then runs, then attacks."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from muonbench.errors import Diverged, MuonbenchError
+from muonbench.records import Record
+from muonbench.runtime.device import Runtime
+from muonbench.specs.manifest import RUN
+from muonbench.specs.recipe import gather_options, make_recipe, normalise
+from muonbench.specs.study import Evaluation, Study
+from muonbench.study import tuning
+from muonbench.study.grid import Cell, cells
+from muonbench.study.tasks import Task
+from muonbench.training.folder import Run
+from muonbench.training.learner import Learner
+from muonbench.training.plan import make_plan, complete_recipe
+from muonbench.training.preview import estimate_seconds
+from muonbench.training.run import train
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Sweep:
+    path: Path
+    out: Path
+    """For records and tuning results, which are small enough to commit."""
+    runs: Path
+    runtime: Runtime
+    data_dir: Path | None = None
+    workers: int = 4
+    _estimates: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.study = Study.load(self.path)
+        self.cells = cells(self.study, self.path)
+        for cell in self.cells:
+            for trial in cell.trials or [{}]:
+                complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
+
+    def tasks(self, attack: bool = True) -> list[Task]:
+        """Seed by seed, so that a study stopped early has compared every cell alike."""
+        tuned = {cell.name: self._tuning_tasks(cell) for cell in self.cells}
+        tasks = [task for own in tuned.values() for task in own]
+        surrogate = self._surrogate_task()
+        tasks += surrogate
+        for seed in self.study.seeds:
+            runs = [self._run_task(cell, seed, tuned[cell.name]) for cell in self.cells]
+            tasks += runs
+            for cell, run in zip(self.cells, runs, strict=True):
+                for evaluation, checkpoint, record in self._records(cell, seed) if attack else ():
+                    action = partial(self._attack, cell, seed, evaluation, checkpoint, record)
+                    needs = [run, *(surrogate if evaluation.suite == "full" else ())]
+                    tasks.append(
+                        Task(f"attack {record.stem}", partial(self._judged, cell, seed, record), action, needs)
+                    )
+        return tasks
+
+    def warnings(self) -> list[str]:
+        tuned = [cell for cell in self.cells if self._tuning_path(cell).is_file()]
+        return [warning for cell in tuned for warning in self._tuning(cell).warnings]
+
+    def _train(self, options: dict[str, Any], run: Run) -> None:
+        try:
+            train(out=run.path, data_dir=self.data_dir, workers=self.workers, **vars(self.runtime), **options)
+        except Diverged as error:
+            log.warning("%s", error)
+
+    def _ended(self, options: dict[str, Any], run: Run) -> bool:
+        if not (run.path / RUN).is_file():
+            return False
+        info = run.info
+        self._check_recipe(info.recipe, options, run.path)
+        return info.status != "running"
+
+    def _check_recipe(self, stored: dict[str, Any], options: dict[str, Any], where: Path) -> None:
+        wanted = complete_recipe(make_recipe(options)).model_dump(mode="json")
+        # A plan fills in the open sizes and radii from the data, and caps the batch at the training set.
+        for name, value in wanted.items():
+            same = stored.get(name, value) == value or value is None or name == "dataset"
+            same |= name == "batch_size" and stored[name] == stored["train_samples"] < value
+            same |= name == "arch_opt" and value.items() <= stored[name].items()
+            if not same:
+                raise MuonbenchError(f"{where} has {name} {stored[name]}, not this study's {value}; use another --out")
+
+    def _estimate(self, options: dict[str, Any]) -> float:
+        """Runs that differ only in their seed and rate share one timing."""
+        key = str({name: value for name, value in options.items() if name not in ("seed", "lr")})
+        if key not in self._estimates:
+            plan = make_plan(make_recipe(options), self.data_dir)
+            self._estimates[key] = estimate_seconds(plan, Learner(plan, self.runtime))
+        return self._estimates[key]
+
+    def _tuning_path(self, cell: Cell) -> Path:
+        return self.out / "tuning" / f"{cell.name}.json"
+
+    def _shared_by_trials(self, cell: Cell) -> dict[str, Any]:
+        return cell.with_options(self.study.tuning.recipe, {"seed": self.study.seeds[0]})
+
+    def _tuning(self, cell: Cell) -> tuning.TuningResult:
+        return tuning.read_result(self._tuning_path(cell), cell, self._shared_by_trials(cell))
+
+    def _tuning_tasks(self, cell: Cell) -> list[Task]:
+        path, shared = self._tuning_path(cell), self._shared_by_trials(cell)
+        if not cell.trials or path.is_file():
+            return []
+        runs = [Run(self.runs / "tuning" / f"{cell.name}-{index}") for index in range(len(cell.trials))]
+        tasks = []
+        for trial, run in zip(cell.trials, runs, strict=True):
+            options = cell.with_options(shared, {"opt": trial})
+            done, action = partial(self._ended, options, run), partial(self._train, options, run)
+            tasks.append(Task(f"tune {run.path.name} {trial}", done, action, seconds=partial(self._estimate, options)))
+        choose = Task(
+            f"choose {cell.name}", path.is_file, lambda: tuning.conclude(cell, shared, runs).save(path), tasks
+        )
+        return [*tasks, choose]
+
+    def _surrogate_task(self) -> list[Task]:
+        if self.study.surrogate is None:
+            return []
+        given, run = normalise(self.study.surrogate), Run(self.runs / "surrogate")
+        parent = given.pop("extends", None)
+        first = self.cells[0].recipe()
+        options = {"dataset": first.dataset, "arch": first.arch, "optimizer": "sgd"}
+        options |= gather_options(parent, given, self.path.parent) | {"norms": "none"}
+        complete_recipe(make_recipe(options, f"{self.path}: surrogate"))
+        users = [
+            (cell, seed, record)
+            for cell in self.cells
+            for seed in self.study.seeds
+            for evaluation, _, record in self._records(cell, seed)
+            if evaluation.suite == "full"
+        ]
+
+        def done() -> bool:
+            return all(self._judged(*user) for user in users) or self._ended(options, run)
+
+        return [Task("train surrogate", done, partial(self._train, options, run), [], partial(self._estimate, options))]
+
+    def _options(self, cell: Cell, seed: int) -> dict[str, Any] | None:
+        """None until the cell is tuned, and if every trial diverged."""
+        chosen = {} if not cell.trials else self._tuning(cell).chosen if self._tuning_path(cell).is_file() else None
+        return None if chosen is None else cell.with_options({"opt": chosen, "seed": seed})
+
+    def _run(self, cell: Cell, seed: int) -> Run:
+        return Run(self.runs / f"{cell.name}-s{seed}")
+
+    def _divergence_path(self, cell: Cell, seed: int) -> Path:
+        return self.out / "diverged" / self._run(cell, seed).path.name / RUN
+
+    def _abandoned(self, cell: Cell, seed: int) -> bool:
+        untunable = self._tuning_path(cell).is_file() and self._options(cell, seed) is None
+        return untunable or self._divergence_path(cell, seed).is_file()
+
+    def _records(self, cell: Cell, seed: int) -> list[tuple[Evaluation, str, Path]]:
+        name = self._run(cell, seed).path.name
+        return [
+            (
+                evaluation,
+                checkpoint,
+                self.out / f"{name}-{checkpoint}-{evaluation.suite}-{evaluation.samples or 'all'}.json",
+            )
+            for evaluation in self.study.attack
+            if cell.wanted_by(evaluation, seed)
+            for checkpoint in evaluation.checkpoints
+        ]
+
+    def _judged(self, cell: Cell, seed: int, path: Path) -> bool:
+        options = self._options(cell, seed)
+        if options is None or not path.is_file():
+            return self._abandoned(cell, seed)
+        record = Record.load(path)
+        self._check_recipe(record.training.recipe if record.training else {}, options, path)
+        return record.complete
+
+    def _run_task(self, cell: Cell, seed: int, after: list[Task]) -> Task:
+        run, records = self._run(cell, seed), [path for *_, path in self._records(cell, seed)]
+
+        def done() -> bool:
+            options = self._options(cell, seed)
+            if self._abandoned(cell, seed) or (records and all(self._judged(cell, seed, path) for path in records)):
+                return True
+            return options is not None and self._ended(options, run) and run.info.status == "finished"
+
+        def action() -> None:
+            self._train(self._options(cell, seed) or {}, run)
+            if run.info.status == "diverged":
+                run.info.save(self._divergence_path(cell, seed))
+
+        return Task(f"train {run.path.name}", done, action, after, partial(self._estimate, cell.options))
+
+    def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:
+        from muonbench.evaluation.job import Job
+
+        transfers = self.study.surrogate is not None and evaluation.suite == "full"
+        job = Job(
+            suite=evaluation.suite,
+            surrogates=[self.runs / "surrogate" / "last"] if transfers else [],
+            data_dir=self.data_dir,
+            samples=evaluation.samples,
+            norms=evaluation.norms,
+            runtime=self.runtime,
+        )
+        job.run([self._run(cell, seed).path / checkpoint], record)

@@ -1,0 +1,1 @@
+"""Multi-norm adversarial training."""

@@ -1,0 +1,87 @@
+"""A run on disk: who it belongs to, its log, its resume state and its two models."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from muonbench.errors import MuonbenchError
+from muonbench.models.folder import save_model
+from muonbench.specs.documents import read_text
+from muonbench.specs.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
+from muonbench.specs.recipe import Recipe
+from muonbench.store import CHECKPOINTS, digest, slug, write_atomic
+
+LOCK = ".lock"
+
+
+def _differences(stored: RunInfo, wanted: RunInfo) -> list[str]:
+    # An option that a later release adds is absent from an older run, and means its default there.
+    old = {name: field.default for name, field in Recipe.model_fields.items()} | stored.recipe
+    found = [f"{name} is {old[name]}, not {value}" for name, value in wanted.recipe.items() if old[name] != value]
+    found += ["its data are different"] * (stored.data_sha256 != wanted.data_sha256)
+    return found + ["its --init weights are different"] * (stored.init_sha256 != wanted.init_sha256)
+
+
+def default_path(recipe: Recipe, identity: RunInfo) -> Path:
+    """A readable name, with a hash after it only where another configuration has that name."""
+    parts = (Path(recipe.dataset).stem, recipe.arch, recipe.optimizer, "+".join(recipe.norms) or "clean")
+    plain = CHECKPOINTS / slug(f"{'-'.join(parts)}-s{recipe.seed}")
+    hashed = plain.with_name(f"{plain.name}-{digest(identity.to_dict())[:6]}")
+    taken = (plain / RUN).is_file() and _differences(RunInfo.load(plain / RUN), identity)
+    return hashed if taken or hashed.exists() else plain
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder. It can stand wherever a path can."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def last(self) -> Path:
+        return self.path / "last"
+
+    @property
+    def info(self) -> RunInfo:
+        return RunInfo.load(self.path / RUN)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One row an epoch."""
+        return [json.loads(line) for line in read_text(self.path / METRICS).splitlines()]
+
+    def check_free(self, identity: RunInfo) -> RunInfo | None:
+        """What the folder holds of this run, if anything. Any other content is refused."""
+        if (self.path / RUN).is_file():
+            stored = self.info
+            if differences := _differences(stored, identity):
+                raise MuonbenchError(f"{self.path} holds another run: {'; '.join(differences)}. Use another --out")
+            return stored
+        if self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*")):
+            raise MuonbenchError(f"{self.path} is not empty and is not a run; use another --out")
+        return None
+
+    def publish(self, network: nn.Module, manifest: Manifest, rows: list[dict[str, Any]], is_best: bool) -> None:
+        for checkpoint in ("last", "best")[: 1 + is_best]:
+            named = manifest.model_copy(update={"name": self.path.resolve().name, "checkpoint": checkpoint})
+            save_model(self.path / checkpoint, network, named)
+        write_atomic(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def close(self, status: Status, seconds: float, history: dict[str, list[float | None]]) -> None:
+        """Both models get the whole run's history, cost and outcome."""
+        for path in (self.best / MANIFEST, self.last / MANIFEST):
+            if path.is_file() and (manifest := Manifest.load(path)).training:
+                manifest.training = manifest.training.model_copy(
+                    update={"status": status, "seconds": seconds, "history": history}
+                )
+                manifest.save(path)

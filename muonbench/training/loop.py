@@ -1,0 +1,211 @@
+"""Epochs of steps, with validation, checkpoints and resume."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from muonbench.checkpoint import load_state, save_state
+from muonbench.diagnostics.dynamics import descent_terms
+from muonbench.diagnostics.margins import first_order_radii
+from muonbench.diagnostics.spectra import layer_spectra, summarise
+from muonbench.errors import Diverged, Interrupted
+from muonbench.optimizers.build import parameter_split
+from muonbench.runtime import ranks
+from muonbench.runtime.device import Runtime
+from muonbench.runtime.randomness import derive_seed, forked, generator
+from muonbench.specs.manifest import RUN, STATE, Status, Training
+from muonbench.specs.threat import label
+from muonbench.training.folder import Run
+from muonbench.training.learner import Learner
+from muonbench.training.plan import Plan
+from muonbench.training.sampler import NormSampler
+from muonbench.training.schedule import rate_factor
+from muonbench.training.validation import validate
+
+log = logging.getLogger(__name__)
+
+SYNC_STEPS = 16
+"""The host reads the loss and the robust errors once in this many steps."""
+
+
+class Loop:
+    def __init__(self, plan: Plan, run: Run, runtime: Runtime) -> None:
+        self.plan, self.recipe, self.run, self.runtime = plan, plan.recipe, run, runtime
+        self.learner, self.sampler = Learner(plan, runtime), NormSampler(plan.recipe)
+        self.split = parameter_split(self.learner.optimizer, plan.recipe.optimizer)
+        self.step, self.seconds = 0, 0.0
+        self.rows: list[dict[str, Any]] = []
+        # Each tally is the summed loss, then the fooled samples in each norm, then the attacked ones.
+        self.recent = torch.zeros(1 + 2 * len(plan.recipe.norms), device=runtime.device)
+        self.epoch_tally = torch.zeros(len(self.recent), dtype=torch.float64)
+        if (run.path / STATE).is_file():
+            self._resume()
+        self.clock = self.saved_at = time.monotonic()
+
+    def train(self, workers: int, checkpoint_seconds: float, stop_requested: Callable[[], bool]) -> None:
+        hidden = True if ranks.rank() or not log.isEnabledFor(logging.INFO) else None
+        with tqdm(total=self.learner.total_steps, initial=self.step, unit="step", disable=hidden, leave=False) as bar:
+            while not self._finished():
+                for _ in self._epoch(workers):
+                    bar.update()
+                    # Ranks must agree to stop, and agreeing costs a sync.
+                    if ranks.count() == 1 or self.step % SYNC_STEPS == 0:
+                        self._pause_if_due(checkpoint_seconds, stop_requested())
+                self._end_epoch()
+                with tqdm.external_write_mode():
+                    self._log_epoch()
+        self._close("finished")
+
+    def _epoch(self, workers: int) -> Iterator[None]:
+        """Take the epoch's remaining steps, yielding between them."""
+        epoch, done = divmod(self.step, self.plan.steps_per_epoch)
+        order = torch.randperm(len(self.plan.training), generator=generator(self.recipe.seed, "order", epoch))
+        batches = order[: self.plan.steps_per_epoch * self.recipe.batch_size].view(-1, self.recipe.batch_size)
+        mine = batches[done:].chunk(ranks.count(), 1)[ranks.rank()]
+        seed = derive_seed(self.recipe.seed, "augment", epoch) if self.recipe.augment else None
+        for images, labels in self.plan.training.stream(mine, seed, self.runtime.device, workers):
+            norms = self.sampler.choose(self.step)
+            loss, fooled = self.learner.step(self.step, images, labels, norms)
+            seen = torch.zeros_like(fooled)
+            for norm in norms:
+                seen[norm] += len(labels)
+            self.recent += ranks.total(torch.cat([loss[None] / ranks.count(), fooled, seen]))
+            self.step += 1
+            if self.step % SYNC_STEPS == 0:
+                self._read_tally()
+            if self.step % self.plan.steps_per_epoch:
+                yield
+
+    def _read_tally(self) -> None:
+        recent, count = self.recent.to("cpu", torch.float64), len(self.recipe.norms)
+        if not math.isfinite(recent[0]):
+            self._diverge("loss is")
+        self.sampler.observe(recent[1 : 1 + count].tolist(), recent[1 + count :].tolist())
+        self.epoch_tally += recent
+        self.recent.zero_()
+
+    def _check_weights(self) -> None:
+        if not all(bool(tensor.isfinite().all()) for tensor in self.learner.model.state_dict().values()):
+            self._diverge("weights are")
+
+    def _diverge(self, what: str) -> None:
+        self._close("diverged")
+        kept = f"The best model so far is in {self.run.best}. " if self.rows else ""
+        raise Diverged(f"{self.run.path} diverged: its {what} not finite by step {self.step}. {kept}Try a lower --lr")
+
+    def _pause_if_due(self, checkpoint_seconds: float, stop: bool) -> None:
+        wishes = ranks.gather((stop, time.monotonic() - self.saved_at >= checkpoint_seconds))
+        if any(map(any, wishes)):
+            self._check_weights()
+            self._save()
+        if any(stop for stop, _ in wishes):
+            raise Interrupted(f"stopped at step {self.step} of {self.learner.total_steps}; the same command goes on")
+
+    def _end_epoch(self) -> None:
+        self._read_tally()
+        self._check_weights()
+        epoch, (loss, *counts) = len(self.rows) + 1, self.epoch_tally.tolist()
+        row: dict[str, Any] = {"epoch": epoch, "step": self.step, "lr": self.recipe.lr}
+        if self.recipe.lr:
+            row["lr"] *= rate_factor(self.recipe, self.step - 1, self.learner.total_steps)
+        row["train_loss"] = loss / self.plan.steps_per_epoch
+        for norm, fooled, seen in zip(self.recipe.norms, counts, counts[len(counts) // 2 :], strict=False):
+            row[f"train_error_{norm}"] = fooled / seen if seen else None
+            row[f"share_{norm}"] = seen / (self.plan.steps_per_epoch * self.recipe.batch_size)
+        self.epoch_tally.zero_()
+        with forked(self.runtime.device, self.recipe.seed, "validation"):
+            row |= validate(self.learner.published, self.plan, self.runtime)
+        if self.recipe.diagnostics_every and epoch % self.recipe.diagnostics_every == 0 and ranks.rank() == 0:
+            row |= self._diagnose()
+        self._tick()
+        self.rows.append(row | {"seconds": self.seconds})
+        self.rows[-1]["best_minus_last"] = self._scores()[self._best_epoch() - 1] - self._scores()[-1]
+        # The state goes first: whatever a kill leaves unpublished, a resume publishes from it.
+        self._save()
+        ranks.on_first(self._publish)
+
+    def _diagnose(self) -> dict[str, Any]:
+        start = time.monotonic()
+        layers = layer_spectra(self.learner.matrices)
+        for name, ceiling in self.learner.ceilings.now.items():
+            layers[name]["ceiling"] = ceiling
+        terms = descent_terms(self.learner.optimizer, self.learner.matrices)
+        terms |= first_order_radii(self.learner.model.eval(), self.plan.validation, self.plan.recipe.eps, samples=64)
+        return summarise(layers) | terms | {"diagnostics_seconds": time.monotonic() - start, "layers": layers}
+
+    def _scores(self) -> list[float]:
+        return [row[f"val_{self.recipe.select}"] for row in self.rows]
+
+    def _best_epoch(self) -> int:
+        """Of equal scores, the latest."""
+        return max(enumerate(self._scores(), 1), key=lambda item: (item[1], item[0]))[0]
+
+    def _finished(self) -> bool:
+        scores, patience = self._scores(), self.recipe.patience
+        stalled = patience and scores and len(scores) - 1 - scores.index(max(scores)) >= patience
+        return len(scores) == self.recipe.epochs or bool(stalled)
+
+    def _history(self) -> dict[str, list[float | None]]:
+        names = dict.fromkeys(name for row in self.rows for name in row if name != "layers")
+        return {
+            name: [None if row.get(name) is None else float(f"{row[name]:.7g}") for row in self.rows] for name in names
+        }
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self.seconds, self.clock = self.seconds + now - self.clock, now
+
+    def _save(self) -> None:
+        self._tick()
+        progress = {name: getattr(self, name) for name in ("step", "seconds", "rows", "recent", "epoch_tally")}
+        state = progress | {"learner": self.learner.state_dict(), "norm_errors": self.sampler.errors}
+        ranks.on_first(lambda: save_state(self.run.path / STATE, state))
+        self.saved_at = time.monotonic()
+
+    def _resume(self) -> None:
+        state = load_state(self.run.path / STATE)
+        self.learner.load_state_dict(state["learner"])
+        self.step, self.seconds, self.rows = state["step"], state["seconds"], state["rows"]
+        self.recent.copy_(state["recent"])
+        self.epoch_tally, self.sampler.errors = state["epoch_tally"], state["norm_errors"]
+        log.info("Resuming at step %d of %d.", self.step, self.learner.total_steps)
+        if self.step % self.plan.steps_per_epoch == 0:
+            ranks.on_first(self._publish)
+
+    def _publish(self) -> None:
+        training = Training(
+            recipe=self.plan.identity.recipe,
+            seed=self.recipe.seed,
+            epoch=len(self.rows),
+            steps=self.step,
+            seconds=self.seconds,
+            data_sha256=self.plan.identity.data_sha256,
+            parameter_split=self.split,
+            history=self._history(),
+            ceilings=self.learner.ceilings.peak if self.recipe.ema else self.learner.ceilings.now,
+        )
+        facts = {"training": training, "clean_accuracy": self.rows[-1]["val_clean"]}
+        manifest = self.plan.manifest.model_copy(update=facts | {"environment": self.runtime.describe()})
+        self.run.publish(self.learner.published.network, manifest, self.rows, self._best_epoch() == len(self.rows))
+        self._write_info("running")
+
+    def _write_info(self, status: Status) -> None:
+        facts = {"status": status, "epoch": len(self.rows), "seconds": self.seconds}
+        self.plan.identity.model_copy(update=facts).save(self.run.path / RUN)
+
+    def _close(self, status: Status) -> None:
+        ranks.on_first(lambda: self.run.close(status, self.seconds, self._history()))
+        ranks.on_first(lambda: self._write_info(status))
+
+    def _log_epoch(self) -> None:
+        row, epoch = self.rows[-1], len(self.rows)
+        scores = "  ".join(f"{label(k[4:])} {100 * v:.1f}" for k, v in row.items() if k.startswith("val_"))
+        left = tqdm.format_interval(self.seconds / epoch * (self.recipe.epochs - epoch))
+        log.info(
+            "Epoch %d/%d  loss %.3f  validation: %s  ETA %s", epoch, self.recipe.epochs, row["train_loss"], scores, left
+        )

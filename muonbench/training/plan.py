@@ -1,0 +1,146 @@
+"""From a user's options to everything that a run needs, with every refusal made before the work starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from muonbench.checkpoint import module_digest
+from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split
+from muonbench.data.images import Arrays, Images
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.models.classifier import Classifier, architecture_options, build_network
+from muonbench.models.folder import open_model
+from muonbench.models.libraries import own_preprocessing
+from muonbench.models.weights import load_strictly
+from muonbench.norms.base import get_norm
+from muonbench.optimizers.build import optimizer_options
+from muonbench.runtime.randomness import forked, generator
+from muonbench.specs.manifest import Manifest, Preprocessing, RunInfo
+from muonbench.specs.recipe import Recipe
+from muonbench.specs.threat import Threat, choose_threats, in_order
+
+DEFAULT_ATTACK_STEPS = 10
+
+
+@dataclass
+class Plan:
+    recipe: Recipe
+    """With nothing left open."""
+    training: Images
+    validation: Images
+    model: Classifier
+    manifest: Manifest
+    identity: RunInfo
+
+    @property
+    def threats(self) -> list[Threat]:
+        return choose_threats(self.recipe.norms, [], self.recipe.eps)
+
+    @property
+    def validation_threats(self) -> list[Threat]:
+        """Every norm that has a radius, so that the union means the same whatever norms a run trains on."""
+        robust = self.recipe.norms or self.recipe.select != "clean"
+        return choose_threats(in_order(self.recipe.eps), [], self.recipe.eps) if robust else []
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The last, partial batch is dropped: every step has one shape."""
+        return len(self.training) // self.recipe.batch_size
+
+
+def _resolve_threats(recipe: Recipe, radii: dict[str, str]) -> None:
+    recipe.eps = radii | recipe.eps
+    steps = recipe.attack_steps
+    for norm in (*recipe.norms, *recipe.eps, *(steps if isinstance(steps, dict) else ())):
+        get_norm(norm)
+    choose_threats(recipe.norms, [], recipe.eps)
+    given = conventions(recipe.dataset).attack_steps | steps if isinstance(steps, dict) else {}
+    fallback = steps if isinstance(steps, int) else DEFAULT_ATTACK_STEPS
+    recipe.attack_steps = {norm: given.get(norm, fallback) for norm in recipe.norms}
+    recipe.select = recipe.select or ("union" if recipe.norms else "clean")
+    metrics = ["clean", *recipe.eps, *(["union"] if recipe.eps else [])]
+    if recipe.select not in metrics:
+        raise unknown("metric to select on", recipe.select, metrics)
+
+
+def _hold_out(recipe: Recipe, images: Images) -> tuple[Images, Images]:
+    """The split ignores the seed, so that every run of a study is validated on the same images."""
+    recipe.val_samples = recipe.val_samples or max(1, min(1000, len(images) // 10))
+    available = len(images) - recipe.val_samples
+    recipe.train_samples = recipe.train_samples or available
+    if not 2 <= recipe.train_samples <= available:
+        raise MuonbenchError(
+            f"{recipe.dataset} has {len(images):,} training images: too few for {max(recipe.train_samples, 2):,}"
+            f" to train on and {recipe.val_samples:,} to validate on"
+        )
+    recipe.batch_size = min(recipe.batch_size, recipe.train_samples)
+    order = torch.randperm(len(images), generator=generator("split"))
+    return images.subset(order[: recipe.train_samples]), images.subset(order[available:])
+
+
+def _preprocessing(recipe: Recipe, initial: Manifest | None) -> Preprocessing:
+    chosen = initial.preprocessing if initial else conventions(recipe.dataset).preprocessing or PHOTOS
+    if not initial and chosen is PHOTOS:
+        chosen = own_preprocessing(recipe.arch) or PHOTOS
+    side = recipe.image_size
+    return chosen.model_copy(update={"shape": (chosen.shape[0], side, side)}) if side else chosen
+
+
+def _fit_to_arrays(preprocessing: Preprocessing, images: Arrays, recipe: Recipe) -> Preprocessing:
+    if preprocessing.shape == images.shape:
+        return preprocessing
+    if recipe.image_size or recipe.init:
+        raise MuonbenchError(
+            f"the images of {recipe.dataset} have the shape {images.shape}, not the {preprocessing.shape} of"
+            f" {'--init' if recipe.init else '--image-size'}; only image folders are resized"
+        )
+    return Preprocessing(shape=images.shape, mean=[0.5], std=[0.25])
+
+
+def complete_recipe(recipe: Recipe, data_dir: str | Path | None = None) -> Recipe:
+    """All that can be checked and filled in without the data."""
+    recipe = recipe.model_copy(deep=True)
+    recipe.dataset = dataset_name(recipe.dataset, data_dir)
+    recipe.opt = optimizer_options(recipe.optimizer, recipe.opt | ({} if recipe.lr is None else {"lr": recipe.lr}))
+    recipe.lr = recipe.opt.pop("lr", None)
+    architecture_options(recipe.arch, recipe.arch_opt)
+    _resolve_threats(recipe, conventions(recipe.dataset).radii)
+    return recipe
+
+
+def make_plan(recipe: Recipe, data_dir: str | Path | None = None) -> Plan:
+    recipe = complete_recipe(recipe, data_dir)
+    initial, source = open_model(recipe.init) if recipe.init else (None, None)
+    if source and source.architecture == recipe.arch:
+        recipe.arch_opt = source.architecture_options | recipe.arch_opt
+    recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
+    preprocessing = _preprocessing(recipe, source)
+    split = open_split(recipe.dataset, data_dir, "train", preprocessing)
+    if isinstance(split.images, Arrays):
+        preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
+    if split.classes < 2:
+        raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
+    training, validation = _hold_out(recipe, split.images)
+    with forked(torch.device("cpu"), recipe.seed, "initialisation"):
+        network: nn.Module = build_network(recipe.arch, recipe.arch_opt, split.classes, preprocessing.shape)
+    if initial:
+        load_strictly(network, initial.network.state_dict(), f"--init {recipe.init}")
+    manifest = Manifest(
+        name="",
+        architecture=recipe.arch,
+        architecture_options=recipe.arch_opt,
+        classes=split.classes,
+        class_names=split.class_names,
+        preprocessing=preprocessing,
+        dataset=recipe.dataset,
+        radii=recipe.eps,
+        extra_data=bool(source and (source.extra_data or source.dataset != recipe.dataset)),
+    )
+    identity = RunInfo(
+        recipe=recipe.model_dump(mode="json"),
+        data_sha256=split.images.digest(quick=True),
+        init_sha256=module_digest(initial) if initial else None,
+    )
+    return Plan(recipe, training, validation, Classifier(network, preprocessing), manifest, identity)

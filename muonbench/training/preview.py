@@ -1,0 +1,53 @@
+"""What `--dry-run` shows: the resolved recipe, the parameter split, and a time taken from real steps."""
+
+import json
+import time
+
+import torch
+from tqdm import tqdm
+
+from muonbench.optimizers.build import parameter_split
+from muonbench.runtime import ranks
+from muonbench.runtime.device import Runtime
+from muonbench.training.folder import Run
+from muonbench.training.learner import Learner
+from muonbench.training.plan import Plan
+from muonbench.training.sampler import NormSampler
+
+_TIMED_SECONDS = 1.0
+
+
+def estimate_seconds(plan: Plan, learner: Learner) -> float:
+    """For the whole run. It trains `learner` for a few steps."""
+    recipe, device = plan.recipe, learner.runtime.device
+    ids = torch.arange(recipe.batch_size // ranks.count())
+    images, labels = plan.training.take(ids).to(device), plan.training.labels[ids].to(device)
+    drawn = NormSampler(recipe).choose(0)
+    choices = [[norm] for norm in range(len(recipe.norms))] if len(drawn) == 1 else [drawn]
+
+    def round_of_steps() -> float:
+        start = time.monotonic()
+        for norms in choices:
+            float(learner.step(0, images, labels, norms)[0])
+        return max(ranks.gather((time.monotonic() - start) / len(choices)))
+
+    times = [round_of_steps()]
+    # The first round pays for compilation and caches. On a CPU, a slow model is not worth a second.
+    if learner.runtime.compile or times[0] < 5:
+        times = [round_of_steps()]
+        while sum(times) < _TIMED_SECONDS and len(times) < 10:
+            times.append(round_of_steps())
+    # A validation pass costs about what an attack step does, and an update about two.
+    passes = 2 + sum(recipe.steps_for(recipe.norms[norm]) for norms in choices for norm in norms) / len(choices)
+    validation = len(plan.validation) / recipe.batch_size * len(plan.validation_threats) * recipe.val_steps / passes
+    return min(times) * (plan.steps_per_epoch + validation) * recipe.epochs
+
+
+def preview(plan: Plan, run: Run, runtime: Runtime) -> str:
+    learner = Learner(plan, runtime)
+    split = parameter_split(learner.optimizer, plan.recipe.optimizer)
+    lines = [f"Run: {run.path}", "Recipe:"]
+    lines += [f"  {name} = {json.dumps(value)}" for name, value in plan.identity.recipe.items() if value is not None]
+    lines += [f"Parameters: {sum(split.values()):,}", *(f"  {rule}: {count:,}" for rule, count in split.items())]
+    duration = tqdm.format_interval(estimate_seconds(plan, learner))
+    return "\n".join([*lines, f"Estimated time: {duration} for {learner.total_steps:,} steps on {runtime.device}"])

@@ -1,0 +1,86 @@
+"""`muonbench.train`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from muonbench.errors import Diverged, MuonbenchError
+from muonbench.runtime import ranks
+from muonbench.runtime.device import Runtime
+from muonbench.runtime.signals import stop_requests
+from muonbench.specs.manifest import MANIFEST, RUN, Manifest
+from muonbench.specs.recipe import Recipe, gather_options, make_recipe
+from muonbench.store import remove_partials
+from muonbench.models.folder import check_model, model_folders
+from muonbench.training.folder import LOCK, Run, default_path
+from muonbench.training.loop import Loop
+from muonbench.training.plan import Plan, make_plan
+from muonbench.training.preview import preview
+
+log = logging.getLogger(__name__)
+
+
+def resolve_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
+    """Keywords over the recipe file; the data set and architecture of `init` where neither names them."""
+    gathered = gather_options(source, options)
+    if "init" in gathered:
+        manifest = Manifest.load(model_folders(gathered["init"])[0] / MANIFEST)
+        inherited = {"arch": manifest.architecture, "dataset": manifest.dataset}
+        gathered = {name: value for name, value in inherited.items() if value} | gathered
+    return make_recipe(gathered, source or "options")
+
+
+def train(
+    recipe: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    data_dir: str | Path | None = None,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    compile: bool | None = None,
+    workers: int = 4,
+    checkpoint_seconds: float = 600,
+    dry_run: bool = False,
+    **options: Any,
+) -> Run:
+    """Train a model, resume its run, or find that the run is done. `options` are the fields of a recipe.
+
+    The named keywords can't change the result, so a run may resume under other values of them.
+    """
+    resolved, runtime = resolve_recipe(recipe, options), Runtime.choose(device, precision, compile)
+    with ranks.joined(runtime.device):
+        plan = make_plan(resolved, data_dir)
+        if plan.recipe.batch_size % (ranks.count() * plan.recipe.accumulate):
+            raise MuonbenchError(
+                f"the batch size {plan.recipe.batch_size} must be a multiple of the {ranks.count()} ranks times the"
+                f" {plan.recipe.accumulate} accumulation steps"
+            )
+        run = Run(Path(out) if out else ranks.on_first(lambda: default_path(plan.recipe, plan.identity)))
+        ranks.on_first(lambda: run.check_free(plan.identity))
+        if dry_run:
+            print(preview(plan, run, runtime))
+        else:
+            with ranks.exclusive(run.path / LOCK, run.path):
+                _carry_out(plan, run, runtime, workers, checkpoint_seconds)
+    return run
+
+
+def _carry_out(plan: Plan, run: Run, runtime: Runtime, workers: int, checkpoint_seconds: float) -> None:
+    stored = ranks.on_first(lambda: run.check_free(plan.identity))
+    if stored and stored.status == "diverged":
+        raise Diverged(f"{run.path} diverged in epoch {stored.epoch + 1}. Try a lower --lr")
+    if stored and stored.status == "finished":
+        for folder in (run.best, run.last):
+            check_model(folder, trust_code=False)
+        log.info("%s is already done.", run.path)
+        return
+    loop = Loop(plan, run, runtime)
+    ranks.on_first(lambda: remove_partials(run.path))
+    if not stored:
+        ranks.on_first(lambda: plan.identity.save(run.path / RUN))
+    split = ", ".join(f"{rule} {count:,}" for rule, count in loop.split.items())
+    log.info("Training %s on %s. Parameters: %s.", run.path, runtime.device, split)
+    with stop_requests() as stop_requested, torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        loop.train(workers, checkpoint_seconds, stop_requested)

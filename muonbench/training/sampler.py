@@ -1,0 +1,33 @@
+"""Which norms a batch is attacked in."""
+
+import random
+
+from muonbench.runtime.randomness import derive_seed
+from muonbench.specs.recipe import Recipe
+
+_MEMORY = 50
+"""Batches of a norm over which its running error forgets."""
+
+
+class NormSampler:
+    """E-AT (arXiv:2105.12508) draws a norm in proportion to its running robust error."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.errors = [1.0] * len(recipe.norms)
+
+    def choose(self, step: int) -> list[int]:
+        """Positions in the recipe's norms."""
+        every = list(range(len(self.errors)))
+        if self.recipe.norm_choice == "max" or len(every) < 2:
+            return every
+        # The floor keeps a norm in play after its error has reached zero.
+        weights = [max(error, 1e-3) for error in self.errors] if self.recipe.norm_choice == "error" else None
+        return random.Random(derive_seed(self.recipe.seed, "norm", step)).choices(every, weights)
+
+    def observe(self, fooled: list[float], seen: list[float]) -> None:
+        """Counts of samples in each norm since the last call."""
+        for norm, count in enumerate(seen):
+            if count:
+                kept = (1 - 1 / _MEMORY) ** (count / self.recipe.batch_size)
+                self.errors[norm] = kept * self.errors[norm] + (1 - kept) * fooled[norm] / count

@@ -1,0 +1,21 @@
+"""Learning-rate schedules, as a factor on every parameter group's own rate."""
+
+import math
+
+from muonbench.specs.recipe import Recipe
+
+
+def rate_factor(recipe: Recipe, step: int, total: int) -> float:
+    """For the step numbered `step`, from 0, of `total`."""
+    warmup = int(recipe.warmup * total)
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / (total - warmup)
+    match recipe.schedule:
+        case "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        case "linear":
+            return 1 - progress
+        case "piecewise":
+            return 10.0 ** -(3 * step // total)
+    return 1.0
