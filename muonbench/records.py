@@ -15,7 +15,7 @@ from muonbench.specs.threat import Threat, in_order
 from muonbench.store import digest
 
 MAX_SAMPLES = 10**7
-UNRELIABLE = frozenset({"masking", "gradients", "saturated", "randomised"})
+UNRELIABLE = frozenset({"masking", "gradients", "saturated", "randomised", "leak"})
 """The flags that say that a figure may be above the truth."""
 
 
@@ -118,6 +118,8 @@ class Record(Document):
     warnings: list[str] = []
     flags: list[str] = []
     notes: list[str] = []
+    identity: str = ""
+    """A hash of all that `muonbench attack` was asked, by which it knows its own finished work."""
     model: ModelInfo
     data: DataInfo
     protocol: Protocol

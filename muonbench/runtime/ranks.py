@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,14 +16,25 @@ from muonbench.errors import MuonbenchError
 from muonbench.store import locked
 
 Value = TypeVar("Value")
+_alone = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as a single process, whatever group this one belongs to."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if count() > 1 else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _alone.get() else 1
 
 
 def local_rank() -> int:
@@ -32,7 +44,7 @@ def local_rank() -> int:
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join the process group that torchrun describes, unless the caller has."""
-    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized() and not _alone.get()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if ours:

@@ -1,0 +1,72 @@
+"""Three small published networks, and the test images that go with them.
+
+`cifar10_resnet2b` and `cifar10_resnet4b` are from Verified-Intelligence/alpha-beta-CROWN and `mnist_fgsm` is from
+locuslab/fast_adversarial. Their weights are not part of this project: docs/testing.md says where they go.
+"""
+
+import os
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from muonbench.data.catalog import conventions, open_split
+from muonbench.models.classifier import Classifier
+
+TEST_DATA = Path(os.environ.get("MUONBENCH_TEST_DATA", "test-data")).resolve()
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(inputs, outputs, 3, stride, 1), nn.Conv2d(outputs, outputs, 3, 1, 1)
+        self.shortcut = nn.Sequential(*([nn.Conv2d(inputs, outputs, 1, stride)] if stride > 1 else []))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.conv2(self.conv1(x).relu()) + self.shortcut(x)).relu()
+
+
+def _resnet(stem: int, widths: list[int]) -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(conv1=nn.Conv2d(3, stem, 3, 2, 1), relu1=nn.ReLU())
+    for stage, (inputs, width) in enumerate(zip([stem, *widths], widths, strict=False), 1):
+        layers[f"layer{stage}"] = nn.Sequential(Block(inputs, width, 2), Block(width, width, 1))
+    features = widths[-1] * (16 >> len(widths)) ** 2
+    layers.update(flatten=nn.Flatten(), linear1=nn.Linear(features, 100), relu2=nn.ReLU(), linear2=nn.Linear(100, 10))
+    return nn.Sequential(layers)
+
+
+def cifar10_resnet2b() -> nn.Module:
+    return _resnet(8, [16])
+
+
+def cifar10_resnet4b() -> nn.Module:
+    return _resnet(16, [32, 32])
+
+
+def mnist_fgsm() -> nn.Module:
+    convs = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
+    return nn.Sequential(*convs, nn.Flatten(), nn.Linear(32 * 7 * 7, 100), nn.ReLU(), nn.Linear(100, 10))
+
+
+def load(name: str) -> nn.Module:
+    """One of the three by name, or else the model folder at `name`: [0,1] images in, logits out."""
+    from muonbench import load_model
+
+    builders = {builder.__name__: builder for builder in (cifar10_resnet2b, cifar10_resnet4b, mnist_fgsm)}
+    if name not in builders:
+        return load_model(name)
+    network = builders[name]()
+    network.load_state_dict(load_file(TEST_DATA / "models" / f"{name}.safetensors"))
+    cifar = conventions("cifar10").preprocessing
+    return (Classifier(network, cifar) if cifar and name.startswith("cifar") else network).eval()
+
+
+def images(model: str, count: int, split: str = "test") -> tuple[Tensor, Tensor]:
+    """The first `count` images of the data set that `model` takes."""
+    data = TEST_DATA / "data"
+    source = open_split(
+        str(data / "mnist-test-1000.npz") if "mnist" in model else "cifar10", None if "mnist" in model else data, split
+    )
+    return source.images.take(torch.arange(count)), source.images.labels[:count]

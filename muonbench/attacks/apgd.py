@@ -1,0 +1,43 @@
+"""APGD-CE and APGD-T as AutoAttack's standard version runs them, after an opening that clears the easy samples."""
+
+from collections import deque
+
+from muonbench.attacks import losses
+from muonbench.attacks.arena import Arena
+from muonbench.attacks.base import Attack, Count, Step
+from muonbench.attacks.climb import climb_afresh
+from muonbench.attacks.opening import open_pairs
+from muonbench.plugins import register_attack
+
+DLR_CLASSES = 4
+
+
+@register_attack("apgd")
+class APGD(Attack):
+    """APGD on cross-entropy, then towards each likely target on the DLR loss."""
+
+    steps: Count = 100
+    restarts: Count | None = None
+    """Of the cross-entropy attack: 5 in a sparse norm, else 1."""
+    targets: Count | None = None
+    """5 in a sparse norm, else 9."""
+
+    def stages(self) -> list[Step]:
+        return [Step("opening", self._opening), Step("ce", self._untargeted), Step("targeted", self._targeted)]
+
+    def _opening(self, arena: Arena) -> None:
+        deque(open_pairs(arena), maxlen=0)
+
+    def _untargeted(self, arena: Arena) -> None:
+        for restart in range(self.restarts or (5 if arena.norm.sparse else 1)):
+            for rows in arena.batches(arena.rows):
+                climb_afresh(arena, rows, losses.cross_entropy, arena.labels[rows], self.steps, "apgd-ce", restart)
+
+    def _targeted(self, arena: Arena) -> None:
+        count = self.targets or (5 if arena.norm.sparse else 9)
+        targets = arena.likely_targets(max(count, DLR_CLASSES))
+        loss = losses.targeted_dlr if targets.shape[1] + 1 >= DLR_CLASSES else losses.targeted_margin
+        targets = targets[:, :count]
+        rows, classes = arena.rows.repeat(targets.shape[1]), targets.T.flatten()
+        for batch in arena.batches(rows):
+            climb_afresh(arena, rows[batch], loss, classes[batch], self.steps, "apgd-t")

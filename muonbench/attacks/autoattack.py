@@ -1,0 +1,94 @@
+"""AutoAttack (Croce and Hein, arXiv:2003.01690), run by pyautoattack, one of its four attacks a stage."""
+
+import logging
+import sys
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from muonbench.attacks.apgd import APGD, DLR_CLASSES
+from muonbench.attacks.arena import Arena
+from muonbench.attacks.base import Attack, CannotRun, Step
+from muonbench.attacks.square import Square
+from muonbench.attacks.target import is_out_of_memory
+from muonbench.errors import brief
+from muonbench.plugins import register_attack
+
+
+class _Searched(nn.Module):
+    """What pyautoattack sees: the fast copy in fp32, which counts passes and notes every NaN."""
+
+    def __init__(self, arena: Arena) -> None:
+        super().__init__()
+        self.target = arena.target
+        self.bad_gradient = False
+
+    def _on_gradient(self, gradient: Tensor) -> Tensor:
+        self.target.backwards += len(gradient)
+        steepness = torch.linalg.vector_norm(gradient.flatten(1), 1, dim=1)
+        if steepness.isfinite().all():
+            return gradient
+        self.bad_gradient = True
+        return gradient.nan_to_num(0.0, 0.0, 0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        points = x.contiguous().flatten(1)
+        if points.requires_grad:
+            points.register_hook(self._on_gradient)
+        return self.target.logits(points, autocast=False)
+
+
+def _run_reference(component: str, arena: Arena) -> None:
+    from pyautoattack import AutoAttack as Reference
+
+    classes, model = arena.clean_logits().shape[1], _Searched(arena)
+    if arena.norm.reference_name is None:
+        raise CannotRun(f"it has no {arena.threat.norm} norm")
+    if component == "apgd-t" and classes < DLR_CLASSES:
+        raise CannotRun(f"its DLR loss needs {DLR_CLASSES} classes")
+    logger, tracer = logging.getLogger("auto-attack"), sys.gettrace()
+    silenced, logger.disabled = logger.disabled, True  # It warns of what the probe reports in its own words.
+    try:
+        attack = Reference(
+            model, norm=arena.norm.reference_name, eps=arena.radius, seed=arena.seed, device=arena.x.device
+        )
+        attack.attacks_to_run = [component]
+        for targeted in (attack.apgd_targeted, attack.fab):
+            targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
+        images = arena.x.view(-1, *arena.shape)
+        points, _ = attack.run_standard_evaluation(images, arena.labels, batch_size=arena.target.batch_size)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise CannotRun(brief(error)) from error
+    finally:
+        logger.disabled = silenced
+        sys.settrace(tracer)  # Its check for a dynamic defence drops a debugger's.
+    # It divides by gradients, and takes the NaN image that a zero one gives for a success.
+    sound = points.flatten(1).isfinite().all(1)
+    arena.blind |= ~sound | model.bad_gradient
+    arena.submit(arena.rows[sound], points[sound])
+
+
+def _stage(component: str, stand_in: Attack | None) -> Step:
+    return Step(component, partial(_run_reference, component), component == "square", stand_in)
+
+
+@register_attack("autoattack")
+class AutoAttack(Attack):
+    """pyautoattack's standard version: APGD-CE, APGD-T, FAB-T and Square."""
+
+    def stages(self) -> list[Step]:
+        return [*(_stage(name, APGD()) for name in ("apgd-ce", "apgd-t", "fab-t")), _stage("square", Square())]
+
+
+@register_attack("reference-square")
+class ReferenceSquare(Attack):
+    """pyautoattack's Square alone, with 5,000 queries."""
+
+    black_box: ClassVar[bool] = True
+
+    def stages(self) -> list[Step]:
+        return [_stage("square", Square())]

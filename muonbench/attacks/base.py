@@ -1,0 +1,43 @@
+"""What every attack is: a set of typed options, and steps that propose points to an arena."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from muonbench.attacks.arena import Arena
+
+Count = Annotated[int, Field(ge=1, le=10**6)]
+
+
+class CannotRun(Exception):
+    """A step can't take this model or these images. It is recorded as not run, and its stand-in runs."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """The unit of storage and resume. It gets the samples that the steps before it left standing."""
+
+    name: str
+    run: Callable[[Arena], object]
+    black_box: bool = False
+    stand_in: "Attack | None" = None
+
+
+class Attack(BaseModel):
+    """Subclass it, declare options as fields, define `run`, and register it with `register_attack`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    black_box: ClassVar[bool] = False
+    """Whether it works without the model's gradients, so that its success points to masking."""
+    norms: ClassVar[tuple[str, ...] | None] = None
+    """The norms that it is defined for; None for any."""
+
+    def run(self, arena: Arena) -> object:
+        """Call `arena.look` or `arena.submit` with candidate points."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither run() nor stages()")
+
+    def stages(self) -> list[Step]:
+        return [Step("", self.run, self.black_box)]

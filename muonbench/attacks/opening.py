@@ -1,0 +1,65 @@
+"""A few long steps towards each likely target. On a linear model the first of them is the exact optimum."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from muonbench.attacks.arena import Arena
+from muonbench.attacks.losses import targeted_margin
+
+RANKED_CLASSES = 100
+
+
+class Pairs(NamedTuple):
+    """(sample, target) pairs. The loss is the target's logit minus the true class's, so it rises to 0."""
+
+    rows: Tensor
+    targets: Tensor
+    clean_loss: Tensor
+    loss: Tensor
+    point: Tensor
+
+    def select(self, keep: Tensor) -> "Pairs":
+        return Pairs(*(tensor[keep] for tensor in self))
+
+    @property
+    def doubt(self) -> Tensor:
+        """The margin that remains, over the margin that was lost."""
+        return -self.loss / (self.loss - self.clean_loss).clamp_min(1e-30)
+
+
+def _choose_targets(arena: Arena, count: int) -> Tensor:
+    """Among many classes, those that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
+    candidates = arena.likely_targets(max(RANKED_CLASSES, count))
+    if candidates.shape[1] <= count:
+        return candidates
+    reached = []
+    for targets in candidates.T:
+        value, gradient = arena.look(arena.rows, arena.x, targeted_margin, targets, inside=False)
+        reached.append(value + (gradient * (arena.norm.vertex(arena.x, gradient, arena.radius) - arena.x)).sum(1))
+    return candidates.gather(1, torch.stack(reached, 1).topk(count).indices)
+
+
+def open_pairs(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:
+    """Frank–Wolfe steps: each goes part of the way to the best corner of ball ∩ box for the present gradient."""
+    chosen = _choose_targets(arena, targets)
+    all_rows, all_targets = arena.rows.repeat(chosen.shape[1]), chosen.T.flatten()
+    for batch in arena.batches(all_rows):
+        rows, classes = all_rows[batch], all_targets[batch]
+        x = point = arena.x[rows]
+        clean_loss, gradient = arena.look(rows, x, targeted_margin, classes)
+        pairs = Pairs(rows, classes, clean_loss, clean_loss, x)
+        for step in range(steps):
+            point = torch.lerp(point, arena.norm.vertex(x, gradient, arena.radius), 2 / (step + 2))
+            loss, gradient = arena.look(pairs.rows, point, targeted_margin, pairs.targets, gradient=step < steps - 1)
+            better = (loss > pairs.loss)[:, None].to(point.dtype)
+            pairs = pairs._replace(loss=loss.maximum(pairs.loss), point=torch.lerp(pairs.point, point, better))
+            standing = ~arena.fooled[pairs.rows]
+            if not standing.all():
+                pairs, x, point = pairs.select(standing), x[standing], point[standing]
+                gradient = gradient[standing] if len(gradient) else gradient
+            if not len(x):
+                break
+        yield pairs

@@ -1,0 +1,72 @@
+"""Random search with square patches, after Andriushchenko et al. (arXiv:1912.00049). It needs no gradient.
+
+It searches over a direction and lets the norm turn that into a corner of ball ∩ box, so one search serves every
+norm and any image shape. In L∞ that is the Square attack itself.
+"""
+
+from bisect import bisect_left
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from muonbench.attacks.arena import Arena
+from muonbench.attacks.base import Attack, Count
+from muonbench.attacks.losses import carlini_wagner
+from muonbench.plugins import register_attack
+
+_FIRST_AREA = 0.8
+_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+"""Shares of the queries after which a patch covers half the area."""
+
+
+def _tent(dice: Tensor, length: int, side: int) -> Tensor:
+    """Along one axis: 0 outside a randomly placed window, and rising to about 1 at its middle."""
+    offset = torch.arange(length, device=dice.device) - (dice[:, None] * (length - side + 1)).floor()
+    return (torch.minimum(offset + 1, side - offset) * (2 / (side + 1))).clamp_min(0)
+
+
+def _patched(direction: Tensor, dice: Tensor, area: float) -> Tensor:
+    _, _, height, width = direction.shape
+    side = max(1, min(round((area * height * width) ** 0.5), height, width))
+    bump = _tent(dice[:, 0], height, side)[:, None, :, None] * _tent(dice[:, 1], width, side)[:, None, None, :]
+    peak = direction.abs().amax((1, 2, 3), keepdim=True)
+    # Up to twice the present peak, so that a patch can draw the budget of a norm to itself or give it up.
+    heights = 2 * dice[:, 2, None] * (dice[:, 3:] - 0.5).sign()
+    return torch.lerp(direction / peak.clamp_min(1e-30), bump * heights[:, :, None, None], bump.sign())
+
+
+def random_search(arena: Arena, rows: Tensor, queries: int) -> Tensor:
+    """The best point found for each of `rows`."""
+    channels, height, width = arena.shape
+    stripes = arena.noise(rows, channels * width, "stripes").view(-1, channels, 1, width) - 0.5
+    direction = stripes.expand(-1, -1, height, -1).clone()
+    dice = arena.noise(rows, queries * (3 + channels), "square").view(len(rows), queries, -1)
+    x, best = arena.x[rows], arena.x[rows]
+    best_loss = torch.full_like(x[:, 0], -torch.inf)
+    for query in range(queries):
+        live = (~arena.fooled[rows]).nonzero()[:, 0]
+        if not len(live):
+            break
+        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query / queries)
+        candidate = _patched(direction[live], dice[live, query], area) if query else direction[live]
+        point = arena.norm.vertex(x[live], candidate.flatten(1), arena.radius)
+        loss, _ = arena.look(rows[live], point, carlini_wagner, rows[live], gradient=False)
+        # Equal counts as better, so that the search walks across the plateaus of a quantised model.
+        better = loss >= best_loss[live]
+        moved = live[better]
+        direction[moved], best[moved], best_loss[moved] = candidate[better], point[better], loss[better]
+    return best
+
+
+@register_attack("square")
+class Square(Attack):
+    """Gradient-free random search with square patches."""
+
+    black_box: ClassVar[bool] = True
+
+    queries: Count = 5000
+
+    def run(self, arena: Arena) -> None:
+        for rows in arena.batches(arena.rows):
+            random_search(arena, rows, self.queries)

@@ -1,0 +1,124 @@
+"""`muonbench.evaluate`."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from muonbench.attacks.base import Attack
+from muonbench.data.images import Split, checked_arrays
+from muonbench.errors import MuonbenchError
+from muonbench.evaluation.engine import Evaluation, Subject
+from muonbench.evaluation.suites import Suite
+from muonbench.records import Record, members
+from muonbench.runtime import ranks
+from muonbench.runtime.device import Runtime, first_float
+from muonbench.specs.threat import parse_threats
+
+Model = nn.Module | Callable[[Tensor], Tensor]
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+@dataclass(frozen=True)
+class Result:
+    record: Record
+    adversarial: dict[str, Tensor]
+    """By norm, shaped like x: the counterexample where one was found, else the input."""
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.record.clean_accuracy
+
+    @property
+    def robust_accuracy(self) -> dict[str, float]:
+        return self.record.robust_accuracy
+
+    @property
+    def robust(self) -> dict[str, Tensor]:
+        """By norm, and under `union`: one bool a sample."""
+        everyone = torch.arange(self.record.samples)
+        masks = {name: mask for name, mask in self.record.masks.items() if name != "clean"}
+        return {name: torch.isin(everyone, torch.tensor(members(mask))) for name, mask in masks.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.record.warnings
+
+    def save(self, path: str | Path) -> None:
+        self.record.save(path)
+
+    def __repr__(self) -> str:
+        return f"Result(clean_accuracy={self.clean_accuracy}, robust_accuracy={self.robust_accuracy}, warnings={self.warnings})"
+
+
+def _placed(model: Model, device: torch.device) -> nn.Module:
+    """The model on `device`; a copy if the caller's would have to move, or was made in inference mode."""
+    if not callable(model):
+        raise MuonbenchError(f"a model is a torch.nn.Module or a function, not a {type(model).__name__}")
+    module = model if isinstance(model, nn.Module) else Function(model)
+    weight = first_float(module)
+    if weight is not None and (weight.device != device or weight.is_inference()):
+        return copy.deepcopy(module).to(device)
+    return module
+
+
+@torch.inference_mode(False)
+def evaluate(
+    model: Model,
+    x: Any,
+    y: Any,
+    threats: Mapping[str, Any],
+    suite: str | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    *,
+    attacks: Sequence[str | Attack] = (),
+    surrogates: Sequence[Model] = (),
+    name: str | None = None,
+    dataset: str = "data",
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    compile: bool = False,
+) -> Result:
+    """Attack `model` on the images `x`, in [0,1], with the labels `y`.
+
+    `threats` maps a norm to a radius or a list of radii. `suite` is `fast` unless it or `attacks` is given. The work
+    runs on the model's own device unless `device` says otherwise. `name` and `dataset` label the record.
+    """
+    images, chosen = checked_arrays(x, y), parse_threats(threats)
+    weight = first_float(model) if isinstance(model, nn.Module) else None
+    runtime = Runtime.choose(device or (images.pixels if weight is None else weight).device, precision, compile)
+    plan = Suite.build(suite, [attacks] if isinstance(attacks, str) else attacks, bool(surrogates))
+    evaluation = Evaluation(
+        Subject(_placed(model, runtime.device), name=name),
+        Split(dataset, images, classes=0),
+        chosen,
+        plan,
+        runtime,
+        [Subject(_placed(surrogate, runtime.device)) for surrogate in surrogates],
+        batch_size,
+        seed,
+        keep_points=True,
+    )
+    with ranks.alone():  # A training script may call this on one rank of its own group.
+        record = evaluation.run()
+    adversarial = {threat.norm: images.pixels.clone() for threat in record.threats}
+    for threat, ids, points in evaluation.counterexamples():
+        if threat in record.threats:
+            own, points = images.pixels[ids], points.to(images.pixels.device)
+            # The attack saw float64 images rounded to float32. Its change, not its point, is what lies in the ball.
+            moved = (own + (points.double() - own.float())).clamp(0, 1) if own.dtype == torch.float64 else points
+            adversarial[threat.norm][ids] = moved.to(own.dtype)
+    return Result(record, adversarial)

@@ -1,0 +1,177 @@
+"""`muonbench attack`: model folders in, records out, with locks, default paths and resume."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from muonbench.checkpoint import save_tensors
+from muonbench.data.catalog import conventions, dataset_name, first_samples, open_split
+from muonbench.data.images import Split
+from muonbench.errors import MuonbenchError
+from muonbench.evaluation.engine import Evaluation, Subject
+from muonbench.evaluation.findings import Findings
+from muonbench.evaluation.suites import Suite
+from muonbench.models.folder import check_model, model_folders, open_model
+from muonbench.records import Record
+from muonbench.runtime import ranks
+from muonbench.runtime.device import Runtime
+from muonbench.specs.manifest import MANIFEST, Manifest
+from muonbench.specs.threat import STANDARD_NORMS, Threat, choose_threats, in_order, parse_norms, parse_threats
+from muonbench.store import CHECKPOINTS, RESULTS, WORK, atomic_folder, digest, slug
+
+log = logging.getLogger(__name__)
+
+
+def _title(manifest: Manifest) -> str:
+    return slug("-".join(filter(None, (manifest.name, manifest.checkpoint))))
+
+
+def _find_surrogate(own: Manifest, dataset: str) -> Path | None:
+    """The first finished, normally trained model of this data set under `checkpoints/`, other than the target."""
+    for path in sorted(CHECKPOINTS.glob(f"**/last/{MANIFEST}")):
+        try:
+            other = Manifest.load(path)
+        except MuonbenchError as error:
+            log.warning("%s", error)
+            continue
+        fits = (other.dataset, other.classes, other.preprocessing.shape) == (
+            dataset,
+            own.classes,
+            own.preprocessing.shape,
+        )
+        normal = other.training and not other.training.norms and other.training.status == "finished"
+        if fits and normal and other.name != own.name:
+            return path.parent
+    return None
+
+
+@dataclass
+class Job:
+    runtime: Runtime
+    suite: str | None = None
+    attacks: Sequence[str] = ()
+    surrogates: Sequence[Path] = ()
+    dataset: str | None = None
+    data_dir: Path | None = None
+    samples: int | None = None
+    norms: str | Sequence[str] | None = None
+    eps: Sequence[str] = ()
+    batch_size: int | None = None
+    seed: int = 0
+    save_adversarial: bool = False
+    overwrite: bool = False
+    trust_code: bool = False
+
+    def run(self, models: Sequence[Path], out: Path | None) -> list[tuple[Path, Record]]:
+        """`out` is a folder, or a file's name; several models each add their own name to it."""
+        folders = list(dict.fromkeys(folder for model in models for folder in model_folders(model)))
+        manifests = [check_model(folder, self.trust_code) for folder in folders]
+        paths: list[Path | None] = [None] * len(folders)
+        if out and out.suffix.lower() == ".json":
+            paths = [out.with_stem(f"{out.stem}-{_title(each)}") for each in manifests] if len(folders) > 1 else [out]
+            if len(set(paths)) < len(paths):
+                raise MuonbenchError("two of the models have one name; give a folder as --out")
+        with ranks.joined(self.runtime.device):
+            return [self._attack(folder, path, out or RESULTS) for folder, path in zip(folders, paths, strict=True)]
+
+    def _subject(self, path: Path) -> Subject:
+        model, manifest = open_model(path, self.trust_code)
+        return Subject(model.to(self.runtime.device), manifest)
+
+    def _dataset(self, manifest: Manifest) -> str:
+        if not (self.dataset or manifest.dataset):
+            raise MuonbenchError(f"the manifest of {manifest.name} names no data set: give --dataset")
+        return dataset_name(self.dataset or manifest.dataset or "", self.data_dir)
+
+    def _threats(self, manifest: Manifest, suite: Suite) -> list[Threat]:
+        given = parse_threats(self.eps)
+        radii = conventions(self._dataset(manifest)).radii | manifest.radii
+        if self.norms is not None:
+            return choose_threats(parse_norms(self.norms), given, radii)
+        known = [norm for norm in radii if suite.covers(norm)]
+        return choose_threats(in_order([*known, *(threat.norm for threat in given)]) or STANDARD_NORMS, given, radii)
+
+    def _data(self, manifest: Manifest, notices: Findings) -> Split:
+        dataset = self._dataset(manifest)
+        split = open_split(dataset, self.data_dir, "test", manifest.preprocessing, manifest.class_names)
+        if split.images.shape != manifest.preprocessing.shape:
+            raise MuonbenchError(
+                f"{manifest.name} takes images of shape {manifest.preprocessing.shape}, but {dataset} has"
+                f" {split.images.shape}"
+            )
+        trained_on = manifest.training and split.split == "all" and manifest.training.data_sha256
+        if trained_on and trained_on == split.images.digest(quick=True):
+            notices.warn("leak", "These are the images that the model was trained on, so the figures are too high.")
+        return first_samples(split, self.samples)
+
+    def _surrogates(self, manifest: Manifest, notices: Findings) -> list[Subject]:
+        paths = list(self.surrogates)
+        if not paths and str(self.suite).lower() == "full":
+            dataset = self._dataset(manifest)
+            if found := _find_surrogate(manifest, dataset):
+                log.info("Transferring from %s.", found)
+                return [self._subject(found)]
+            where = f" --data-dir {self.data_dir}" if self.data_dir else ""
+            notices.warn(
+                "no transfer",
+                f"Transfer was not run: {CHECKPOINTS}/ has no normally trained {dataset} model. Train one with"
+                f" `muonbench train --dataset {dataset}{where} --arch preact-resnet18 --optimizer sgd --norms none`.",
+            )
+        return [self._subject(path) for path in paths]
+
+    def _attack(self, folder: Path, path: Path | None, home: Path) -> tuple[Path, Record]:
+        subject, notices = self._subject(folder), Findings()
+        manifest = subject.manifest
+        assert manifest is not None
+        surrogates = self._surrogates(manifest, notices)
+        suite = Suite.build(self.suite, self.attacks, bool(surrogates))
+        threats, data = self._threats(manifest, suite), self._data(manifest, notices)
+        evaluation = Evaluation(
+            subject, data, threats, suite, self.runtime, surrogates, self.batch_size, self.seed, self.save_adversarial
+        )
+        identity = digest([evaluation.key, *map(str, threats)])
+        path = path or home / f"{_title(manifest)}-{suite.name}-{identity[:8]}.json"
+        work = path.parent / WORK
+        with (
+            ranks.exclusive(work / f"{path.name}.lock", path),
+            ranks.exclusive(work / f"{evaluation.key}.lock", folder),
+        ):
+            if done := ranks.on_first(lambda: self._finished(path, identity)):
+                log.info("%s is already done.", path)
+                return path, done
+            log.info("Attacking %s: %s on %d images of %s.", folder, suite.name, len(data.images), data.name)
+            record = evaluation.run(work, notices)
+            record.identity = identity
+            ranks.on_first(lambda: self._save(record, evaluation, path))
+        return path, record
+
+    def _finished(self, path: Path, identity: str) -> Record | None:
+        if not path.exists() or self.overwrite:
+            return None
+        try:
+            record = Record.load(path)
+        except MuonbenchError as error:
+            raise MuonbenchError(f"{error}. Pass --overwrite to replace it, or use another --out") from None
+        if record.identity != identity:
+            raise MuonbenchError(
+                f"{path} holds the record of other weights, data or settings. Pass --overwrite, or use another --out"
+            )
+        has_points = record.counterexamples and (path.parent / record.counterexamples).is_dir()
+        return record if record.complete and (has_points or not self.save_adversarial) else None
+
+    def _save(self, record: Record, evaluation: Evaluation, path: Path) -> None:
+        if self.save_adversarial:
+            record.counterexamples = f"{path.stem}.adversarial"
+            images = evaluation.data.images
+            with atomic_folder(path.parent / record.counterexamples) as folder:
+                for number, (threat, ids, points) in enumerate(evaluation.counterexamples()):
+                    content = {
+                        "ids": ids,
+                        "labels": images.labels[ids],
+                        "clean": images.take(ids),
+                        "adversarial": points,
+                    }
+                    header = {"norm": threat.norm, "radius": str(threat.radius)}
+                    save_tensors(folder / f"{threat.norm}-{number:05d}.safetensors", content, header)
+        record.save(path)
