@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.store import write_atomic
@@ -80,6 +80,21 @@ def validate(kind: type[Model], content: Mapping[str, Any], source: object) -> M
         raise MuonbenchError(f"{source}: {field + ': ' if field else ''}{cause}") from None
     except MuonbenchError as error:
         raise MuonbenchError(f"{source}: {error}") from None
+
+
+def lower_keys(table: Any) -> Any:
+    return {key.strip().lower().replace("-", "_"): v for key, v in table.items()} if isinstance(table, dict) else table
+
+
+class Options(BaseModel):
+    """A table that a user types: keys in any case, with - or _, and none that is unknown."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_case(cls, content: Any) -> Any:
+        return lower_keys(content)
 
 
 class Document(BaseModel):

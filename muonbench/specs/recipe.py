@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from muonbench.errors import MuonbenchError, unknown
-from muonbench.specs.documents import parse_pairs, read_toml, validate
+from muonbench.specs.documents import parse_pairs, read_text, read_toml, validate
 from muonbench.specs.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
@@ -86,6 +86,11 @@ class Recipe(BaseModel):
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def recipe_summaries() -> dict[str, str]:
+    """The comment that each built-in recipe starts with."""
+    return {name: read_text(_BUILT_IN / f"{name}.toml").partition("\n")[0].lstrip("# ") for name in recipe_names()}
 
 
 def normalise(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,16 +5,12 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from muonbench.specs.documents import Document, read_toml, validate
+from muonbench.specs.documents import Document, Options, lower_keys, read_toml, validate
 from muonbench.specs.recipe import normalise
 
 MAX_RUNS = 10_000
-
-
-def _lower_keys(table: Any) -> Any:
-    return {key.strip().lower().replace("-", "_"): v for key, v in table.items()} if isinstance(table, dict) else table
 
 
 def _listed(value: Any) -> Any:
@@ -22,30 +18,21 @@ def _listed(value: Any) -> Any:
 
 
 Values = Annotated[list[Any], BeforeValidator(_listed), Field(min_length=1)]
-Axes = Annotated[dict[str, Values], BeforeValidator(_lower_keys)]
+Axes = Annotated[dict[str, Values], BeforeValidator(lower_keys)]
 
 
 def combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _any_case(cls, content: Any) -> Any:
-        return _lower_keys(content)
-
-
-class Tuning(_Table):
+class Tuning(Options):
     recipe: dict[str, Any] = {}
     """What makes a trial shorter than a run."""
     trials: dict[str, Axes] = {}
     """For each optimizer, the values of its options to try in every combination."""
 
 
-class Evaluation(_Table):
+class Evaluation(Options):
     suite: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "fast"
     samples: int | None = Field(None, ge=1)
     norms: str | list[str] | None = None
@@ -54,7 +41,7 @@ class Evaluation(_Table):
     """Values of grid options, or of `seed`, that a run must have to be attacked."""
 
 
-class Study(_Table):
+class Study(Options):
     seeds: list[Annotated[int, Field(ge=0)]] = Field([0], min_length=1)
     recipe: dict[str, Any] = {}
     grid: Axes = {}

@@ -1,0 +1,1 @@
+"""Leaderboards, figures and the CI gate, from records alone. No torch."""

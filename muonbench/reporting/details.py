@@ -1,0 +1,58 @@
+"""Tables about one record or one run."""
+
+from collections.abc import Iterator, Mapping
+
+from muonbench.records import Record
+from muonbench.reporting.leaderboard import Board, protocol_label
+from muonbench.reporting.methods import optimizer_label, setting_label
+from muonbench.reporting.stats import wilson
+from muonbench.reporting.table import NONE, Number, Table, percent, whole
+from muonbench.specs.manifest import RunInfo
+from muonbench.specs.threat import label
+
+
+def accuracy_table(record: Record) -> Table:
+    masks = {"Clean": record.correct} | {str(entry.threat): entry.survived for entry in record.outcomes}
+    masks |= {label("union"): record.masks["union"]} if len(record.headline) > 1 else {}
+    rows = []
+    for name, mask in masks.items():
+        low, high = wilson(mask.bit_count(), record.samples)
+        rows.append([name, percent(mask.bit_count() / record.samples), f"{100 * low:.1f}–{100 * high:.1f}"])
+    model = " ".join(filter(None, (record.model.name, record.model.checkpoint)))
+    title = f"{model}: {record.data.name}, {record.samples:,} images, {protocol_label(record)}"
+    return Table(title, ["Threat", "Accuracy", "95% interval"], rows, record.notes)
+
+
+def stage_table(record: Record) -> Table:
+    rows = [
+        [
+            str(entry.threat),
+            " ".join(dict.fromkeys((stage.attack, stage.name)))
+            + ("" if stage.status == "ran" else f" ({stage.status})"),
+            *map(whole, (stage.attacked, stage.new_breaks, stage.forwards, stage.backwards)),
+            Number(f"{stage.seconds:.1f}", stage.seconds),
+        ]
+        for entry in record.outcomes
+        for stage in entry.stages
+    ]
+    return Table("Stages", ["Threat", "Stage", "Attacked", "New breaks", "Forwards", "Backwards", "Seconds"], rows)
+
+
+def radius_tables(board: Board) -> Iterator[Table]:
+    curves = [row for row in board.rows if len(row.record.outcomes) > len(row.record.headline)]
+    threats = list(dict.fromkeys(entry.threat for row in curves for entry in row.record.outcomes))
+    threats.sort(key=lambda threat: (board.metrics.index(threat.norm), threat.radius))
+    rows = []
+    for row in curves:
+        shares = {e.threat: percent(e.survived.bit_count() / row.record.samples) for e in row.record.outcomes}
+        rows.append([row.name, *(shares.get(threat, NONE) for threat in threats)])
+    if rows:
+        yield Table(f"Accuracy against radius: {board.title}", ["Method", *map(str, threats)], rows)
+
+
+def diverged_table(runs: Mapping[str, RunInfo]) -> Table:
+    rows = [
+        [name, setting_label(run.recipe), optimizer_label(run.recipe), str(run.recipe.get("lr")), whole(run.epoch + 1)]
+        for name, run in runs.items()
+    ]
+    return Table("Runs that diverged", ["Run", "Setting", "Optimizer", "Learning rate", "In epoch"], rows)

@@ -1,0 +1,45 @@
+import json
+from typing import Any
+
+from muonbench.reporting.leaderboard import Row
+from muonbench.reporting.report import Report
+from muonbench.reporting.stats import wilson
+
+
+def row_fields(row: Row) -> dict[str, Any]:
+    """Accuracies are fractions of 1."""
+    record, training = row.record, row.record.training
+    accuracies: dict[str, float] = {}
+    for metric, mask in record.masks.items():
+        low, high = wilson(mask.bit_count(), record.samples)
+        accuracies |= {metric: mask.bit_count() / record.samples, f"{metric}_low": low, f"{metric}_high": high}
+    return {
+        "rank": row.rank,
+        "method": record.model.name,
+        "checkpoint": record.model.checkpoint,
+        "optimizer": training and training.optimizer,
+        "architecture": record.model.architecture,
+        "training_norms": training and "+".join(training.norms),
+        "seed": training and training.seed,
+        "samples": record.samples,
+        **accuracies,
+        "p_against_leader": row.p_value,
+        "best_known": row.best_known,
+        "unreliable": record.unreliable,
+        "extra_data": record.model.extra_data,
+        "training_seconds": training and training.seconds,
+        "training_status": training and training.status,
+        "weights_sha256": record.model.weights_sha256,
+        "warnings": record.warnings,
+    }
+
+
+def render(report: Report) -> str:
+    content = {
+        "leaderboards": [{"title": board.title, "rows": list(map(row_fields, board.rows))} for board in report.boards],
+        "tables": [vars(table) for table in report.tables if table not in report.reported],
+        "reported": [vars(table) for table in report.reported],
+        "diverged": list(report.sources.diverged),
+        "left_out": report.sources.left_out,
+    }
+    return json.dumps(content, indent=1) + "\n"

@@ -1,0 +1,35 @@
+import re
+from urllib.parse import quote
+
+from tabulate import tabulate
+
+from muonbench.reporting.report import Report
+from muonbench.reporting.table import Table
+
+# An underscore inside a word is no emphasis, and names are full of them.
+_ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def escape(text: str) -> str:
+    text = _ACTIVE.sub(r"\\\g<0>", " ".join("".join(c if c.isprintable() else " " for c in text).split()))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def paragraph(text: str) -> str:
+    """A name at the start of a line must not open a list."""
+    return re.sub(r"^(\d*)([-+.)=])", r"\1\\\2", escape(text))
+
+
+def grid(table: Table) -> str:
+    rows = [[escape(cell) for cell in row] for row in table.rows]
+    sides = ["right" if numeric else "left" for numeric in table.numeric] if rows else None
+    return tabulate(rows, [escape(column) for column in table.columns], "pipe", disable_numparse=True, colalign=sides)
+
+
+def section(table: Table, level: int = 2) -> str:
+    return "\n\n".join([f"{'#' * level} {escape(table.title)}", grid(table), *map(paragraph, table.notes)])
+
+
+def render(report: Report) -> str:
+    figures = [f"![{escape(caption)}]({quote(link)})" for link, caption in report.figures.items()]
+    return "\n\n".join([*map(section, report.tables), *figures, *map(paragraph, report.remarks)]) + "\n"

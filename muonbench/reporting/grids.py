@@ -1,0 +1,104 @@
+"""The paper's table shapes: training norms × optimizer, with the best and the last checkpoint side by side."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import fmean
+
+from muonbench.records import Record
+from muonbench.reporting.leaderboard import Board
+from muonbench.reporting.methods import grouped, norms_label
+from muonbench.reporting.seeds import Method, methods
+from muonbench.reporting.table import NONE, Table, duration, mean_and_spread, percent
+from muonbench.specs.threat import label
+
+Reader = Callable[[Record], int | None]
+"""Takes one column's mask from a record that has it."""
+
+_NORM_ORDER = ["L∞+L1", "L∞", "L1", "L2"]
+
+
+def _metric(metric: str, record: Record) -> int:
+    return record.masks[metric]
+
+
+def _own(attack: str, norm: str, record: Record) -> int | None:
+    if attack == "autoattack" and not record.protocol.autoattack:
+        return None
+    return record.headline[norm].attacks.get(attack)
+
+
+def _attack_columns(board: Board, attacks: dict[str, str]) -> dict[str, Reader]:
+    columns: dict[str, Reader] = {
+        f"{title} {label(norm)}": partial(_own, attack, norm)
+        for norm in board.rows[0].record.headline
+        for attack, title in attacks.items()
+    }
+    return {title: read for title, read in columns.items() if any(read(r) is not None for r in board.ranked)}
+
+
+def _by_architecture(board: Board) -> dict[str, list[Method]]:
+    def order(method: Method) -> tuple[int, str, str]:
+        norms = norms_label(method.recipe)
+        return [*_NORM_ORDER, norms].index(norms), norms, method.label
+
+    return grouped(sorted(methods(board), key=order), lambda method: str(method.recipe.get("arch")))
+
+
+def _grids(board: Board, title: str, columns: dict[str, Reader]) -> Iterator[Table]:
+    def cell(records: list[Record], read: Reader) -> str:
+        return mean_and_spread([mask.bit_count() / r.samples for r in records if (mask := read(r)) is not None])
+
+    for architecture, own in _by_architecture(board).items() if columns else ():
+        checkpoints = [name for name in ("best", "last") if any(name in method.records for method in own)]
+        heads = [f"{checkpoint.capitalize()} {name}" for checkpoint in checkpoints for name in columns]
+        rows = [
+            [norms_label(method.recipe), method.label]
+            + [
+                cell(method.records.get(checkpoint, []), read)
+                for checkpoint in checkpoints
+                for read in columns.values()
+            ]
+            for method in own
+        ]
+        yield Table(f"{title}, {architecture}: {board.title}", ["Training norms", "Optimizer", *heads], rows)
+
+
+def accuracy_grids(board: Board) -> Iterator[Table]:
+    """Tables 1–5, 7 and 8."""
+    return _grids(board, "Best and last", {label(metric): partial(_metric, metric) for metric in board.metrics})
+
+
+def time_grids(board: Board) -> Iterator[Table]:
+    """Table 6."""
+    for architecture, own in _by_architecture(board).items():
+        times = {(m.label, norms_label(m.recipe)): duration(fmean(m.seconds.values())) for m in own}
+        optimizers, norms = (list(dict.fromkeys(names)) for names in zip(*times, strict=True))
+        rows = [[optimizer, *(times.get((optimizer, each), NONE) for each in norms)] for optimizer in optimizers]
+        note = "Wall time of a run on the machine that trained it, mean over seeds."
+        yield Table(f"Training time, {architecture}: {board.title}", ["Optimizer", *norms], rows, [note])
+
+
+def _attack_tables(board: Board, title: str, attacks: dict[str, str]) -> Iterator[Table]:
+    """Grids of the models that were trained here, and a row each for the others."""
+    columns = _attack_columns(board, attacks)
+    columns = {"Clean": partial(_metric, "clean"), **columns} if columns else {}
+    yield from _grids(board, title, columns)
+    rows = [
+        [row.name]
+        + [
+            NONE if (m := read(row.record)) is None else percent(m.bit_count() / row.record.samples)
+            for read in columns.values()
+        ]
+        for row in board.rows
+        if not row.record.training
+    ]
+    if rows and columns:
+        yield Table(f"{title}: {board.title}", ["Method", *columns], rows)
+
+
+autoattack_tables = partial(_attack_tables, title="AutoAttack alone", attacks={"autoattack": "AutoAttack"})
+"""Table 10."""
+white_box_tables = partial(_attack_tables, title="PGD and CW alone", attacks={"pgd": "PGD", "cw": "CW"})
+"""Tables 11–13."""
+transfer_tables = partial(_attack_tables, title="Transfer alone", attacks={"transfer-pgd": "PGD", "transfer-cw": "CW"})
+"""Tables 14 and 15."""

@@ -1,0 +1,60 @@
+"""A method is a recipe without its seed. Runs of one method are repeats of one experiment."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from muonbench.specs.threat import label
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+Recipe = Mapping[str, Any]
+
+_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "sam": "SAM"}
+_SHOWN_APART = ("dataset", "arch", "norms", "optimizer")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def method_key(recipe: Recipe) -> str:
+    return json.dumps({name: value for name, value in recipe.items() if name != "seed"}, sort_keys=True)
+
+
+def optimizer_label(recipe: Recipe) -> str:
+    name = str(recipe.get("optimizer", ""))
+    return _OPTIMIZERS.get(name, name)
+
+
+def norms_label(recipe: Recipe) -> str:
+    return "+".join(map(label, recipe.get("norms", []))) or "none"
+
+
+def setting_label(recipe: Recipe) -> str:
+    dataset = PurePosixPath(str(recipe.get("dataset", ""))).name
+    return f"{dataset}, {recipe.get('arch')}, {norms_label(recipe) if recipe.get('norms') else 'normal'} training"
+
+
+def _flat(recipe: Recipe) -> dict[str, str]:
+    tables = {f"{k}.{name}": v for k, table in recipe.items() if isinstance(table, dict) for name, v in table.items()}
+    plain = {name: value for name, value in recipe.items() if not isinstance(value, dict) and name != "seed"}
+    return {name.removeprefix("opt."): str(value) for name, value in (plain | tables).items()}
+
+
+def method_labels(recipes: Iterable[Recipe]) -> dict[str, str]:
+    """By `method_key`: the optimizer, and the options that tell it from its other methods in the same setting."""
+    methods = {method_key(recipe): _flat(recipe) | {"": optimizer_label(recipe)} for recipe in recipes}
+    labels = {}
+    for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
+        names = sorted({name for key in keys for name in methods[key]})
+        varied = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]
+        for key in keys:
+            options = ", ".join(f"{name}={methods[key][name]}" for name in varied if name in methods[key])
+            labels[key] = methods[key][""] + (f" ({options})" if options else "")
+    return labels

@@ -1,0 +1,101 @@
+"""Figures that others reported. They get tables of their own and never enter a ranking."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from muonbench.reporting.methods import grouped
+from muonbench.reporting.table import NONE, Number, Table, percent, yes_no
+from muonbench.specs.threat import STANDARD_NORMS, label, norm_name
+
+PAPER = "Yan et al., “When Muon Optimizer Meets Adversarial Training”, arXiv:2605.26929"
+_NOT_OURS = "Reported by the authors, not measured here, and not ranked with measured figures."
+_METRICS = [label(metric) for metric in ("clean", *STANDARD_NORMS, "union")]
+_ATTACKS = [f"{attack} {norm}" for norm in ("L∞", "L2") for attack in ("PGD", "CW")]
+_COLUMNS = {
+    "APGD": [f"{checkpoint} {metric}" for checkpoint in ("Best", "Last") for metric in _METRICS],
+    "PGD and CW": [f"{checkpoint} {attack}" for checkpoint in ("Best", "Last") for attack in _ATTACKS],
+    "transfer": [f"{checkpoint} {attack}" for checkpoint in ("Best", "Last") for attack in _ATTACKS],
+    "AutoAttack": ["Clean", "AutoAttack L∞"],
+    "training time": ["Hours:minutes"],
+}
+
+
+def _blank_is_none(value: Any) -> Any:
+    return value.strip().removesuffix("%") or None if isinstance(value, str) else value
+
+
+Percent = Annotated[Annotated[float, Field(ge=0, le=100)] | None, BeforeValidator(_blank_is_none)]
+
+
+class ModelInfoEntry(BaseModel):
+    """A file of RobustBench's `model_info/DATASET/THREAT/`. Only its folder names the threat."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: str
+    dataset: str
+    threat: str
+    eps: str | None = None
+    architecture: str = ""
+    venue: str = ""
+    clean_acc: Percent
+    autoattack_acc: Percent
+    external: Percent = None
+    additional_data: bool = False
+    unreliable: bool = False
+
+    @property
+    def best_known(self) -> float | None:
+        return min((value for value in (self.autoattack_acc, self.external) if value is not None), default=None)
+
+    @property
+    def threat_label(self) -> str:
+        norm = norm_name(self.threat)
+        return f"{label(norm) if norm in STANDARD_NORMS else 'radius'} {self.eps or 'not given'}"
+
+
+def model_info_tables(entries: Mapping[str, ModelInfoEntry]) -> list[Table]:
+    columns = [
+        "Method",
+        "Title",
+        "Architecture",
+        "Clean",
+        "AutoAttack",
+        "Best known",
+        "Unreliable",
+        "Extra data",
+        "Venue",
+    ]
+    tables = []
+    for (dataset, threat), own in grouped(
+        entries.items(), lambda item: (item[1].dataset, item[1].threat_label)
+    ).items():
+        rows = [
+            [
+                *(key.rpartition("/")[2], e.name, e.architecture),
+                *(NONE if v is None else percent(v / 100) for v in (e.clean_acc, e.autoattack_acc, e.best_known)),
+                *(yes_no(e.unreliable), yes_no(e.additional_data), e.venue),
+            ]
+            for key, e in sorted(own, key=lambda item: -(item[1].best_known or 0))
+        ]
+        tables.append(Table(f"Reported: {dataset}, {threat}, from RobustBench entries", columns, rows, [_NOT_OURS]))
+    return tables
+
+
+def paper_tables() -> dict[str, Table]:
+    """By the paper's own numbers; Table 7 has the parts 7a and 7b."""
+    with Path(__file__).with_name("paper.csv").open(encoding="utf-8", newline="") as file:
+        lines = list(csv.reader(file))[1:]
+    return {
+        number: Table(
+            f"Reported: Table {number} of the paper, {dataset}, {architecture}, {kind}",
+            ["Training norms", "Optimizer", *_COLUMNS[kind]],
+            [[*row[4:6], *(v if ":" in v else Number(v, float(v)) for v in row[6].split())] for row in rows],
+            [f"{_NOT_OURS} Source: {PAPER} (CC BY 4.0)."],
+        )
+        for (number, dataset, architecture, kind), rows in grouped(lines, lambda row: tuple(row[:4])).items()
+    }

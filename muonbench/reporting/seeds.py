@@ -1,0 +1,71 @@
+"""Methods compared over their seeds: the only ground for a claim about an optimizer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from muonbench.records import Record
+from muonbench.reporting.leaderboard import Board, versus_leader
+from muonbench.reporting.methods import Recipe, grouped, method_key, method_labels, norms_label
+from muonbench.reporting.stats import holm, p_methods_differ
+from muonbench.reporting.table import Table, duration, mean_and_spread, whole
+from muonbench.specs.manifest import RunInfo
+from muonbench.specs.threat import label
+
+
+@dataclass
+class Method:
+    label: str
+    recipe: Recipe
+    records: dict[str, list[Record]] = field(default_factory=dict)
+    """By checkpoint, one a seed."""
+    seconds: dict[int, float] = field(default_factory=dict)
+    """Of training, by seed."""
+
+    def masks(self, checkpoint: str, metric: str) -> list[int]:
+        return [record.masks[metric] for record in self.records.get(checkpoint, [])]
+
+    def shares(self, checkpoint: str, metric: str) -> list[float]:
+        return [record.masks[metric].bit_count() / record.samples for record in self.records.get(checkpoint, [])]
+
+
+def methods(board: Board) -> list[Method]:
+    """Of two records of one seed and checkpoint, the lower counts."""
+    trained = [(record, record.training) for record in board.ranked if record.training]
+    labels, found = method_labels(training.recipe for _, training in trained), []
+    for key, own in grouped(trained, lambda pair: method_key(pair[1].recipe)).items():
+        method = Method(labels[key], own[0][1].recipe)
+        for (checkpoint, seed), (record, training) in {(r.model.checkpoint, t.seed): (r, t) for r, t in own}.items():
+            method.records.setdefault(checkpoint or "last", []).append(record)
+            method.seconds[seed] = training.seconds
+        found.append(method)
+    return found
+
+
+def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ()) -> Table | None:
+    """None unless some method has two seeds."""
+    rivals = [method for method in methods(board) if checkpoint in method.records]
+    if all(len(method.records[checkpoint]) < 2 for method in rivals):
+        return None
+    rivals.sort(key=lambda method: -fmean(method.shares(checkpoint, "union")))
+    leader = rivals[0].masks(checkpoint, "union")
+    p_values = holm([p_methods_differ(leader, method.masks(checkpoint, "union")) for method in rivals[1:]])
+    lost = grouped(diverged, lambda run: method_key(run.recipe))
+    rows = []
+    for method, verdict in zip(rivals, ["leader", *map(versus_leader, p_values)], strict=True):
+        count, failed = len(method.records[checkpoint]), len(lost.get(method_key(method.recipe), []))
+        rows.append(
+            [
+                *(method.label, str(method.recipe.get("arch")), norms_label(method.recipe)),
+                f"{count}; {failed} diverged" if failed else whole(count),
+                *(mean_and_spread(method.shares(checkpoint, metric)) for metric in board.metrics),
+                verdict if min(count, len(leader)) > 1 else "one seed",
+                duration(fmean(method.seconds.values())),
+            ]
+        )
+    columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics), "Test", "Training"]
+    note = (
+        "Mean ± standard deviation over seeds. “Behind”: the gap in union to the leader stands out from both the"
+        " seeds' spread and the choice of images."
+    )
+    return Table(f"Over seeds, {checkpoint} checkpoint: {board.title}", columns, rows, [note])

@@ -1,0 +1,84 @@
+"""Intervals and tests on per-sample outcomes. A set of samples is an integer mask, as in a record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, sqrt
+from statistics import NormalDist, fmean, variance
+
+ALPHA = 0.05
+_NORMAL = NormalDist()
+
+
+def wilson(count: int, samples: int) -> tuple[float, float]:
+    """The 95% interval of a share."""
+    z = _NORMAL.inv_cdf(1 - ALPHA / 2)
+    centre, scale = count + z * z / 2, samples + z * z
+    half = z * sqrt(count * (samples - count) / samples + z * z / 4)
+    return max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)
+
+
+@dataclass(frozen=True)
+class Change:
+    """The samples on which two evaluations of the same images disagree. The others say nothing of a difference."""
+
+    lost: int
+    gained: int
+
+    @classmethod
+    def between(cls, before: int, after: int) -> "Change":
+        return cls((before & ~after).bit_count(), (after & ~before).bit_count())
+
+    @property
+    def p_drop(self) -> float:
+        """McNemar's exact test, one-sided: the chance of so few gains if gains and losses were equally likely."""
+        from scipy.special import bdtr
+
+        return float(bdtr(self.gained, self.lost + self.gained, 0.5)) if self.lost else 1.0
+
+    @property
+    def p_differ(self) -> float:
+        return min(1.0, 2 * Change(max(self.lost, self.gained), min(self.lost, self.gained)).p_drop)
+
+    def samples_to_settle(self, samples: int, alpha: float) -> int:
+        """How many would confirm a drop of this size four times in five."""
+        z = _NORMAL.inv_cdf(1 - alpha) + _NORMAL.inv_cdf(0.8)
+        return max(samples + 1, ceil(samples * z * z * (self.lost + self.gained) / (self.lost - self.gained) ** 2))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false difference in one table stays at the test's level."""
+    adjusted, highest = [1.0] * len(p_values), 0.0
+    for smaller, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[index] = highest = max(highest, min(1.0, p_values[index] * (len(p_values) - smaller)))
+    return adjusted
+
+
+def _p_over_seeds(first: Sequence[int], second: Sequence[int]) -> float:
+    """Welch's test on the runs' counts."""
+    from scipy.special import stdtr
+
+    gap = abs(fmean(first) - fmean(second))
+    parts = [(variance(counts) / len(counts), len(counts) - 1) for counts in (first, second)]
+    total = sum(part for part, _ in parts)
+    if not total:
+        return float(not gap)
+    return 2 * float(stdtr(total**2 / sum(part**2 / free for part, free in parts), -gap / sqrt(total)))
+
+
+def _p_over_samples(first: Sequence[int], second: Sequence[int]) -> float:
+    """A paired z-test on each sample's outcome, averaged over the runs."""
+
+    def product(left: Sequence[int], right: Sequence[int]) -> float:
+        return fmean((a & b).bit_count() for a in left for b in right)
+
+    gap = fmean(map(int.bit_count, first)) - fmean(map(int.bit_count, second))
+    squares = product(first, first) - 2 * product(first, second) + product(second, second)
+    return 2 * _NORMAL.cdf(-abs(gap) / sqrt(squares)) if squares > 1e-9 else 1.0
+
+
+def p_methods_differ(first: Sequence[int], second: Sequence[int]) -> float:
+    """From one mask a seed. A gap must stand out from both the choice of seeds and the choice of images."""
+    if min(len(first), len(second)) < 2:
+        return 1.0
+    counts = ([mask.bit_count() for mask in masks] for masks in (first, second))
+    return max(_p_over_seeds(*counts), _p_over_samples(first, second))
