@@ -41,6 +41,11 @@ class Registry:
         self._load()
         return sorted({*self._entries, *(point.name.lower() for point in entry_points(group=self._group))})
 
+    def summaries(self) -> dict[str, str]:
+        """The first line of each entry's docstring. A plug-in is not imported for it."""
+        docs = {name: self._entries[name].__doc__ if name in self._entries else "A plug-in." for name in self.names()}
+        return {name: (text or "").strip().partition("\n")[0] for name, text in docs.items()}
+
     def find(self, name: str) -> tuple[Callable[..., Any], dict[str, str]] | None:
         """The entry for `name`, and the arguments that the name itself carries."""
         self._load()

@@ -108,6 +108,15 @@ def open_split(
     return folders.read_folder(path, split, preprocessing or PHOTOS, class_names)
 
 
+def at_hand(dataset: str | None, data_dir: str | Path | None) -> bool:
+    """Whether the user has, or says where to find, this data: nothing need be downloaded."""
+    if dataset is None or dataset == "fashion-mini" or data_dir is not None:
+        return dataset is not None
+    if dataset in DATASETS:
+        return any(DEFAULT_DATA_DIR.glob(dataset.replace("cifar", "cifar-") + ("*" if dataset == "imagenet" else "-*")))
+    return Path(dataset).expanduser().exists()
+
+
 def first_samples(split: Split, samples: int | None) -> Split:
     if samples is None:
         return split

@@ -45,6 +45,11 @@ class Files(Images):
             image = transform.resize(image, scaled if spec.resize == "squash" else max(scaled), mode)
         return transform.to_tensor(transform.center_crop(image, size))
 
+    def stored_size(self) -> tuple[int, int] | None:
+        """The height and width of the first few files, if they agree."""
+        sizes = {_decode(path, 1).size[::-1] for path in self.paths[:32]}
+        return sizes.pop() if len(sizes) == 1 else None
+
     def take(self, ids: Tensor) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return torch.stack(list(pool.map(self.load, ids.tolist())))

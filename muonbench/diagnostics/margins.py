@@ -21,15 +21,14 @@ def margins_and_gradients(model: nn.Module, images: Images, samples: int) -> tup
         x = images.take(ids).to(None if weight is None else weight.device).requires_grad_()
         with torch.enable_grad():
             values = margin(model(x), images.labels[ids].to(x.device))
-            (gradient,) = torch.autograd.grad(values.sum(), x)
+            (gradient,) = torch.autograd.grad(values.sum() + 0 * x.sum(), x)  # A model may detach its input.
         margins.append(values.detach()[values > 0])
         gradients.append(gradient.flatten(1)[values > 0])
     return torch.cat(margins), torch.cat(gradients)
 
 
-def first_order_radii(model: nn.Module, images: Images, norms: Iterable[str], samples: int) -> dict[str, float]:
+def first_order_radii(margins: Tensor, gradients: Tensor, norms: Iterable[str]) -> dict[str, float]:
     """The median in each norm, as `radius_estimate_NORM`."""
-    margins, gradients = margins_and_gradients(model, images, samples)
     return {
         f"radius_estimate_{norm}": float((margins / get_norm(norm).dual_size(gradients).clamp_min(1e-12)).median())
         for norm in norms

@@ -39,7 +39,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
                 setattr(module, name, buffer if torch.equal(buffer, value) else buffer.copy_(value))
 
 
-def _first_logits(target: Target, x: Tensor) -> Tensor:
+def first_logits(target: Target, x: Tensor) -> Tensor:
     image = x[:1].view(-1, *target.shape).to(target.dtype, copy=True)
     before = image.clone()
     try:
@@ -78,7 +78,7 @@ def _blind(target: Target, x: Tensor, classes: Tensor) -> int:
 def probe(target: Target, images: Tensor) -> tuple[int, Findings]:
     """Sets up `target` for the search. Returns the number of classes, and what a reader should know."""
     x, found = images.flatten(1), Findings()
-    logits = _first_logits(target, x)
+    logits = first_logits(target, x)
     predicted = logits.argmax(1)
     if (target.true_logits(x) - logits).abs().max() > 1e-4 * logits.std(1).mean() + 1e-5 * logits.abs().max():
         found.warn(

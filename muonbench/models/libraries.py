@@ -72,6 +72,23 @@ def torchvision_model(classes: int, shape: Shape, name: str) -> nn.Module:
     return builder(num_classes=classes, **published)
 
 
+def pretrained(architecture: str) -> nn.Module:
+    """The network with the weights that its library publishes, from the library's cache or its hub."""
+    library, _, name = architecture.partition(":")
+    try:
+        if library == "timm":
+            import timm
+
+            return timm.create_model(name, pretrained=True)
+        import torchvision.models
+
+        return torchvision.models.get_model(name, weights=torchvision_weights(name))
+    except Exception as error:  # Each hub client has errors of its own.
+        raise MuonbenchError(
+            f"cannot get the weights of {architecture} ({brief(error)}). Download them by hand and pass --weights"
+        ) from error
+
+
 def own_preprocessing(architecture: str) -> Preprocessing | None:
     """The preprocessing that a library publishes for this architecture."""
     library, _, name = architecture.partition(":")

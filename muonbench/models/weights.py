@@ -2,7 +2,7 @@
 
 import argparse
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +59,18 @@ def _bare(name: str) -> str:
     return name
 
 
-def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+def load_strictly(
+    network: nn.Module, weights: Mapping[str, Tensor], source: object, optional: Iterable[str] = ()
+) -> None:
+    """The `optional` keys keep the network's own values where `weights` lacks them."""
     expected = network.state_dict()
     if set(weights) != set(expected):
         own = {_bare(name): name for name in expected}
         renamed = {own.get(_bare(name), name): tensor for name, tensor in weights.items()}
         weights = renamed if len(renamed) == len(weights) else weights
     # Files from before PyTorch 0.4.1 lack BatchNorm's step counter, which eval mode never reads.
-    weights = {name: t for name, t in expected.items() if name.endswith("num_batches_tracked")} | dict(weights)
+    counters = (name for name in expected if name.endswith("num_batches_tracked"))
+    weights = {name: expected[name] for name in (*counters, *optional)} | dict(weights)
     faults = {
         "missing keys": [name for name in expected if name not in weights],
         "unexpected keys": [name for name in weights if name not in expected],

@@ -17,7 +17,7 @@ from muonbench.study.grid import Cell, cells
 from muonbench.study.tasks import Task
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
-from muonbench.training.plan import make_plan, complete_recipe
+from muonbench.training.plan import complete_recipe, make_plan
 from muonbench.training.preview import estimate_seconds
 from muonbench.training.run import train
 

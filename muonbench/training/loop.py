@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from muonbench.checkpoint import load_state, save_state
 from muonbench.diagnostics.dynamics import descent_terms
-from muonbench.diagnostics.margins import first_order_radii
+from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
 from muonbench.diagnostics.spectra import layer_spectra, summarise
 from muonbench.errors import Diverged, Interrupted
 from muonbench.optimizers.build import parameter_split
@@ -135,7 +135,8 @@ class Loop:
         for name, ceiling in self.learner.ceilings.now.items():
             layers[name]["ceiling"] = ceiling
         terms = descent_terms(self.learner.optimizer, self.learner.matrices)
-        terms |= first_order_radii(self.learner.model.eval(), self.plan.validation, self.plan.recipe.eps, samples=64)
+        margins, gradients = margins_and_gradients(self.learner.model.eval(), self.plan.validation, samples=64)
+        terms |= first_order_radii(margins, gradients, self.recipe.eps)
         return summarise(layers) | terms | {"diagnostics_seconds": time.monotonic() - start, "layers": layers}
 
     def _scores(self) -> list[float]:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from muonbench.errors import Diverged, MuonbenchError
+from muonbench.models.folder import check_model, model_folders
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.signals import stop_requests
 from muonbench.specs.manifest import MANIFEST, RUN, Manifest
 from muonbench.specs.recipe import Recipe, gather_options, make_recipe
 from muonbench.store import remove_partials
-from muonbench.models.folder import check_model, model_folders
 from muonbench.training.folder import LOCK, Run, default_path
 from muonbench.training.loop import Loop
 from muonbench.training.plan import Plan, make_plan

@@ -1,0 +1,66 @@
+"""The command line, one file a command. A command imports its engine when it runs, so `--help` is quick."""
+
+import logging
+import signal
+from typing import Any
+
+import click
+
+from muonbench import __version__
+from muonbench.cli import attack, check, demo, import_model, inspect, listing, report, sweep, train
+from muonbench.cli.options import is_first_rank
+from muonbench.errors import Interrupted, MuonbenchError
+
+_RESUMES = "Finished work is kept; the same command goes on"
+
+
+class _Terminated(BaseException):
+    """Not an `Exception`, which an evaluation would record as the failure of an attack."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), err=True)
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        log, handler = logging.getLogger("muonbench"), _Stderr()
+        level, before = log.level, signal.signal(signal.SIGTERM, _terminate)
+        log.addHandler(handler)
+        log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
+        try:
+            return super().invoke(ctx)
+        except MuonbenchError as error:
+            message, code = str(error), error.exit_code
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            message, code = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}", 2
+        except KeyboardInterrupt:
+            message, code = f"interrupted. {_RESUMES}", 130
+        except _Terminated:
+            message, code = f"stopped. {_RESUMES}", Interrupted.exit_code
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(level)
+            signal.signal(signal.SIGTERM, before)
+        click.echo(f"Error: {message}", err=True)
+        ctx.exit(code)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def main() -> None:
+    """Train image classifiers against L-inf, L2 and L1 attacks, and measure how robust they are.
+
+    Exit codes: 0 success; 1 a failed check or a diverged run; 2 bad input.
+    """
+
+
+for _module in (demo, train, attack, report, check, import_model, inspect, sweep, listing):
+    main.add_command(_module.command)

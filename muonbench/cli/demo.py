@@ -1,0 +1,39 @@
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+from muonbench.cli import options as shared
+from muonbench.cli.options import PATH
+
+log = logging.getLogger(__name__)
+
+RUNS: dict[str, dict[str, Any]] = {
+    "muon": {"optimizer": "muon"},
+    "sgd": {"optimizer": "sgd"},
+    "adamw": {"optimizer": "adamw"},
+    "normal-training": {"optimizer": "muon", "norms": "none"},
+}
+
+
+@click.command("demo")
+@click.option("--out", type=PATH, default="muonbench-demo", show_default=True)
+@shared.device
+def command(out: Path, **options: Any) -> None:
+    """Train, attack and rank four small models, offline, in minutes."""
+    from muonbench.evaluation.job import Job
+    from muonbench.reporting.formats import html, markdown
+    from muonbench.reporting.report import Report
+    from muonbench.reporting.sources import collect
+    from muonbench.store import write_atomic
+    from muonbench.training.run import train
+
+    # Compiling these small models would take longer than training them.
+    runtime = shared.take_runtime(options | {"compile": False})
+    models = [train("demo", out=out / name, **vars(runtime), **settings).best for name, settings in RUNS.items()]
+    Job(runtime, samples=500, save_adversarial=True).run(models, out / "results")
+    sources = collect([out / "results"])
+    click.echo(markdown.render(Report(sources, ["leaderboard"])), nl=False)
+    write_atomic(out / "report.html", html.render(Report(sources)))
+    log.info("Curves and counterexamples: %s", out / "report.html")

@@ -1,0 +1,32 @@
+import click
+
+_KINDS = ("optimizers", "archs", "attacks", "datasets", "recipes")
+
+
+def _entries(kind: str) -> dict[str, str]:
+    from muonbench import plugins
+    from muonbench.specs.recipe import recipe_summaries
+
+    if kind == "recipes":
+        return recipe_summaries()
+    if kind == "datasets":
+        from muonbench.data.catalog import DATASETS
+
+        own = {"FOLDER": "A folder of class folders", "FILE.npz": "Arrays x and y"}
+        return {name: each.summary for name, each in DATASETS.items()} | own
+    registry = {"optimizers": plugins.OPTIMIZERS, "archs": plugins.ARCHITECTURES, "attacks": plugins.ATTACKS}[kind]
+    more = {
+        "optimizers": {"torch:NAME": "Any of torch.optim.", "timm:NAME": "Any of timm.optim."},
+        "attacks": {"transfer": "Both transfer attacks."},
+    }
+    return registry.summaries() | more.get(kind, {})
+
+
+@click.command("list")
+@click.argument("kind", required=False, type=click.Choice(_KINDS, case_sensitive=False))
+def command(kind: str | None) -> None:
+    """List the names that the other commands take."""
+    for each in [kind] if kind else _KINDS:
+        entries = _entries(each)
+        width = max(map(len, entries))
+        click.echo("\n".join([f"{each}:", *(f"  {name:<{width}}  {text}".rstrip() for name, text in entries.items())]))

@@ -1,0 +1,47 @@
+"""Options that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from muonbench.runtime.device import Runtime
+
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+
+dataset = click.option(
+    "--dataset", help="A name from `muonbench list datasets`, a folder of class folders, or an .npz."
+)
+data_dir = click.option("--data-dir", type=PATH, help="The data set's folder or its parent.  [default: data]")
+trust_code = click.option("--trust-code", is_flag=True, help="Run the Python code that a model needs.")
+device = click.option("--device", help="Such as cpu or cuda:1.  [default: cuda when present]")
+workers = click.option("--workers", type=click.IntRange(min=0), default=4, help="Loader processes for image folders.")
+arch_opt = click.option("--arch-opt", multiple=True, metavar="KEY=VALUE", help="An option of the architecture.")
+_precision = click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "bf16"], case_sensitive=False),
+    default="auto",
+    help="auto is bf16 on a GPU that has it. Verdicts are always fp32.",
+)
+_compile = click.option("--compile/--no-compile", default=None, help="torch.compile.  [default: on CUDA]")
+
+
+def runtime(command: Callable[..., Any]) -> Callable[..., Any]:
+    return device(_precision(_compile(command)))
+
+
+def take_runtime(options: dict[str, Any]) -> "Runtime":
+    """Removes the runtime's options from `options`."""
+    from muonbench.runtime.device import Runtime, keep_freed_memory
+
+    keep_freed_memory()
+    return Runtime.choose(**{name: options.pop(name) for name in ("device", "precision", "compile") if name in options})
+
+
+def is_first_rank() -> bool:
+    """Under torchrun, only this process prints."""
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,77 @@
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from muonbench.cli import options as shared
+from muonbench.cli.options import PATH
+
+if TYPE_CHECKING:
+    from muonbench.study.tasks import Task
+
+log = logging.getLogger(__name__)
+
+
+def _preview(tasks: list["Task"]) -> None:
+    from muonbench.reporting.table import duration
+
+    left, total = [task for task in tasks if not task.done()], 0.0
+    for task in left:
+        seconds = task.seconds() if task.seconds else 0.0
+        total += seconds
+        click.echo(task.name + (f": about {duration(seconds)}" if seconds else ""))
+    click.echo(
+        f"{len(left)} of {len(tasks)} tasks to do. Their training would take one worker about {duration(total)}."
+    )
+
+
+@click.command("sweep")
+@click.argument("study", type=PATH, metavar="STUDY.toml")
+@click.option("--out", type=PATH, help="For the records.  [default: results/STUDY]")
+@click.option("--runs", type=PATH, help="For the runs.  [default: checkpoints/STUDY]")
+@shared.data_dir
+@click.option("--dry-run", is_flag=True, help="List the tasks that are left, with an estimate of their time.")
+@click.option("--attack/--no-attack", default=True, help="Without, stop after training.")
+@click.option("--time-limit", type=click.FloatRange(min=0), metavar="SECONDS", help="Then save, and exit with 143.")
+@shared.workers
+@shared.runtime
+def command(
+    study: Path,
+    out: Path | None,
+    runs: Path | None,
+    dry_run: bool,
+    attack: bool,
+    time_limit: float | None,
+    **options: Any,
+) -> None:
+    """Tune, train, attack and report a whole study, or resume it.
+
+    Any number of these commands may run at once on a shared file system; each takes whole runs.
+    """
+    timer = threading.Timer(time_limit or 0, os.kill, (os.getpid(), signal.SIGTERM))
+    if time_limit is not None:
+        timer.start()
+        click.get_current_context().call_on_close(timer.cancel)
+    from muonbench.reporting.formats import markdown
+    from muonbench.reporting.report import Report
+    from muonbench.reporting.sources import collect
+    from muonbench.runtime import ranks
+    from muonbench.store import CHECKPOINTS, RESULTS
+    from muonbench.study.sweep import Sweep
+    from muonbench.study.tasks import work_through
+
+    runtime = shared.take_runtime(options)
+    sweep = Sweep(study, out or RESULTS / study.stem, runs or CHECKPOINTS / study.stem, runtime, **options)
+    with ranks.alone():
+        if dry_run:
+            return _preview(sweep.tasks(attack))
+        work_through(sweep.tasks(attack))
+    if shared.is_first_rank():
+        for warning in sweep.warnings():
+            log.warning("%s", warning)
+        if attack and sweep.study.attack:
+            click.echo(markdown.render(Report(collect([sweep.out]))), nl=False)

@@ -1,0 +1,61 @@
+"""`muonbench inspect`: one model's spectra, radius estimate and certificate."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from muonbench.data.catalog import at_hand, dataset_name, open_split
+from muonbench.data.images import Images
+from muonbench.diagnostics.lipschitz import NotAvailable, certified_radii, lipschitz_bound
+from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
+from muonbench.diagnostics.spectra import layer_spectra, summarise
+from muonbench.errors import MuonbenchError
+from muonbench.models.classifier import Classifier
+from muonbench.models.folder import open_model
+from muonbench.optimizers.build import parameter_roles
+from muonbench.specs.manifest import Manifest
+from muonbench.specs.threat import STANDARD_NORMS, in_order, parse_radius
+
+
+def _radii(model: Classifier, manifest: Manifest, images: Images, samples: int, bound: float | None) -> dict[str, Any]:
+    norms, samples = in_order([*STANDARD_NORMS, *manifest.radii]), min(samples, len(images))
+    margins, gradients = margins_and_gradients(model, images, samples)
+    estimates = first_order_radii(margins, gradients, norms)
+    found: dict[str, Any] = {norm: {"estimate": estimates.get(f"radius_estimate_{norm}")} for norm in norms}
+    if bound is not None and len(margins):
+        radii = {norm: certified_radii(margins, bound, norm, gradients.shape[1]) for norm in norms}
+        safe = {norm: radii[norm] > float(parse_radius(radius)) for norm, radius in manifest.radii.items()}
+        radii["union"] = torch.stack(list(radii.values())).amin(0)
+        safe |= {"union": torch.stack(list(safe.values())).all(0)} if safe else {}
+        for norm, own in radii.items():
+            share = int(safe[norm].sum()) / samples if norm in safe else None
+            found[norm] = found.get(norm, {}) | {"certified": float(own.median()), "certified_accuracy": share}
+    return {"samples": samples, "radii": found}
+
+
+def inspect_model(
+    path: Path, dataset: str | None = None, data_dir: Path | None = None, samples: int = 256, trust_code: bool = False
+) -> dict[str, Any]:
+    """Radii are medians over the correctly classified images, and are left out when no data is at hand."""
+    model, manifest = open_model(path, trust_code)
+    image = torch.rand(1, *manifest.preprocessing.shape, generator=torch.Generator().manual_seed(0))
+    roles = parameter_roles(model.network, image)
+    matrices = {name: p for name, p in model.network.named_parameters() if roles[name] != "vector"}
+    layers, ceilings = layer_spectra(matrices), manifest.training.ceilings if manifest.training else {}
+    found: dict[str, Any] = {"name": manifest.name, "checkpoint": manifest.checkpoint, **summarise(layers)}
+    found["layers"] = {
+        name: {"role": roles[name], "shape": list(matrices[name].shape), **layer, "ceiling": ceilings.get(name)}
+        for name, layer in layers.items()
+    }
+    try:
+        found["lipschitz_bound"] = lipschitz_bound(model, image)
+    except NotAvailable as reason:
+        found |= {"lipschitz_bound": None, "no_certificate": str(reason)}
+    name = dataset_name(dataset, data_dir) if dataset else manifest.dataset
+    if name and (dataset or at_hand(name, data_dir)):
+        images = open_split(name, data_dir, "test", manifest.preprocessing, manifest.class_names).images
+        if images.shape != manifest.preprocessing.shape or images.labels.max() >= manifest.classes:
+            raise MuonbenchError(f"the images or labels of {name} do not fit {manifest.name}")
+        found |= _radii(model, manifest, images, samples, found["lipschitz_bound"])
+    return found

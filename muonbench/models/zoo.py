@@ -1,0 +1,95 @@
+"""RobustBench's model zoo. This is the only file that imports robustbench."""
+
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.models.weights import read_weights
+from muonbench.plugins import register_architecture
+from muonbench.specs.manifest import Preprocessing
+from muonbench.specs.threat import norm_name
+
+_CONSTANTS = ("mu", "sigma", "mean", "std")
+_PREPROCESSING: dict[str | None, dict[str, Any]] = {
+    None: {"shape": (3, 32, 32)},
+    "Res256Crop224": {"shape": (3, 224, 224), "crop_fraction": 0.875},
+    "BicubicRes256Crop224": {"shape": (3, 224, 224), "crop_fraction": 0.875, "interpolation": "bicubic"},
+    "Res224": {"shape": (3, 224, 224), "resize": "squash"},
+    "Crop288": {"shape": (3, 288, 288), "resize": "none"},
+}
+
+
+def _robustbench(module: str) -> Any:
+    # robustbench 1.1.1 installs pyautoattack, but imports it under its old name.
+    for suffix in ("", ".state"):
+        sys.modules.setdefault(f"autoattack{suffix}", import_module(f"pyautoattack{suffix}"))
+    try:
+        return import_module(f"robustbench.{module}")
+    except ImportError as error:
+        raise MuonbenchError(
+            f"RobustBench models need the extra `zoo`: pip install '.[zoo]' ({brief(error)})"
+        ) from error
+
+
+class Entry:
+    """One model of the zoo."""
+
+    def __init__(self, name: str, dataset: str, threat: str) -> None:
+        zoo = {key.value: threats for key, threats in _robustbench("model_zoo").model_dicts.items()}
+        if dataset not in zoo:
+            raise unknown("RobustBench data set", dataset, zoo)
+        threats = {norm_name(key.value): (key.value, models) for key, models in zoo[dataset].items()}
+        if norm_name(threat) not in threats:
+            raise unknown(f"RobustBench threat model for {dataset}", threat, threats)
+        folder, models = threats[norm_name(threat)]
+        names = {known.lower(): known for known in models}
+        if name.lower() not in names:
+            raise unknown(f"RobustBench model for {dataset} {folder}", name, names)
+        self.facts = models[names[name.lower()]]
+        self.checkpoint = Path(dataset, folder, f"{names[name.lower()]}.pt")
+        if not isinstance(self.facts["gdrive_id"], str | None):
+            raise MuonbenchError(f"{name} is an ensemble of several checkpoints; import it through a file.py:function")
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Normalisation is inside RobustBench's models."""
+        default = "Res256Crop224" if self.checkpoint.parts[0] == "imagenet" else None
+        return Preprocessing(**_PREPROCESSING[self.facts.get("preprocessing", default)])
+
+    def fetch(self, model_dir: Path) -> Path:
+        path = model_dir / self.checkpoint
+        if not path.is_file():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with (
+                    tempfile.TemporaryDirectory(prefix=".download-", dir=path.parent) as scratch,
+                    redirect_stdout(sys.stderr),
+                ):
+                    _robustbench("utils").download_gdrive_new(self.facts["gdrive_id"], Path(scratch, path.name))
+                    read_weights(Path(scratch, path.name))
+                    Path(scratch, path.name).rename(path)
+            except Exception as error:  # Its downloader has errors of its own.
+                raise MuonbenchError(
+                    f"cannot download {path.stem} ({brief(error)}). Put it at {path} by hand"
+                ) from error
+        return path
+
+
+def normalisation_constants(network: nn.Module) -> dict[str, Tensor]:
+    """The zoo's code sets these buffers, and many of its checkpoints leave them out."""
+    stored = network.state_dict()
+    return {k: v for k, v in network.named_buffers() if k in stored and k.rpartition(".")[2] in _CONSTANTS}
+
+
+@register_architecture("robustbench:NAME", pattern=r"robustbench:(?P<name>[\w.+-]+)")
+def robustbench_model(
+    classes: int, shape: tuple[int, int, int], name: str, dataset: str = "cifar10", threat: str = "linf"
+) -> nn.Module:
+    """An architecture of RobustBench's zoo; needs the extra `zoo`."""
+    return Entry(name, dataset, threat).facts["model"]()
