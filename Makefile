@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint gate gpu leaderboard
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/muonbench demo
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The committed reference model against its committed baseline.
+gate: install
+	rm -rf results/gate
+	$(BIN)/muonbench attack checkpoints/reference --samples 300 --device cpu --out results/gate/reference.json
+	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --strict
+
+gpu: install
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.training --device cuda --arch preact-resnet18
+
+leaderboard: install
+	$(BIN)/python -m leaderboard.page
