@@ -36,7 +36,7 @@ def into_ball(norm: Norm, x: Tensor, points: Tensor, radius: float) -> Tensor:
 
 
 class Arena:
-    """Images are flat: `x` is (samples, pixels), and `shape` unflattens a row. `rows` index the samples, with repeats."""
+    """`x` is (samples, pixels), and `shape` unflattens a row. `rows` index the samples, with repeats."""
 
     def __init__(
         self,

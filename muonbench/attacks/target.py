@@ -80,9 +80,9 @@ class Target:
         """The search's view of one batch."""
         self.forwards += len(points)
         images = self._images(points.clone() if self.mutates_input else points)
-        with self.runtime.autocast() if autocast else true_fp32(points.device):
-            with StraightThrough() if self.straight_through else nullcontext():
-                logits = self.searched(images).float()
+        precision = self.runtime.autocast() if autocast else true_fp32(points.device)
+        with precision, StraightThrough() if self.straight_through else nullcontext():
+            logits = self.searched(images).float()
         if self.probabilities:
             logits = logits.clamp_min(1e-37).log()
         if points.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:
@@ -91,7 +91,7 @@ class Target:
 
     def look(self, points: Tensor, labels: Tensor, loss: Loss, extra: Tensor, gradient: bool = True) -> Look:
         parts = zip(*(tensor.split(self.batch_size) for tensor in (points, labels, extra)), strict=True)
-        looks = [self._look(*part, loss, gradient) for part in parts]
+        looks = [self._look(own, classes, more, loss, gradient) for own, classes, more in parts]
         return looks[0] if len(looks) == 1 else Look(*map(torch.cat, zip(*looks, strict=True)))
 
     def _look(self, points: Tensor, labels: Tensor, extra: Tensor, loss: Loss, gradient: bool) -> Look:

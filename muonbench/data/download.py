@@ -27,9 +27,12 @@ def fetch_folder(url: str, checksum: str, folder: Path) -> None:
             source: object = archive
             if not archive.is_file():
                 source, archive = f"the download of {url}", Path(scratch, archive.name)
-                with urllib.request.urlopen(url, timeout=30) as response, archive.open("wb") as file:
-                    with tqdm.wrapattr(response, "read", response.length, desc=archive.name, disable=None) as stream:
-                        shutil.copyfileobj(stream, file)
+                with (
+                    urllib.request.urlopen(url, timeout=30) as response,
+                    archive.open("wb") as file,
+                    tqdm.wrapattr(response, "read", response.length, desc=archive.name, disable=None) as stream,
+                ):
+                    shutil.copyfileobj(stream, file)
             if file_digest(archive, algorithm) != expected:
                 raise MuonbenchError(f"{source} is incomplete or damaged: its checksum is wrong. {by_hand}")
             with tarfile.open(archive) as tar:

@@ -22,7 +22,7 @@ def read_npz(path: Path, split: str) -> Split:
     if not path.is_file():
         raise MuonbenchError(f"there is no data file at {path}")
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             names = {name.lower(): name for name in archive.files}
             suffix = f"_{split}" if f"x_{split}" in names else ""
             if not {f"x{suffix}", f"y{suffix}"} <= set(names):

@@ -60,7 +60,8 @@ class Result:
         self.record.save(path)
 
     def __repr__(self) -> str:
-        return f"Result(clean_accuracy={self.clean_accuracy}, robust_accuracy={self.robust_accuracy}, warnings={self.warnings})"
+        shown = ", ".join(f"{name}={getattr(self, name)}" for name in ("clean_accuracy", "robust_accuracy", "warnings"))
+        return f"Result({shown})"
 
 
 def _placed(model: Model, device: torch.device) -> nn.Module:

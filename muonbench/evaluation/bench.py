@@ -96,7 +96,11 @@ class Bench:
             outcomes = (none, none if not_run else ~none, none, none, torch.full((len(ids),), torch.inf))
             cause = str(error) if not_run else brief(error)
             return Shard(ids, *outcomes, 0, 0, time.monotonic() - start, error=cause, not_run=not_run)
-        results = (arena.fooled, arena.errored, arena.blind, arena.masked, arena.closest)
-        cost = (target.forwards - forwards, target.backwards - backwards)
-        points = arena.counterexamples[arena.fooled].cpu() if keep else None
-        return Shard(ids, *(tensor.cpu() for tensor in results), *cost, time.monotonic() - start, points)  # type: ignore[call-arg]
+        return Shard(
+            ids,
+            **{name: getattr(arena, name).cpu() for name in ("fooled", "errored", "blind", "masked", "closest")},
+            forwards=target.forwards - forwards,
+            backwards=target.backwards - backwards,
+            seconds=time.monotonic() - start,
+            points=arena.counterexamples[arena.fooled].cpu() if keep else None,
+        )

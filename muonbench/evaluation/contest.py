@@ -25,8 +25,8 @@ class Contest:
     ) -> None:
         """What fell at the `smaller` radius of this norm has fallen here."""
         self.bench, self.threat, self.correct, self.findings = bench, threat, correct, findings
-        self.fooled = smaller.fooled.clone() if smaller else torch.zeros_like(correct)
-        self.errored = smaller.errored.clone() if smaller else torch.zeros_like(correct)
+        self.fooled: Tensor = smaller.fooled.clone() if smaller else torch.zeros_like(correct)
+        self.errored: Tensor = smaller.errored.clone() if smaller else torch.zeros_like(correct)
         self.own: dict[str, Tensor] = {name: mask.clone() for name, mask in smaller.own.items()} if smaller else {}
         """The survivors of each attack that is scored alone."""
         self.keys: list[Any] = list(smaller.keys) if smaller else []

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from muonbench.errors import MuonbenchError, unknown
+from muonbench.errors import MuonbenchError, brief, unknown
 from muonbench.plugins import register_architecture
 from muonbench.specs.manifest import Preprocessing
 

@@ -1,7 +1,7 @@
 """Muon: momentum, orthogonalised (Eq. 3 and Algorithm 2 of arXiv:2605.26929)."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -17,7 +17,12 @@ SCALES: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: max(1, rows / columns) ** 0.5,
     "match_rms_adamw": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
 }
-_CHOICES = {"polar": METHODS, "scale": SCALES, "aux": ("adamw", "sgd"), "matrices": ("hidden", "all")}
+_CHOICES: dict[str, Collection[str]] = {
+    "polar": METHODS,
+    "scale": SCALES,
+    "aux": ("adamw", "sgd"),
+    "matrices": ("hidden", "all"),
+}
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

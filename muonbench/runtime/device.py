@@ -66,7 +66,8 @@ class Runtime:
 @contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32, whose 10-bit mantissa can flip a close verdict."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if device.type == "cuda" else []
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul, cudnn.conv] if device.type == "cuda" else []
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:

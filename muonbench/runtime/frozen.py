@@ -22,7 +22,7 @@ class _SubpixelBackward(torch.autograd.Function):
         return F.conv2d(x, weight, bias, stride, padding)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         stride, (top, left), (height, width) = ctx.stride, ctx.padding, ctx.size
         rows, columns = ctx.weight.shape[2:]
         phases = F.pixel_unshuffle(F.pad(ctx.weight, (0, -columns % stride, 0, -rows % stride)), stride)
@@ -81,7 +81,7 @@ class FrozenCopy(nn.Module):
             self.model.set_submodule(norm_name, nn.Identity())
         for module in self.model.modules():
             if channels_last and isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                module.to(memory_format=torch.channels_last)
             if subpixel and _ThinConv.suits(module):
                 module.__class__ = _ThinConv
         self.refresh(source)

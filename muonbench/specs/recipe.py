@@ -95,7 +95,7 @@ def recipe_summaries() -> dict[str, str]:
 
 def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
     """One spelling for what flags, keywords and TOML write in several."""
-    out = {
+    out: dict[str, Any] = {
         key.strip().lower().replace("-", "_"): str(value) if isinstance(value, Path) else value
         for key, value in options.items()
         if value is not None and (value != () or key == "norms")

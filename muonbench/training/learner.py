@@ -41,7 +41,7 @@ class Learner:
         if self.frozen and self.frozen.channels_last:
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
-                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    module.to(memory_format=torch.channels_last)
         self.average = copy.deepcopy(self.model).requires_grad_(False) if plan.recipe.ema else None
 
         rate = {} if plan.recipe.lr is None else {"lr": plan.recipe.lr}
@@ -161,7 +161,7 @@ class Learner:
         if self.average:
             # The decay grows to its set value, so that a short run does not end near its random start.
             decay = min(self.recipe.ema, (step + 1) / (step + 10))
-            torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)  # type: ignore[arg-type]
+            torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
             for own, current in zip(self.average.buffers(), self.model.buffers(), strict=True):
                 own.copy_(own.lerp(current, 1 - decay) if own.is_floating_point() else current)
 
