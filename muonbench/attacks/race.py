@@ -1,10 +1,13 @@
 """The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
+from muonbench.attacks.anneal import FIRST_REACH, anneal
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.arena import Arena
 from muonbench.attacks.base import Attack, Count
@@ -13,44 +16,56 @@ from muonbench.attacks.losses import targeted_margin
 from muonbench.attacks.opening import Pairs, open_pairs
 from muonbench.plugins import register_attack
 
-SHORT_STEPS, LONG_STEPS = 15, 100
-ROUNDS = ("short", "long", "restart", "restart")
-LIMITS = {False: (0.4, 0.12, 0.04, 0.04), True: (1.0, 0.3, 0.1, 0.1)}
-"""A pair enters a round while its doubt is under the round's limit; by whether the norm is sparse.
+LONG_STEPS = 100
 
-`benchmarks/calibrate.py` shows how far under them the pairs lie that do fall.
-"""
+
+def _go_on(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
+    stepper = Stepper(arena.norm, arena.radius, first_step=0.5)
+    return climb(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps, stepper, None)[1]
+
+
+def _restart(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
+    return climb_afresh(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number)[1]
+
+
+def _anneal(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
+    start = arena.x[pairs.rows]
+    if number:
+        start = arena.random_start(pairs.rows, "race", number, salt=pairs.targets, reach=FIRST_REACH)
+    return anneal(arena, pairs.rows, start, targeted_margin, pairs.targets, steps)
+
+
+class Round(NamedTuple):
+    limit: float
+    """A pair enters while its doubt is under this."""
+    search: Callable[[Arena, Pairs, int, int], Tensor]
+    steps: int
+
+
+_DENSE = (Round(0.4, _go_on, 15), Round(0.12, _restart, LONG_STEPS), *[Round(0.04, _restart, LONG_STEPS)] * 2)
+# A few pixels that move far give many local optima, so more pairs get more starts, of two kinds.
+_SPARSE = (
+    Round(3.0, _anneal, 10),
+    Round(0.9, _restart, 30),
+    Round(0.5, _restart, 30),
+    Round(0.35, _anneal, 25),
+    *(Round(limit, _restart, LONG_STEPS) for limit in (0.25, 0.15, 0.1)),
+)
 
 
 @register_attack("race")
 class Race(Attack):
-    """Three steps for each likely target, then ever longer APGD runs for the pairs that are close to falling."""
+    """Three steps for each likely target, then ever longer searches for the pairs that are close to falling."""
 
     targets: Count = 9
     caution: float = Field(1.0, gt=0)
-    """Multiplies every limit: above 1 is slower and safer."""
+    """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
 
     def run(self, arena: Arena) -> None:
-        for _ in self.rounds(arena):
-            pass
-
-    def rounds(self, arena: Arena) -> Iterator[Pairs]:
-        """Yields the pairs of each round once it is over, with the losses that they entered it with."""
-        limits = [self.caution * limit for limit in LIMITS[arena.norm.sparse]]
-        opened = [pairs.select(pairs.doubt < limits[0]) for pairs in open_pairs(arena, self.targets)]
+        rounds = _SPARSE if arena.norm.sparse else _DENSE
+        opened = [each.select(each.doubt < self.caution * rounds[0].limit) for each in open_pairs(arena, self.targets)]
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
-        for number, (kind, limit) in enumerate(zip(ROUNDS, limits, strict=True)):
-            pairs = pairs.select((pairs.doubt < limit) & ~arena.fooled[pairs.rows])
-            loss = pairs.loss.clone()
+        for number, (limit, search, steps) in enumerate(rounds):
+            pairs = pairs.select((pairs.doubt < self.caution * limit) & ~arena.fooled[pairs.rows])
             for batch in arena.batches(pairs.rows):
-                rows, targets = pairs.rows[batch], pairs.targets[batch]
-                if kind == "short":
-                    stepper = Stepper(arena.norm, arena.radius, first_step=0.5)
-                    _, reached = climb(
-                        arena, rows, pairs.point[batch], targeted_margin, targets, SHORT_STEPS, stepper, None
-                    )
-                else:
-                    _, reached = climb_afresh(arena, rows, targeted_margin, targets, LONG_STEPS, "race", number)
-                loss[batch] = loss[batch].maximum(reached)
-            yield pairs
-            pairs = pairs._replace(loss=loss)
+                pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
