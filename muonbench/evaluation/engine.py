@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
+from muonbench.attacks.autoattack import AutoAttack
 from muonbench.attacks.target import Target
 from muonbench.checkpoint import module_digest
 from muonbench.data.images import Split
@@ -147,7 +148,7 @@ class Evaluation:
         expected = manifest.clean_accuracy if manifest else None
         findings.check_clean_accuracy(float(correct.float().mean()), len(correct), classes, expected)
         findings.notes += self.data.notes
-        if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD) for entry in self.suite.entries):
+        if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
             findings.note(f"The DLR loss needs {DLR_CLASSES} classes; the targeted margin loss stood in for it.")
         distrust = not {"gradients", "saturated"}.isdisjoint(findings.flags)
         self._contests = []
