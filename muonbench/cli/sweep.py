@@ -67,9 +67,12 @@ def command(
     runtime = shared.take_runtime(options)
     sweep = Sweep(study, out or RESULTS / study.stem, runs or CHECKPOINTS / study.stem, runtime, **options)
     with ranks.alone():
+        tasks = sweep.tasks(attack)
+        if attack and not all(task.done() for task in tasks):
+            sweep.check_test_images()
         if dry_run:
-            return _preview(sweep.tasks(attack))
-        work_through(sweep.tasks(attack))
+            return _preview(tasks)
+        work_through(tasks)
     if shared.is_first_rank():
         for warning in sweep.warnings():
             log.warning("%s", warning)

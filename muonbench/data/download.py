@@ -37,6 +37,7 @@ def fetch_folder(url: str, checksum: str, folder: Path) -> None:
                 raise MuonbenchError(f"{source} is incomplete or damaged: its checksum is wrong. {by_hand}")
             with tarfile.open(archive) as tar:
                 tar.extractall(scratch, filter="data")
-            Path(scratch, folder.name).rename(folder)
+            if not any(folder.glob("*")):  # Another worker of a sweep may have fetched it meanwhile.
+                Path(scratch, folder.name).rename(folder)
     except (OSError, http.client.HTTPException, tarfile.TarError) as error:
         raise MuonbenchError(f"cannot fetch {folder.name} ({brief(error)}). {by_hand}") from error

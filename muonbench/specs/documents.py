@@ -12,6 +12,7 @@ from muonbench.errors import MuonbenchError, unknown
 from muonbench.store import write_atomic
 
 MAX_BYTES = 32 * 2**20
+MAX_NESTING = 32
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -26,10 +27,22 @@ def read_text(path: Path) -> str:
         raise MuonbenchError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 
 
+def _check_nesting(content: Any) -> None:
+    level = [content]
+    for _ in range(MAX_NESTING):
+        children = (item for own in level for item in (own.values() if isinstance(own, dict) else own))
+        if not (level := [item for item in children if isinstance(item, dict | list)]):
+            return
+    raise RecursionError
+
+
 def _read(path: Path, language: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         content = parse(read_text(path))
-    except (ValueError, RecursionError) as error:
+        _check_nesting([content])
+    except RecursionError:
+        raise MuonbenchError(f"{path} is nested more than {MAX_NESTING} deep, which is the limit") from None
+    except ValueError as error:
         raise MuonbenchError(f"{path} is damaged or is not {language}: {error}") from error
     if not isinstance(content, dict):
         raise MuonbenchError(f"{path} does not hold a {language} object")
@@ -89,12 +102,16 @@ def lower_keys(table: Any) -> Any:
 class Options(BaseModel):
     """A table that a user types: keys in any case, with - or _, and none that is unknown."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _any_case(cls, content: Any) -> Any:
-        return lower_keys(content)
+    def _known_in_any_case(cls, content: Any) -> Any:
+        content = lower_keys(content)
+        for key in content if isinstance(content, dict) else ():
+            if key not in cls.model_fields:
+                raise unknown("option", key, cls.model_fields)
+        return content
 
 
 class Document(BaseModel):

@@ -6,12 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from muonbench.data.catalog import dataset_name, first_samples, open_split
 from muonbench.errors import Diverged, MuonbenchError
+from muonbench.evaluation.job import Job
+from muonbench.evaluation.suites import Suite
+from muonbench.norms.base import get_norm
 from muonbench.records import Record
 from muonbench.runtime.device import Runtime
 from muonbench.specs.manifest import RUN
 from muonbench.specs.recipe import gather_options, make_recipe, normalise
 from muonbench.specs.study import Evaluation, Study
+from muonbench.specs.threat import parse_norms
 from muonbench.study import tuning
 from muonbench.study.grid import Cell, cells
 from muonbench.study.tasks import Task
@@ -41,6 +46,19 @@ class Sweep:
         for cell in self.cells:
             for trial in cell.trials or [{}]:
                 complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
+        for evaluation in self.study.attack:
+            Suite.build(evaluation.suite, (), has_surrogates=False)
+            for norm in parse_norms(evaluation.norms or "none"):
+                get_norm(norm)
+            if not any(cell.wanted_by(evaluation, seed) for cell in self.cells for seed in self.study.seeds):
+                raise MuonbenchError(f"{self.path}: no run of the grid matches only = {evaluation.only}")
+
+    def check_test_images(self) -> None:
+        """So that an attack is not refused only after days of training."""
+        for dataset in {dataset_name(cell.recipe().dataset, self.data_dir) for cell in self.cells}:
+            split = open_split(dataset, self.data_dir, "test")
+            for evaluation in self.study.attack:
+                first_samples(split, evaluation.samples)
 
     def tasks(self, attack: bool = True) -> list[Task]:
         """Seed by seed, so that a study stopped early has compared every cell alike."""
@@ -194,8 +212,6 @@ class Sweep:
         return Task(f"train {run.path.name}", done, action, after, partial(self._estimate, cell.options))
 
     def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:
-        from muonbench.evaluation.job import Job
-
         transfers = self.study.surrogate is not None and evaluation.suite == "full"
         job = Job(
             suite=evaluation.suite,

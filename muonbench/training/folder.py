@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from muonbench.errors import MuonbenchError
-from muonbench.models.folder import save_model
+from muonbench.models.folder import check_model, save_model
 from muonbench.specs.documents import read_text
 from muonbench.specs.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
 from muonbench.specs.recipe import Recipe
@@ -58,7 +58,17 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One row an epoch."""
-        return [json.loads(line) for line in read_text(self.path / METRICS).splitlines()]
+        try:
+            return [json.loads(line) for line in read_text(self.path / METRICS).splitlines()]
+        except ValueError as error:
+            raise MuonbenchError(f"{self.path / METRICS} is damaged: {error}") from error
+
+    def check_whole(self) -> None:
+        """Of a finished run."""
+        for folder in (self.best, self.last):
+            check_model(folder, trust_code=False)
+        if len(self.metrics) != self.info.epoch:
+            raise MuonbenchError(f"{self.path / METRICS} is damaged: it lacks some of the {self.info.epoch} epochs")
 
     def check_free(self, identity: RunInfo) -> RunInfo | None:
         """What the folder holds of this run, if anything. Any other content is refused."""

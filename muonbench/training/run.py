@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from muonbench.data.catalog import dataset_name
 from muonbench.errors import Diverged, MuonbenchError
-from muonbench.models.folder import check_model, model_folders
+from muonbench.models.folder import model_folders
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.signals import stop_requests
@@ -23,12 +24,14 @@ log = logging.getLogger(__name__)
 
 
 def resolve_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
-    """Keywords over the recipe file; the data set and architecture of `init` where neither names them."""
+    """Keywords over the recipe file; the data set, radii and architecture of `init` where neither names them."""
     gathered = gather_options(source, options)
     if "init" in gathered:
         manifest = Manifest.load(model_folders(gathered["init"])[0] / MANIFEST)
         inherited = {"arch": manifest.architecture, "dataset": manifest.dataset}
         gathered = {name: value for name, value in inherited.items() if value} | gathered
+        if dataset_name(gathered.get("dataset", "")) == manifest.dataset:
+            gathered["eps"] = manifest.radii | gathered.get("eps", {})
     return make_recipe(gathered, source or "options")
 
 
@@ -72,8 +75,7 @@ def _carry_out(plan: Plan, run: Run, runtime: Runtime, workers: int, checkpoint_
     if stored and stored.status == "diverged":
         raise Diverged(f"{run.path} diverged in epoch {stored.epoch + 1}. Try a lower --lr")
     if stored and stored.status == "finished":
-        for folder in (run.best, run.last):
-            check_model(folder, trust_code=False)
+        run.check_whole()
         log.info("%s is already done.", run.path)
         return
     loop = Loop(plan, run, runtime)
