@@ -60,7 +60,7 @@ def cli():
 def refused(cli):
     def run(cause, *words):
         message = cli(*words, code=2).stderr
-        assert cause in message and message.count("Error:") == 1, message
+        assert cause in message and f"\n{message}".count("\nError:") == 1, message
 
     return run
 

@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from scipy.optimize import linprog, minimize
 from torch import nn
 
 from muonbench.records import DataInfo, ModelInfo, Outcomes, Protocol, Record
-from muonbench.specs.manifest import Training
+from muonbench.specs.manifest import Manifest, Training
 from muonbench.store import digest
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +43,16 @@ def blobs(count, seed, classes=4):
     y = rng.integers(classes, size=count)
     x = 0.5 + rng.uniform(0.03, 0.3, (count, 1, 1, 1)) * patterns[y] + rng.normal(0, 0.08, (count, 1, 8, 8))
     return (255 * x.clip(0, 1)).astype(np.uint8), y
+
+
+def image_folder(root):
+    """The blobs as PNG files in class folders, under train/ and test/."""
+    for split, (x, y) in {"train": blobs(48, 0), "test": blobs(16, 1)}.items():
+        for index, (image, label) in enumerate(zip(x, y, strict=True)):
+            folder = Path(root, split, f"class-{label}")
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[0]).save(folder / f"{index}.png")
+    return Path(root)
 
 
 def seeded(build, seed=0):
@@ -143,11 +155,26 @@ def verdicts(path):
     return own.correct, own.flags, [(o.threat, o.survived, o.fooled, o.attacks) for o in own.outcomes]
 
 
-def start(*words, ranks=1, env=None, **options):
+def weights(model):
+    """The hash of a model folder's weights."""
+    return Manifest.load(Path(model, "manifest.json")).weights_sha256
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.stat().st_size}
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.01)
+
+
+def start(*words, ranks=1, module="muonbench", env=None, **options):
     """The command line in a process of its own, or in several under torchrun on the loopback interface."""
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--nnodes=1", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "muonbench", *map(str, words)]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", module, *map(str, words)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, env=os.environ | loopback | (env or {}), **pipes | options)

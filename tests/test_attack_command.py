@@ -1,0 +1,145 @@
+"""`muonbench attack`: records, resume, ranks and surrogates."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from muonbench import Record, load_model
+from muonbench.attacks.pgd import PGD
+from muonbench.evaluation.bench import Bench
+from muonbench.norms.base import get_norm
+from muonbench.store import WORK
+from tests.toys import THREATS, contents, finish, start, verdicts, wait_for
+
+QUICK = ["--attack", "pgd:steps=5", "--norms", "linf,l2"]
+
+
+def test_the_record_on_stdout(toy_run, cli):
+    result = cli("attack", toy_run.best, "--json", "--samples", "20", "--out", "r.json")
+    record = json.loads(result.stdout)
+    assert record == json.loads(Path("r.json").read_text()) and "new breaks" in result.stderr
+    assert (record["samples"], record["warnings"], record["protocol"]["suite"]) == (20, [], "fast")
+    assert list(record["robust_accuracy"]) == ["linf", "l2", "l1", "union"]
+    assert "AutoAttack" not in cli("report", "r.json").stdout
+
+
+def test_a_killed_attack_resumes_and_two_ranks_agree_with_one(toy_run, cli, refused):
+    words = ["attack", toy_run.best, "--batch-size", "8", "--attack", "apgd:steps=20,restarts=1", "--out"]
+    process = start(*words, "cut/r.json")
+    wait_for(lambda: len(list(Path("cut").rglob("*.safetensors"))) > 12, process)
+    process.send_signal(signal.SIGSTOP)
+    try:
+        refused("another process", *words, "cut/r.json")
+    finally:
+        process.kill()
+    finish(process, -signal.SIGKILL)
+    shards = {path: path.stat().st_mtime_ns for path in Path("cut").rglob("*.safetensors")}
+    assert not Path("cut/r.json").exists()
+    finish(start(*words, "cut/r.json", ranks=2))
+    cli(*words, "whole/r.json")
+    assert verdicts("cut/r.json") == verdicts("whole/r.json")
+    assert Record.load("cut/r.json").cost.forwards == Record.load("whole/r.json").cost.forwards
+    assert shards == {path: path.stat().st_mtime_ns for path in shards}
+
+
+def test_finished_work_is_not_done_again(toy_run, cli, monkeypatch):
+    cli("attack", toy_run.best, *QUICK, "--out", "r.json")
+    before = verdicts("r.json")
+    monkeypatch.setattr(Bench, "_play", None)
+    assert "already done" in cli("attack", toy_run.best, *QUICK, "--out", "r.json").stderr
+    Path("r.json").unlink()
+    cli("attack", toy_run.best, *QUICK, "--out", "r.json")
+    assert verdicts("r.json") == before
+
+
+@pytest.mark.parametrize("change", ["weights", "samples", "radius", "data"])
+def test_other_weights_data_or_radius_never_meet_the_old_shards(change, toy_run, toy_data, train, cli, refused):
+    cli("attack", toy_run.best, *QUICK, "--out", "old/r.json")
+    arrays = dict(np.load(toy_data))
+    np.savez("blobs.npz", **arrays | {"x_test": arrays["x_test"][::-1], "y_test": arrays["y_test"][::-1]})
+    model = train("toy", epochs=1).best if change == "weights" else toy_run.best
+    flags = {"samples": ["--samples", "30"], "radius": ["--eps", "linf=0.15"], "data": ["--data-dir", "."]}
+    words, before = ["attack", model, *QUICK, *flags.get(change, []), "--out"], verdicts("old/r.json")
+    refused("other weights, data or settings", *words, "old/r.json")
+    cli(*words, "old/r.json", "--overwrite")
+    cli(*words, "new/r.json")
+    assert verdicts("old/r.json") == verdicts("new/r.json") != before
+
+
+def test_saved_counterexamples_fool_the_reloaded_model_from_inside_ball_and_box(toy_run, cli):
+    cli("attack", toy_run.best, "--save-adversarial", "--out", "r.json")
+    record, model = Record.load("r.json"), load_model(toy_run.best)
+    for norm, radius in THREATS.items():
+        parts = [load_file(path) for path in Path("r.adversarial").glob(f"{norm}-*")]
+        ids, labels, clean, moved = (torch.cat([p[key] for p in parts]) for key in ("ids", "labels", "clean", "adversarial"))
+        assert sum(1 << index for index in ids.tolist()) == record.headline[norm].fooled
+        assert (model(moved).argmax(1) != labels).all() and moved.min() >= 0 and moved.max() <= 1
+        assert get_norm(norm).size((moved.double() - clean.double()).flatten(1)).max() <= radius + 1e-7
+
+
+def test_a_surrogates_examples_are_made_once_for_all_targets(toy_run, train, cli, monkeypatch):
+    surrogate, other, made, ascend = train("plain", norms="none"), train("other", epochs=1), [], PGD.ascend
+    monkeypatch.setattr(PGD, "ascend", lambda self, arena, judged: made.append(1) or ascend(self, arena, judged))
+    flags = ["--attack", "transfer-pgd:steps=5", "--surrogate", surrogate.last, "--norms", "linf", "--json"]
+    records = [json.loads(cli("attack", model, *flags).stdout) for model in (toy_run.best, other.best)]
+    assert len(made) == 1 and all(record["robust_accuracy"]["linf"] < record["clean_accuracy"] for record in records)
+
+
+def test_full_finds_a_normally_trained_surrogate_or_says_how_to_train_one(toy_run, train, cli, brief):
+    words = ["attack", toy_run.best, "--suite", "full", "--samples", "3", "--norms", "linf"]
+    assert "--norms none" in cli(*words, "--out", "without.json").stderr
+    train("checkpoints/plain", norms="none", epochs=1)
+    cli(*words, "--out", "with.json")
+    assert Record.load("without.json").flags == ["no transfer"]
+    assert "transfer-cw" in Record.load("with.json").outcomes[0].attacks
+
+
+def test_a_crashed_attack_gives_an_incomplete_record_that_a_second_run_mends(toy_run, cli, refused, monkeypatch):
+    words = ["attack", toy_run.best, *QUICK, "--out", "r.json"]
+    with monkeypatch.context() as patch:
+        patch.setattr(PGD, "ascend", lambda *_, **__: 1 / 0)
+        refused("incomplete", *words)
+    assert Record.load("r.json").robust_accuracy["union"] == 0
+    refused("incomplete", "check", "r.json")
+    cli(*words)
+    assert Record.load("r.json").robust_accuracy["union"] > 0
+
+
+def test_a_damaged_shard_is_done_again(toy_run, cli):
+    words = ["attack", toy_run.best, *QUICK, "--out", "r.json"]
+    cli(*words)
+    before = verdicts("r.json")
+    for number, (path, content) in enumerate(contents(WORK).items()):
+        path.write_bytes(content[:-9] if number % 2 else content[:-1] + bytes([content[-1] ^ 1]))
+    Path("r.json").unlink()
+    assert "done again" in cli(*words).stderr and verdicts("r.json") == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--samples", "49"], "from 1 to 48"),
+        (["--eps", "linf=8"], "did you mean 8/255?"),
+        (["--eps", "l2=0,5"], "ambiguous"),
+        (["--norms", "linf", "--eps", "l2=1"], "not among the norms"),
+        (["--norms", "none"], "no threat"),
+        (["--dataset", "fashion-mini"], "takes images of shape"),
+        (["--surrogate", "gone"], "no model or run at gone"),
+        (["--attack", "pdg"], "Did you mean 'pgd'"),
+    ],
+)
+def test_bad_options_are_refused(flags, cause, toy_run, refused):
+    refused(cause, "attack", toy_run.best, *flags)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "model.safetensors"])
+def test_a_truncated_model_is_refused(name, toy_run, refused):
+    path = shutil.copytree(toy_run.best, Path("m")) / name
+    path.write_bytes(path.read_bytes()[:200])
+    refused(f"{path} is damaged", "attack", "m")

@@ -1,0 +1,113 @@
+"""`muonbench check` and `assert_robust`."""
+
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from benchmarks.gate import failure_rate
+from muonbench import assert_robust
+from muonbench.models.folder import open_model, save_model
+from tests.toys import record, saved, seeded
+
+NOISY = [*range(40, 400), *range(500, 525)]
+
+
+@pytest.fixture
+def check(cli):
+    saved("base.json", "old", 400)
+    return lambda *words, code=0: cli("check", "new.json", *words, code=code).stdout
+
+
+def test_floors(check, refused):
+    saved("new.json", robust=350, correct=800)
+    assert "at least the floor" in check("--min", "union=35", "--min", "Clean=80%,Linf=35")
+    assert "under the floor of 35.1%" in check("--min", "union=35.1", code=1)
+    refused("did you mean union=35?", "check", "new.json", "--min", "union=0.35")
+    refused("unknown metric", "check", "new.json", "--min", "l2=35")
+    refused("min.union", "check", "new.json", "--min", "union=nan")
+    refused("needs a baseline", "check", "new.json", "--max-drop", "1")
+
+
+def test_a_drop_within_the_allowance_passes(check):
+    saved("new.json", robust=390)
+    assert check("--baseline", "base.json").endswith("m: pass\n")
+
+
+def test_a_confirmed_drop_fails_and_names_the_samples(check):
+    saved("new.json", robust=range(15, 400))
+    assert "Newly broken samples: 0, 1, 2, 3" in check("--baseline", "base.json", code=1)
+    assert "pass" in check("--baseline", "base.json", "--max-drop", "1.5")
+
+
+def test_a_drop_that_may_be_chance_is_inconclusive(check):
+    saved("new.json", robust=NOISY)
+    assert "samples would settle it" in check("--baseline", "base.json")
+    assert check("--baseline", "base.json", "--strict", code=1).endswith("inconclusive\n")
+
+
+def test_clean_accuracy_is_held_too(check):
+    saved("new.json", correct=950)
+    assert "FAIL         Clean went" in check("--baseline", "base.json", code=1)
+
+
+def test_unchanged_weights_that_gain_fail(check):
+    saved("new.json", "old", 401)
+    assert "the attack got weaker" in check("--baseline", "base.json", code=1)
+
+
+@pytest.mark.parametrize("flag", ["masking", "gradients", "saturated", "randomised", "leak"])
+def test_an_unreliable_record_fails(flag, check):
+    saved("new.json", flags=[flag], warnings=["The cause."])
+    assert "The cause." in check("--min", "union=1", code=1)
+
+
+def test_junit_and_the_step_summary(check, monkeypatch):
+    saved("new.json", 'a<b>&"|\x01', NOISY)
+    Path("summary.md").write_text("earlier\n")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    check("--baseline", "base.json", "--min", "union=50", "--junit", "out/j.xml", code=1)
+    suite = ElementTree.parse("out/j.xml").find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["5", "1", "2"]
+    assert suite.find("testcase").get("classname") == 'a<b>&"| '
+    assert Path("summary.md").read_text().startswith('earlier\n## muonbench check of a&lt;b&gt;&amp;"\\|')
+
+
+def test_thresholds_come_from_pyproject_under_the_flags(check, cli, refused, monkeypatch):
+    saved("new.json", robust=370)
+    table = '\ufeff[tool.muonbench]\r\nbaseline = "base.json"\r\nmax-drop = 5\r\nmin = { Union = 30 }\r\n'
+    Path("pyproject.toml").write_bytes(table.encode())
+    assert "floor of 30%" in check("--max-drop", "1", code=1)
+    Path("inner").mkdir()
+    monkeypatch.chdir("inner")
+    assert "allowed drop of 5" in cli("check", "../new.json").stdout
+    Path("pyproject.toml").write_text("[tool.muonbench]\nmaxdrop = 5")
+    refused("Did you mean 'max_drop'", "check", "../new.json")
+
+
+def test_the_assertion_for_pytest():
+    assert_robust(record(robust=395), saved("base.json", "old"), union=35)
+    with pytest.raises(AssertionError, match="under the floor"):
+        assert_robust(record(), union=45)
+    with pytest.raises(AssertionError, match="Newly broken"):
+        assert_robust(record(robust=300), "base.json")
+
+
+def test_false_alarms_are_rare_and_real_drops_are_caught():
+    assert failure_rate(2000, churn=0.04, drop=0, trials=200) <= 0.05
+    assert failure_rate(5000, churn=0.04, drop=0.02, trials=50) >= 0.95
+
+
+def test_a_really_damaged_model_fails(toy_run, cli):
+    model, manifest = open_model(toy_run.best)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += parameter.std() * seeded(lambda like=parameter: torch.randn_like(like))
+    save_model(Path("damaged"), model.network, manifest)
+    shutil.copytree(toy_run.best, "sound")
+    for name in ("sound", "damaged"):
+        cli("attack", name, "--norms", "linf", "--out", f"{name}.json")
+    cli("check", "sound.json", "--baseline", "sound.json", "--strict")
+    assert "Newly broken" in cli("check", "damaged.json", "--baseline", "sound.json", code=1).stdout

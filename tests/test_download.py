@@ -1,0 +1,88 @@
+"""Downloads, from a server of our own on the loopback interface."""
+
+import hashlib
+import io
+import tarfile
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from muonbench import MuonbenchError
+from muonbench.data.cifar import CIFAR10
+
+
+def archive(name="cifar-10-batches-bin/test_batch.bin"):
+    content, packed = bytes([7] * 3073), io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        member = tarfile.TarInfo(name)
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", str(self.server.length or len(self.server.body)))
+        self.end_headers()
+        self.wfile.write(self.server.body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as own:
+        vars(own).update(status=200, body=archive(), length=None, requests=0)
+        threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
+        yield own
+        own.shutdown()
+
+
+def cifar_at(server):
+    url, checksum = f"http://127.0.0.1:{server.server_port}/c.tar.gz", hashlib.sha1(server.body).hexdigest()
+    return replace(CIFAR10, url=url, checksum=f"sha1:{checksum}", rows={"test": 1})
+
+
+def test_absent_data_is_downloaded_once(server):
+    for _ in range(2):
+        assert cifar_at(server).read(Path("data"), "test").images.labels.tolist() == [7]
+    assert server.requests == 1 and [path.name for path in Path("data").iterdir()] == ["cifar-10-batches-bin"]
+
+
+def test_an_archive_put_there_by_hand_is_used(server):
+    Path("c.tar.gz").write_bytes(server.body)
+    assert cifar_at(server).read(Path(), "test").images.labels.tolist() == [7] and server.requests == 0
+
+
+@pytest.mark.parametrize(
+    "fault", [{"status": 404}, {"body": b"<html>Sign in</html>"}, {"body": archive()[:40], "length": len(archive())}]
+)
+def test_a_failed_download_says_where_to_put_the_file_and_keeps_nothing(server, fault):
+    cifar = cifar_at(server)
+    vars(server).update(fault)
+    with pytest.raises(MuonbenchError, match="by hand and put it in data"):
+        cifar.read(Path("data"), "test")
+    assert list(Path("data").iterdir()) == []
+
+
+def test_no_network(server, monkeypatch):
+    def unreachable(*_, **__):
+        raise OSError("Network is unreachable")
+
+    monkeypatch.setattr("urllib.request.urlopen", unreachable)
+    with pytest.raises(MuonbenchError, match="unreachable.*by hand"):
+        cifar_at(server).read(Path("data"), "test")
+
+
+def test_a_path_in_an_archive_cannot_leave_its_folder(server):
+    server.body = archive("../../escaped")
+    with pytest.raises(MuonbenchError, match="outside the destination"):
+        cifar_at(server).read(Path("data"), "test")
+    assert not list(Path().rglob("escaped"))

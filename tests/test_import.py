@@ -1,0 +1,186 @@
+"""`muonbench import`, and opening the model folders that it makes."""
+
+import json
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from muonbench import MuonbenchError, Record, load_model
+from muonbench.specs.manifest import Manifest
+from tests.toys import ROOT, image_folder, seeded, weights
+
+CODE = """
+from torch import nn
+from layers import head
+
+def build():
+    return nn.Sequential(nn.Flatten(), head())
+"""
+
+
+@pytest.fixture
+def toy(toy_run, toy_data):
+    """The toy model's weights, and the words that import them from w.pt."""
+    flags = ["--arch-opt", "width=4", "--dataset", toy_data, "--mean", "0.5", "--std", "0.25", "--out", "m"]
+    return load_file(toy_run.best / "model.safetensors"), ["import", "small-cnn", "--weights", "w.pt", *flags]
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "model.", "_orig_mod.", "module._orig_mod."])
+@pytest.mark.parametrize("wrap", [lambda w: w, lambda w: {"state_dict": w, "epoch": 3}], ids=["bare", "state_dict"])
+def test_weights_as_people_save_them(prefix, wrap, toy, toy_run, cli):
+    torch.save(wrap({prefix + name: tensor for name, tensor in toy[0].items()}), "w.pt")
+    result = cli(*toy[1])
+    assert weights("m") == weights(toy_run.best) and "of 48)" in result.stdout and not result.stderr
+    assert not load_model("m").training
+
+
+def test_weights_saved_on_cuda(toy, toy_run, cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+        torch.save(toy[0], "w.pt")
+    assert b"cuda:0" in Path("w.pt").read_bytes()
+    cli(*toy[1])
+    assert weights("m") == weights(toy_run.best)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda w: torch.save({k: v for k, v in w.items() if k != "0.weight"}, "w.pt"), "missing keys: 0.weight"),
+        (lambda w: torch.save(w | {"extra": torch.ones(1)}, "w.pt"), "unexpected keys: extra"),
+        (lambda w: torch.save(w | {"0.weight": torch.ones(1)}, "w.pt"), "wrong shapes"),
+        (lambda w: torch.save({k: v / 0 for k, v in w.items()}, "w.pt"), "NaN"),
+        (lambda w: os.truncate("w.pt", 900), "truncated"),
+        (lambda w: Path("w.pt").write_text("<!DOCTYPE html><title>Quota exceeded</title>"), "web page"),
+        (lambda w: Path("w.pt").unlink(), "no weights file"),
+    ],
+)
+def test_bad_weights_are_refused(spoil, cause, toy, refused):
+    torch.save(toy[0], "w.pt")
+    spoil(toy[0])
+    refused(cause, *toy[1])
+    assert not Path("m").exists()
+
+
+def test_a_model_is_never_overwritten(toy, cli, refused):
+    torch.save(toy[0], "w.pt")
+    cli(*toy[1])
+    refused("never overwritten", *toy[1])
+
+
+def test_a_pickle_that_needs_code_runs_only_when_trusted(toy, cli, refused):
+    class Marks:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"state_dict": toy[0], "hook": Marks()}, "w.pt")
+    refused("--trust-code", *toy[1])
+    assert not Path("ran").exists()
+    cli(*toy[1], "--trust-code")
+    assert Path("ran").exists()
+
+
+def test_a_users_code_runs_only_when_trusted_and_travels_with_the_model(toy_data, cli, refused):
+    Path("src").mkdir()
+    Path("src/net.py").write_text(CODE + "open('ran', 'w').close()")
+    Path("src/layers.py").write_text("from torch import nn\nhead = lambda: nn.Linear(64, 4)")
+    words = ["import", "src/net.py:build", "--dataset", toy_data, "--out", "m"]
+    refused("--trust-code", *words)
+    assert not Path("ran").exists()
+    cli(*words, "--trust-code")
+    shutil.rmtree("src")
+    Path("ran").unlink()
+    for command in ("attack", "inspect"):
+        refused("--trust-code", command, "m")
+    assert not Path("ran").exists()
+    assert load_model("m", trust_code=True)(torch.rand(2, 1, 8, 8)).shape == (2, 4)
+    Path("m/code/layers.py").write_text("raise SystemExit")
+    with pytest.raises(MuonbenchError, match="layers.py is damaged or was replaced"):
+        load_model("m", trust_code=True)
+
+
+def test_the_wrong_normalisation_brings_a_warning(toy, toy_run, cli):
+    torch.save(toy[0], "w.pt")
+    assert "normalisation" in cli(*toy[1][:-6], "--mean", "-40", "--std", "0.25", "--out", "m").stderr
+    shutil.copytree(toy_run.best, "edited")
+    manifest = Manifest.load("edited/manifest.json")
+    manifest.preprocessing.mean = [-40]
+    manifest.save("edited/manifest.json")
+    warning = json.loads(cli("attack", "edited", "--norms", "linf", "--json").stdout)["warnings"][0]
+    assert all(words in warning for words in ("far below the manifest's", "normalisation", "label order"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 2}, "newer format version"),
+        ({"weights_sha256": "0" * 64}, "hash is not the one"),
+        ({"architecture": "wrn-10-1"}, "unknown option"),
+        ({"architecture": "timm:hf-hub:a/b"}, "unknown architecture"),
+        ({"preprocessing": {"shape": [1, 10**6, 10**6]}}, "4096"),
+        ({"code": {"entry": "../x.py", "function": "f", "files": {"../x.py": ""}}}, "leaves the model's folder"),
+        ({"code": {"entry": "/x.py", "function": "f", "files": {"/x.py": ""}}}, "leaves the model's folder"),
+    ],
+)
+def test_a_bad_manifest_is_refused(change, cause, toy_run, refused):
+    path = shutil.copytree(toy_run.best, Path("m")) / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    refused(cause, "attack", "m", "--trust-code")
+
+
+def test_a_torchvision_architecture_keeps_its_own_preprocessing(cli):
+    from torchvision.models import squeezenet1_1
+
+    network = seeded(squeezenet1_1).eval()
+    torch.save(network.state_dict(), "w.pt")
+    cli("import", "torchvision:squeezenet1_1", "--weights", "w.pt", "--out", "m")
+    x, mean, std = torch.rand(1, 3, 224, 224), torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+    torch.testing.assert_close(load_model("m")(x), network((x - mean[:, None, None]) / std[:, None, None]))
+
+
+def test_a_model_for_an_image_folder(toy, cli):
+    torch.save(toy[0], "w.pt")
+    flags = ["--arch-opt", "width=4", "--mean", "0.5", "--std", "0.25", "--channels", "1", "--eps", "linf=0.08"]
+    cli("import", "small-cnn", "--weights", "w.pt", "--dataset", image_folder("my pets"), *flags, "--out", "m")
+    record = json.loads(cli("attack", "m", "--json").stdout)
+    assert record["samples"] == 16 and record["clean_accuracy"] > 0.7 and not record["warnings"]
+
+
+@pytest.mark.parametrize(("name", "accuracy"), [("cifar10_resnet2b", "69.25"), ("cifar10_resnet4b", "77.20")])
+def test_the_published_clean_accuracy_to_the_digit(name, accuracy, shared, cli):
+    source = f"{ROOT / 'benchmarks' / 'reference_models.py'}:{name}"
+    given = ["--weights", shared / "models" / f"{name}.safetensors", "--trust-code", "--out", "m"]
+    data = ["--dataset", "cifar10", "--data-dir", shared / "data"]
+    scaling = ["--mean", "0.4914", "0.4822", "0.4465", "--std", "0.2471,0.2435,0.2616"]
+    assert f"Clean accuracy: {accuracy}%" in cli("import", source, *given, *data, *scaling).stdout
+
+
+@pytest.mark.slow
+def test_timms_resnet18_on_the_imagenet_sample(shared, cli):
+    """Downloads the weights."""
+    data = ["--data-dir", shared / "data" / "imagenet-sample"]
+    assert "(31 of 40)" in cli("import", "timm:resnet18.a1_in1k", *data, "--out", "m").stdout
+    cli("attack", "m", *data, "--norms", "linf", "--out", "r.json")
+    assert Record.load("r.json").robust_accuracy["union"] == 0
+
+
+@pytest.mark.skipif(not find_spec("robustbench"), reason="needs the extra zoo")
+def test_a_robustbench_model_from_its_checkpoint_folder(cli, refused, monkeypatch):
+    from muonbench.models import zoo
+
+    network = seeded(zoo.Entry("Wong2020Fast", "cifar10", "Linf").facts["model"]).eval()
+    state = {f"module.{name}": tensor for name, tensor in network.state_dict().items()}
+    words = ["import", "robustbench:Wong2020Fast", "--model-dir", "zoo", "--out"]
+    monkeypatch.setattr("robustbench.utils.download_gdrive_new", lambda _, path: path.write_text("<html>"))
+    refused("Put it at zoo/cifar10/Linf/Wong2020Fast.pt by hand", *words, "m")
+    torch.save({"state_dict": state}, "zoo/cifar10/Linf/Wong2020Fast.pt")
+    cli(*words, "m")
+    x = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(load_model("m")(x), network(x))
+    torch.save(dict(list(state.items())[:-1]), "zoo/cifar10/Linf/Wong2020Fast.pt")
+    refused("missing keys", *words, "other")

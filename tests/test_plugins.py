@@ -1,0 +1,107 @@
+"""A user's optimizer, architecture, attack and norm."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import muonbench
+from muonbench import MuonbenchError, plugins
+from muonbench.norms.linf import Linf
+from tests.toys import TINY_FLAGS, exactly_robust, labelled, linear
+
+PACKAGE = '''
+import torch
+import muonbench
+
+class Signum(torch.optim.SGD):
+    def __init__(self, params, lr=0.003):
+        super().__init__(params, lr=lr)
+
+    def step(self, closure):
+        closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad.sign_()
+        super().step()
+
+def mlp(classes, shape, width=8):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, width), torch.nn.Linear(width, classes))
+
+class Brighten(muonbench.Attack):
+    def run(self, arena):
+        arena.submit(arena.rows, arena.x + arena.radius)
+'''
+POINTS = """
+[muonbench.optimizers]
+signum = lab_tools:Signum
+broken = lab_tools:Missing
+[muonbench.architectures]
+mlp = lab_tools:mlp
+[muonbench.attacks]
+brighten = lab_tools:Brighten
+"""
+
+
+@pytest.fixture(autouse=True)
+def _forget_registrations(monkeypatch):
+    for registry in (plugins.OPTIMIZERS, plugins.ARCHITECTURES, plugins.ATTACKS, plugins.NORMS):
+        registry.names()
+        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+
+
+def test_a_separate_package_joins_through_entry_points(toy_data, cli, refused, monkeypatch):
+    info = Path("site", "lab_tools-1.0.dist-info")
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lab-tools\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(POINTS)
+    Path("site", "lab_tools.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(Path("site").resolve())
+    assert "signum" in cli("list", "optimizers").stdout
+    words = ["train", "--dataset", toy_data, *TINY_FLAGS, "--arch", "mlp", "--epochs", "2", "--out", "run"]
+    refused("lab_tools:Missing failed", *words, "--optimizer", "broken")
+    cli(*words, "--optimizer", "Signum")
+    record = json.loads(cli("attack", "run/last", "--attack", "brighten", "--json").stdout)
+    assert record["clean_accuracy"] > 0.5 and record["training"]["recipe"]["lr"] == 0.003
+
+
+def test_a_registered_optimizer_gets_groups_with_roles(train):
+    @muonbench.register_optimizer("mine")
+    def mine(groups, lr=0.1):
+        assert [group["role"] for group in groups] == ["stem", "hidden", "head", "vector"]
+        return torch.optim.SGD(groups, lr=lr)
+
+    assert train("run", optimizer="mine", epochs=1).info.recipe["lr"] == 0.1
+    with pytest.raises(MuonbenchError, match="built in"):
+        muonbench.register_optimizer("muon")(mine)
+
+
+def test_an_optimizer_that_ignores_its_closure_is_refused(train):
+    @muonbench.register_optimizer("deaf")
+    class Deaf(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step()
+
+    with pytest.raises(MuonbenchError, match="must call the closure"):
+        train("run", optimizer="deaf")
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "torch:adamw", "lamb", "timm:adabelief", "lbfgs", "torch:muon"])
+def test_library_optimizers_by_name(name, train):
+    options = {"optimizer": name, "lr": 0.01, "train_samples": 64, "epochs": 1}
+    if name == "torch:muon":
+        with pytest.raises(MuonbenchError, match="cannot build the optimizer"):
+            train("run", **options)
+    else:
+        assert train("run", **options, opt={"max_iter": 2} if name == "lbfgs" else {}).info.status == "finished"
+
+
+def test_a_registered_norm_works_in_our_attacks():
+    @muonbench.register_norm("box")
+    class Box(Linf):
+        reference_name = None
+
+    model = linear()
+    x, y = labelled(model)
+    assert torch.equal(muonbench.evaluate(model, x, y, {"box": 0.06}).robust["box"], exactly_robust(model, x, y, "linf", 0.06))

@@ -1,0 +1,112 @@
+"""`muonbench sweep`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from muonbench import Record
+from muonbench.runtime.device import Runtime
+from muonbench.study.sweep import Sweep
+from muonbench.training.learner import Learner
+from tests.toys import ROOT, contents, finish, start, verdicts
+
+STUDY = """
+seeds = [0, 1]
+[recipe]
+dataset = "DATA"
+arch = "small-cnn"
+arch_opt = { width = 4 }
+norms = "linf"
+eps = { linf = 0.08 }
+epochs = 2
+batch_size = 32
+train_samples = 96
+attack_steps = 1
+val_steps = 1
+augment = false
+[grid]
+optimizer = ["muon", "sgd"]
+[tuning]
+recipe = { epochs = 1 }
+[tuning.trials]
+muon = { lr = [1e-6, 0.1] }
+sgd = { lr = [0.1, 1e30] }
+[[attack]]
+samples = 8
+checkpoints = ["best"]
+"""
+
+
+@pytest.fixture
+def study(toy_data):
+    def write(old="", new="", name="s.toml"):
+        Path(name).write_text(STUDY.replace("DATA", str(toy_data)).replace(old, new), newline="")
+        return name
+
+    return write
+
+
+def test_a_study_tunes_trains_attacks_reports_and_resumes(study, cli, refused, monkeypatch):
+    result = cli("sweep", study())
+    assert "Over seeds" in result.stdout and "sgd: the best lr, 0.1, is the lowest tried" in result.stderr
+    assert json.loads(Path("results/s/tuning/sgd.json").read_text())["trials"][1]["score"] is None
+    records = sorted(Path("results/s").glob("*.json"))
+    assert len(records) == 4 and Record.load(records[-1]).training.recipe["lr"] == 0.1
+    before = contents("results")
+    shutil.rmtree("checkpoints")
+    monkeypatch.setattr(Learner, "step", None)
+    assert cli("sweep", study("\n", "\r\n")).stdout == result.stdout and contents("results") == before
+    refused("has epochs 2, not this study's 3", "sweep", study("epochs = 2", "epochs = 3"))
+    refused("other tuning trials", "sweep", study("1e-6", "1e-5"))
+
+
+def test_workers_under_torchrun_give_the_records_of_one(study, cli):
+    finish(start("sweep", study(), "--out", "two", "--runs", "runs-two", ranks=2))
+    cli("sweep", "s.toml", "--out", "one")
+    names = [path.name for path in Path("one").glob("*.json")]
+    assert len(names) == 4 and all(verdicts(f"one/{name}") == verdicts(f"two/{name}") for name in names)
+
+
+def test_a_study_goes_on_past_a_diverged_run(study, cli):
+    text = Path(study()).read_text()
+    Path("s.toml").write_text(text[: text.index("[tuning]")] + "[options.sgd]\nlr = 1e30\n" + text[text.index("[[attack") :])
+    assert "Runs that diverged" in cli("sweep", "s.toml").stdout
+    assert len(list(Path("results/s").glob("muon*.json"))) == 2
+
+
+def test_a_time_limit_stops_the_study_so_that_it_can_go_on(study, cli):
+    assert "the same command goes on" in cli("sweep", study(), "--time-limit", "0.4", code=143).stderr
+    assert "Over seeds" in cli("sweep", "s.toml").stdout
+
+
+def test_a_dry_run_lists_the_tasks_and_writes_nothing(study, cli):
+    assert "14 of 14 tasks to do" in cli("sweep", study(name="mon étude.toml"), "--dry-run").stdout
+    assert list(contents(".")) == [Path("mon étude.toml")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("[1e-6, 0.1]", "[0.1]", "the same number of tuning trials"),
+        ("sgd = { lr = [0.1, 1e30] }", "", "sgd has no tuning trials"),
+        ("sgd = { lr", "sgd = { rl", "unknown option of sgd"),
+        ("seeds", "sedes", "Did you mean 'seeds'"),
+        ("samples = 8", "sample = 8", "Did you mean 'samples'"),
+        ("samples = 8", 'suite = "quick"', "unknown suite"),
+        ("samples = 8", 'norms = "l3"', "l3"),
+        ("samples = 8", "samples = 999", "from 1 to 48"),
+        ("samples = 8", 'only = { optimizer = "adamw" }', "no run"),
+    ],
+)
+def test_a_bad_study_is_refused_before_any_training(old, new, cause, study, refused):
+    refused(cause, "sweep", study(old, new))
+    assert not Path("checkpoints").exists()
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "leaderboard" / "studies").glob("*.toml")), ids=lambda path: path.stem)
+def test_each_shipped_study_is_valid(path):
+    names = [task.name for task in Sweep(path, Path("out"), Path("runs"), Runtime(torch.device("cpu"))).tasks()]
+    assert len(set(names)) == len(names) > 3
