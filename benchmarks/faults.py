@@ -67,7 +67,9 @@ def run(words: str, folder: Path, kill_after: float | None = None) -> int | None
 
 
 def results(folder: Path) -> dict[Path, object]:
-    found: dict[Path, object] = {path: Manifest.load(path).weights_sha256 for path in folder.glob(f"**/[bl]*st/{MANIFEST}")}
+    found: dict[Path, object] = {
+        path: Manifest.load(path).weights_sha256 for path in folder.glob(f"**/[bl]*st/{MANIFEST}")
+    }
     found |= {path: Record.load(path).masks for path in folder.glob("results/**/*-fast-*.json")}
     found |= {path: len(path.read_bytes()) for path in folder.glob("results/[!.]*.adversarial/*")}
     return {path.relative_to(folder): value for path, value in found.items()}
@@ -96,7 +98,9 @@ def main(kills: int, seed: int) -> None:
                 folder = Path(tempfile.mkdtemp(dir=home))
                 if run(words, folder, chance.uniform(0, seconds)) != 0:  # Else it ended before the kill.
                     finished = shards(folder)
-                    outcomes.append(run(words, folder) == 0 and results(folder) == expected and finished <= shards(folder))
+                    outcomes.append(
+                        run(words, folder) == 0 and results(folder) == expected and finished <= shards(folder)
+                    )
                     if not outcomes[-1]:
                         click.echo((folder / "log").read_text(), err=True)
             rows.append([name, len(expected), kills, sum(outcomes)])

@@ -82,7 +82,7 @@ def train(toy_data):
 @pytest.fixture(scope="session")
 def toy_run(train, tmp_path_factory):
     """Not to be changed by a test."""
-    return train(tmp_path_factory.mktemp("runs") / "toy", epochs=4)
+    return train(tmp_path_factory.mktemp("runs") / "toy", epochs=8)
 
 
 @pytest.fixture

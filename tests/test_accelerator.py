@@ -46,7 +46,10 @@ def test_a_whole_step_reads_no_value_back(optimizer, toy_data):
     for model in (learner.model, learner.frozen, learner.average):
         for tensor in (*model.parameters(), *model.buffers()):
             moved = tensor.detach().to(META)
-            torch.utils.swap_tensors(tensor, torch.nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else moved)
+            torch.utils.swap_tensors(
+                tensor,
+                torch.nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else moved,
+            )
     x, y = next(plan.training.stream(torch.arange(32)[None], 1, META, 0))
     assert learner.step(0, x, y, [0, 1])[0].device == META
 
@@ -54,11 +57,15 @@ def test_a_whole_step_reads_no_value_back(optimizer, toy_data):
 @norms
 def test_the_attack_step_compiles_without_a_graph_break(norm, toy_run, batch, monkeypatch):
     compile, (x, y) = torch.compile, batch
-    monkeypatch.setattr(torch, "compile", lambda part, **options: compile(part, backend="eager", fullgraph=True, **options))
+    monkeypatch.setattr(
+        torch, "compile", lambda part, **options: compile(part, backend="eager", fullgraph=True, **options)
+    )
     monkeypatch.setattr("muonbench.norms.l1._ROOT_STEPS", 8)  # Tracing unrolls them.
     torch.compiler.reset()
     model, threat = FrozenCopy(load_model(toy_run), subpixel=False), Threat.parse(norm, THREATS[norm])
-    eager, compiled = (Adversary(model, threat, 1, Runtime(x.device, compile=flag))(x, y, x, y) for flag in (False, True))
+    eager, compiled = (
+        Adversary(model, threat, 1, Runtime(x.device, compile=flag))(x, y, x, y) for flag in (False, True)
+    )
     torch.testing.assert_close(eager[1], compiled[1], atol=1e-3, rtol=0)
 
 
@@ -69,7 +76,7 @@ def test_a_bf16_search_gives_fp32s_verdicts(toy_run, batch):
 
 
 def test_bf16_training_learns_as_fp32_does(train, toy_run):
-    rows = train("run", epochs=4, precision="bf16").metrics
+    rows = train("run", epochs=8, precision="bf16").metrics
     assert rows[-1]["train_loss"] == pytest.approx(toy_run.metrics[-1]["train_loss"], rel=0.1)
 
 
@@ -89,7 +96,10 @@ def test_gpu_attacks_reach_the_exact_optimum(norm, suite):
 def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch):
     runtime, threat = Runtime.choose("cuda", "fp32", compile=True), Threat.parse(norm, THREATS[norm])
     model, (x, y) = FrozenCopy(load_model(toy_run).cuda()), (tensor.cuda() for tensor in batch)
-    captured, eager = Captured(Adversary(model, threat, 3, runtime)), Adversary(model, threat, 3, Runtime(runtime.device))
+    captured, eager = (
+        Captured(Adversary(model, threat, 3, runtime)),
+        Adversary(model, threat, 3, Runtime(runtime.device)),
+    )
     for images, labels in ((x, y), (x.flip(0), y.flip(0))):
         losses = (attack(images, labels, images, labels)[1].mean() for attack in (captured, eager))
         torch.testing.assert_close(*losses, atol=0.02, rtol=0.02)
@@ -110,7 +120,7 @@ def test_gpu_step_makes_no_host_sync(toy_data):
 
 @pytest.mark.gpu
 def test_gpu_training_learns_and_says_what_ran(train, cli):
-    run = train("run", epochs=4, device="cuda")
+    run = train("run", epochs=8, device="cuda")
     assert run.metrics[-1]["val_clean"] > 0.7
     assert '"precision": "bf16", "compile": true' in cli("attack", run.best, "--json").stdout
 

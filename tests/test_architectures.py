@@ -49,7 +49,9 @@ def test_the_frozen_copy_has_the_models_logits_and_gradients(name, shape):
     network(x)  # BatchNorm gets statistics that are worth folding.
     frozen = frozen_copy(network.eval(), x)
     assert any(isinstance(module, torch.nn.Identity) for module in frozen.modules())
-    torch.testing.assert_close(*(torch.autograd.functional.vjp(m, x, x[:, 0, :2, :5].flatten(1)) for m in (frozen, network)))
+    torch.testing.assert_close(
+        *(torch.autograd.functional.vjp(m, x, x[:, 0, :2, :5].flatten(1)) for m in (frozen, network))
+    )
 
 
 def test_a_model_that_cannot_be_copied_is_searched_as_given():

@@ -77,14 +77,21 @@ def test_saved_counterexamples_fool_the_reloaded_model_from_inside_ball_and_box(
     record, model = Record.load("r.json"), load_model(toy_run.best)
     for norm, radius in THREATS.items():
         parts = [load_file(path) for path in Path("r.adversarial").glob(f"{norm}-*")]
-        ids, labels, clean, moved = (torch.cat([p[key] for p in parts]) for key in ("ids", "labels", "clean", "adversarial"))
+        ids, labels, clean, moved = (
+            torch.cat([p[key] for p in parts]) for key in ("ids", "labels", "clean", "adversarial")
+        )
         assert sum(1 << index for index in ids.tolist()) == record.headline[norm].fooled
         assert (model(moved).argmax(1) != labels).all() and moved.min() >= 0 and moved.max() <= 1
         assert get_norm(norm).size((moved.double() - clean.double()).flatten(1)).max() <= radius + 1e-7
 
 
 def test_a_surrogates_examples_are_made_once_for_all_targets(toy_run, train, cli, monkeypatch):
-    surrogate, other, made, ascend = train("plain", norms="none"), train("other", epochs=1), [], PGD.ascend
+    surrogate, other, made, ascend = (
+        train("plain", norms="none", epochs=6),
+        train("other", epochs=6, seed=1),
+        [],
+        PGD.ascend,
+    )
     monkeypatch.setattr(PGD, "ascend", lambda self, arena, judged: made.append(1) or ascend(self, arena, judged))
     flags = ["--attack", "transfer-pgd:steps=5", "--surrogate", surrogate.last, "--norms", "linf", "--json"]
     records = [json.loads(cli("attack", model, *flags).stdout) for model in (toy_run.best, other.best)]

@@ -28,7 +28,8 @@ def test_the_exact_optimum_of_a_linear_model(norm, suite):
 
 @pytest.mark.parametrize(
     ("attack", "norm"),
-    [(attack, norm) for attack in ("pgd", "cw", "square:queries=300", "autoattack") for norm in RADII] + [("cw-l2", "l2")],
+    [(attack, norm) for attack in ("pgd", "cw", "square:queries=300", "autoattack") for norm in RADII]
+    + [("cw-l2", "l2")],
 )
 def test_each_attack_is_sound_and_finds_most_of_what_there_is(attack, norm, brief):
     model = linear()

@@ -11,7 +11,10 @@ from tests.toys import saved
 def test_no_torch_is_imported(words):
     saved("r.json", optimizer="muon")
     command = [sys.executable, "-X", "importtime", "-m", "muonbench", *words]
-    imported = {line.split("|")[-1].strip() for line in subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()}
+    imported = {
+        line.split("|")[-1].strip()
+        for line in subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    }
     assert "click" in imported and "torch" not in imported
 
 

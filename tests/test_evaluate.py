@@ -64,13 +64,18 @@ def test_a_reference_attack_that_cannot_run_is_recorded_and_replaced(monkeypatch
     monkeypatch.setattr("pyautoattack.square.SquareAttack.perturb", lambda *_, **__: [][0])
     model = linear()
     record = run(model, *labelled(model), "autoattack", {"l2": 0.2}).record
-    assert [(s.attack, s.status) for s in record.outcomes[0].stages[-2:]] == [("autoattack", "not run"), ("square", "ran")]
+    assert [(s.attack, s.status) for s in record.outcomes[0].stages[-2:]] == [
+        ("autoattack", "not run"),
+        ("square", "ran"),
+    ]
     assert not record.protocol.autoattack and "autoattack" not in record.outcomes[0].attacks
     assert "was not run" in record.warnings[0]
 
 
 @suites
-@pytest.mark.parametrize("form", ["channels-last", "float64", "int32", "numpy", "no_grad", "inference_mode", "function"])
+@pytest.mark.parametrize(
+    "form", ["channels-last", "float64", "int32", "numpy", "no_grad", "inference_mode", "function"]
+)
 def test_the_form_of_the_input_changes_nothing(form, suite):
     model, shape = linear(4, (3, 3, 3)), (3, 3, 3)
     x, y = labelled(model, 10, shape)

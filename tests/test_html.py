@@ -33,7 +33,11 @@ addEventListener("load", () => {
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 def test_the_page_sorts_filters_and_needs_no_other_file(cli, tmp_path):
     hostile = "<script>document.title = 1</script>"
-    for name, optimizer, robust, correct in (("a", "muon", 90, 95), ("b", "sgd", 80, 1000), (hostile, "adamw", 70, 800)):
+    for name, optimizer, robust, correct in (
+        ("a", "muon", 90, 95),
+        ("b", "sgd", 80, 1000),
+        (hostile, "adamw", 70, 800),
+    ):
         saved(f"results/{optimizer}.json", name, robust, correct=correct, optimizer=optimizer)
     cli("report", "--out", "report.html")
     page = Path("report.html")
@@ -45,4 +49,6 @@ def test_the_page_sorts_filters_and_needs_no_other_file(cli, tmp_path):
     seen = json.loads(html.unescape(re.search(r'<pre id="seen">(.*?)</pre>', dom)[1]))
     a, b, c = (f"{name} (best)" for name in ("a", "b", hostile))
     assert (seen["first"], seen["clean"], seen["reversed"], seen["filtered"]) == ([a, b, c], [b, c, a], [a, c, b], [b])
-    assert len(seen["images"]) == 3 and all(seen["images"]) and (seen["fetched"], seen["title"]) == (0, "muonbench report")
+    assert (
+        len(seen["images"]) == 3 and all(seen["images"]) and (seen["fetched"], seen["title"]) == (0, "muonbench report")
+    )

@@ -26,7 +26,7 @@ def build():
 @pytest.fixture
 def toy(toy_run, toy_data):
     """The toy model's weights, and the words that import them from w.pt."""
-    flags = ["--arch-opt", "width=4", "--dataset", toy_data, "--mean", "0.5", "--std", "0.25", "--out", "m"]
+    flags = ["--arch-opt", "width=8", "--dataset", toy_data, "--mean", "0.5", "--std", "0.25", "--out", "m"]
     return load_file(toy_run.best / "model.safetensors"), ["import", "small-cnn", "--weights", "w.pt", *flags]
 
 
@@ -145,7 +145,7 @@ def test_a_torchvision_architecture_keeps_its_own_preprocessing(cli):
 
 def test_a_model_for_an_image_folder(toy, cli):
     torch.save(toy[0], "w.pt")
-    flags = ["--arch-opt", "width=4", "--mean", "0.5", "--std", "0.25", "--channels", "1", "--eps", "linf=0.08"]
+    flags = ["--arch-opt", "width=8", "--mean", "0.5", "--std", "0.25", "--channels", "1", "--eps", "linf=0.08"]
     cli("import", "small-cnn", "--weights", "w.pt", "--dataset", image_folder("my pets"), *flags, "--out", "m")
     record = json.loads(cli("attack", "m", "--json").stdout)
     assert record["samples"] == 16 and record["clean_accuracy"] > 0.7 and not record["warnings"]

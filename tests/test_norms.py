@@ -57,7 +57,11 @@ def test_projection_and_vertex_match_a_solver(name, radius):
 def test_every_point_lies_in_ball_and_box(name, seed, pixels, radius, scale):
     norm, (x, step) = get_norm(name), draw(seed, pixels, scale)
     uniform = torch.rand(x.shape, generator=torch.Generator().manual_seed(seed))
-    for point in (norm.project(x, x + step, radius), norm.vertex(x, step, radius), norm.random_start(x, radius, uniform)):
+    for point in (
+        norm.project(x, x + step, radius),
+        norm.vertex(x, step, radius),
+        norm.random_start(x, radius, uniform),
+    ):
         assert point.min() >= 0 and point.max() <= 1
         assert np.linalg.norm((point - x).double(), ORDERS[name], axis=1).max() <= radius * (1 + 1e-5) + 1e-5
 

@@ -11,7 +11,7 @@ from muonbench import MuonbenchError, plugins
 from muonbench.norms.linf import Linf
 from tests.toys import TINY_FLAGS, exactly_robust, labelled, linear
 
-PACKAGE = '''
+PACKAGE = """
 import torch
 import muonbench
 
@@ -32,7 +32,7 @@ def mlp(classes, shape, width=8):
 class Brighten(muonbench.Attack):
     def run(self, arena):
         arena.submit(arena.rows, arena.x + arena.radius)
-'''
+"""
 POINTS = """
 [muonbench.optimizers]
 signum = lab_tools:Signum
@@ -87,14 +87,15 @@ def test_an_optimizer_that_ignores_its_closure_is_refused(train):
         train("run", optimizer="deaf")
 
 
-@pytest.mark.parametrize("name", ["RMSprop", "torch:adamw", "lamb", "timm:adabelief", "lbfgs", "torch:muon"])
+@pytest.mark.parametrize("name", ["RMSprop", "torch:adamw", "lamb", "timm:adabelief"])
 def test_library_optimizers_by_name(name, train):
-    options = {"optimizer": name, "lr": 0.01, "train_samples": 64, "epochs": 1}
-    if name == "torch:muon":
-        with pytest.raises(MuonbenchError, match="cannot build the optimizer"):
-            train("run", **options)
-    else:
-        assert train("run", **options, opt={"max_iter": 2} if name == "lbfgs" else {}).info.status == "finished"
+    assert train("run", optimizer=name, lr=0.01, train_samples=64, epochs=1).info.status == "finished"
+
+
+@pytest.mark.parametrize("name", ["lbfgs", "torch:muon", "sparseadam", "timm:adahessian"])
+def test_a_library_optimizer_that_cannot_train_a_classifier_here_is_refused(name, train):
+    with pytest.raises(MuonbenchError, match=f"the optimizer {name}"):
+        train("run", optimizer=name, lr=0.01, train_samples=64, epochs=1)
 
 
 def test_a_registered_norm_works_in_our_attacks():
@@ -104,4 +105,6 @@ def test_a_registered_norm_works_in_our_attacks():
 
     model = linear()
     x, y = labelled(model)
-    assert torch.equal(muonbench.evaluate(model, x, y, {"box": 0.06}).robust["box"], exactly_robust(model, x, y, "linf", 0.06))
+    assert torch.equal(
+        muonbench.evaluate(model, x, y, {"box": 0.06}).robust["box"], exactly_robust(model, x, y, "linf", 0.06)
+    )

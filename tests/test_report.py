@@ -79,7 +79,11 @@ def test_optimizers_are_compared_over_seeds_in_the_papers_shapes(report):
                 saved(f"results/{name}-{checkpoint}.json", name, count - loss, weights=name + checkpoint, **facts)
     content = report()
     rows = [(row["Optimizer"], row["Union"], row["Test"]) for row in table(content, "Over seeds, best")]
-    assert rows == [("Muon", "41.00 ± 1.00", "leader"), ("SGD", "40.17 ± 2.25", "tied"), ("AdamW", "30.50 ± 0.50", "behind")]
+    assert rows == [
+        ("Muon", "41.00 ± 1.00", "leader"),
+        ("SGD", "40.17 ± 2.25", "tied"),
+        ("AdamW", "30.50 ± 0.50", "behind"),
+    ]
     muon = table(content, "Best and last")[1]
     assert (muon["Best Union"], muon["Last Union"]) == ("41.00 ± 1.00", "40.00 ± 1.00")
     assert table(content, "Training time")[0]["L∞"] == "1.5 min"
@@ -87,7 +91,12 @@ def test_optimizers_are_compared_over_seeds_in_the_papers_shapes(report):
 
 def test_each_attacks_own_accuracy_gets_a_table(report):
     full = record("m", 300, suite="autoattack", optimizer="muon")
-    full.outcomes[0].attacks = {"autoattack": first(310), "pgd": first(350), "cw": first(330), "transfer-cw": first(600)}
+    full.outcomes[0].attacks = {
+        "autoattack": first(310),
+        "pgd": first(350),
+        "cw": first(330),
+        "transfer-cw": first(600),
+    }
     full.save("r.json")
     content = report("r.json")
     assert table(content, "AutoAttack alone")[0]["Best AutoAttack L∞"] == "31.00"
@@ -117,8 +126,15 @@ def test_every_figure_of_the_papers_tables_is_in_the_paper(shared, report):
 def test_robustbench_entries_claim_autoattack_only_where_it_ran(cli, report):
     paths = saved("a.json", "quick"), saved("b.json", "real", 390, suite="autoattack")
     cli("report", *paths, "--format", "robustbench", "--out", "site")
-    quick, real = (json.loads(Path(f"site/model_info/cifar10/Linf/{name}.json").read_text()) for name in ("quick", "real"))
-    assert (quick["autoattack_acc"], quick["external"], real["autoattack_acc"], real["eps"]) == ("", "40.00", "39.00", "8/255")
+    quick, real = (
+        json.loads(Path(f"site/model_info/cifar10/Linf/{name}.json").read_text()) for name in ("quick", "real")
+    )
+    assert (quick["autoattack_acc"], quick["external"], real["autoattack_acc"], real["eps"]) == (
+        "",
+        "40.00",
+        "39.00",
+        "8/255",
+    )
     assert len(report("site")["reported"][0]["rows"]) == 2
 
 
@@ -145,7 +161,9 @@ def test_names_stay_text_in_every_format(cli):
     assert {" ".join(name.split()) for name in NAMES} <= set(rendered.texts)
     assert set(rendered.tags) == {"h2", "table", "thead", "tbody", "tr", "th", "td", "p"}
     assert set(NAMES) <= set(Cells(out["html"]).texts) and Cells(out["html"]).tags.count("script") == 1
-    assert [row["method"] for row in csv.DictReader(io.StringIO(out["csv"]))] == ["'" * (n[0] == "=") + n for n in NAMES]
+    assert [row["method"] for row in csv.DictReader(io.StringIO(out["csv"]))] == [
+        "'" * (n[0] == "=") + n for n in NAMES
+    ]
     assert [row["method"] for row in json.loads(out["json"])["leaderboards"][0]["rows"]] == NAMES
     assert all(text in out["latex"] for text in (r"50\%\_\&\#\$x", r"a\textbar{}b", r"\textless{}script"))
 

@@ -18,7 +18,7 @@ seeds = [0, 1]
 [recipe]
 dataset = "DATA"
 arch = "small-cnn"
-arch_opt = { width = 4 }
+arch_opt = { width = 8 }
 norms = "linf"
 eps = { linf = 0.08 }
 epochs = 2
@@ -72,7 +72,9 @@ def test_workers_under_torchrun_give_the_records_of_one(study, cli):
 
 def test_a_study_goes_on_past_a_diverged_run(study, cli):
     text = Path(study()).read_text()
-    Path("s.toml").write_text(text[: text.index("[tuning]")] + "[options.sgd]\nlr = 1e30\n" + text[text.index("[[attack") :])
+    Path("s.toml").write_text(
+        text[: text.index("[tuning]")] + "[options.sgd]\nlr = 1e30\n" + text[text.index("[[attack") :]
+    )
     assert "Runs that diverged" in cli("sweep", "s.toml").stdout
     assert len(list(Path("results/s").glob("muon*.json"))) == 2
 

@@ -110,4 +110,6 @@ def test_spectra_match_the_svd():
 def test_inspect(toy_run, cli):
     text, found = cli("inspect", toy_run.path).stdout, json.loads(cli("inspect", toy_run.path, "--json").stdout)
     assert all(words in text for words in ("Ceiling (Theorem 2.1)", "First-order estimate", "Certified radius"))
-    assert all(0 < found["radii"][norm]["certified"] < found["radii"][norm]["estimate"] for norm in ("linf", "l2", "l1"))
+    assert all(
+        0 < found["radii"][norm]["certified"] < found["radii"][norm]["estimate"] for norm in ("linf", "l2", "l1")
+    )

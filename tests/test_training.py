@@ -57,7 +57,7 @@ def test_train_attack_and_report_need_no_paths(words, cli):
 def test_the_manifest_holds_the_whole_recipe_and_best_is_chosen_on_validation(toy_run):
     best, last = (Manifest.load(folder / "manifest.json") for folder in (toy_run.best, toy_run.last))
     scores = [row["val_union"] for row in toy_run.metrics]
-    assert scores[best.training.epoch - 1] == max(scores) and last.training.epoch == 4
+    assert scores[best.training.epoch - 1] == max(scores) and last.training.epoch == 8
     assert best.training.recipe["norms"] == ["linf", "l1"] and best.training.recipe["opt"]["polar"] == "quintic"
     assert best.training.seconds > 0 and best.environment["torch"] and best.training.status == "finished"
 
@@ -89,7 +89,9 @@ def test_the_training_attack_reaches_pyautoattacks_loss(norm, toy_run, test_imag
 
 
 def test_validation_images_are_held_out(plan):
-    training, validation = ({row.numpy().tobytes() for row in part.pixels} for part in (plan().training, plan().validation))
+    training, validation = (
+        {row.numpy().tobytes() for row in part.pixels} for part in (plan().training, plan().validation)
+    )
     assert len(training) == 256 and len(validation) == 32 and not training & validation
 
 
@@ -142,7 +144,9 @@ def test_norms_are_drawn_in_proportion_to_their_error(plan):
     ids=lambda extra: next(iter(extra)),
 )
 def test_each_option_changes_the_result(extra, train):
-    assert weights(train("a", train_samples=64, epochs=1, **extra).last) != weights(train("b", train_samples=64, epochs=1).last)
+    assert weights(train("a", train_samples=64, epochs=1, **extra).last) != weights(
+        train("b", train_samples=64, epochs=1).last
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "sam", "timm:lion"])
@@ -165,7 +169,9 @@ def test_fine_tuning_starts_from_the_model_and_takes_its_settings(toy_run, cli):
 
 
 def test_an_image_folder_trains_and_its_own_images_are_flagged(train, cli):
-    run = train("run", dataset=image_folder("pets"), image_size=8, batch_size=16, val_samples=8, augment=True, workers=0)
+    run = train(
+        "run", dataset=image_folder("pets"), image_size=8, batch_size=16, val_samples=8, augment=True, workers=0
+    )
     assert json.loads(cli("attack", run.last, "--norms", "linf", "--json").stdout)["samples"] == 16
     Path("pets/train").rename("flat")
     run = train("leaky", dataset="flat", image_size=8, batch_size=16, val_samples=8, epochs=1, workers=0)

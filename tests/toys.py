@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 THREATS = {"linf": 0.08, "l2": 0.45, "l1": 1.8}
 TINY = {
     "arch": "small-cnn",
-    "arch_opt": {"width": 4},
+    "arch_opt": {"width": 8},
     "optimizer": "muon",
     "epochs": 2,
     "batch_size": 32,
@@ -31,7 +31,7 @@ TINY = {
     "augment": False,
 }
 TINY_FLAGS = [
-    *("--arch", "small-cnn", "--arch-opt", "width=4", "--optimizer", "muon", "--batch-size", "32", "--no-augment"),
+    *("--arch", "small-cnn", "--arch-opt", "width=8", "--optimizer", "muon", "--batch-size", "32", "--no-augment"),
     *("--attack-steps", "2", "--eps", "linf=0.08,l2=0.45,l1=1.8", "--val-samples", "32", "--val-steps", "2"),
 ]
 
@@ -86,7 +86,9 @@ def best_gain(slope, x, norm, radius):
         return -linprog(np.r_[-slope, slope], np.ones((1, 2 * len(x))), [radius], bounds=bounds).fun
     ball = {"type": "ineq", "fun": lambda d: radius**2 - d @ d, "jac": lambda d: -2 * d}
     box, precise = [(-p, 1 - p) for p in x], {"ftol": 1e-12, "maxiter": 500}
-    return -minimize(lambda d: -slope @ d, 0 * x, jac=lambda d: -slope, bounds=box, constraints=ball, options=precise).fun
+    return -minimize(
+        lambda d: -slope @ d, 0 * x, jac=lambda d: -slope, bounds=box, constraints=ball, options=precise
+    ).fun
 
 
 def exactly_robust(model, x, y, norm, radius):

@@ -142,7 +142,12 @@ class Learner:
                     gradients()
             return passes[-1]
 
-        self.optimizer.step(closure)  # type: ignore[arg-type]
+        try:
+            self.optimizer.step(closure)  # type: ignore[arg-type]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise MuonbenchError(f"a step of the optimizer {self.recipe.optimizer} failed: {brief(error)}") from error
         if not passes:
             raise MuonbenchError(
                 f"the optimizer {self.recipe.optimizer} must call the closure that its step() is given"
