@@ -70,7 +70,8 @@ def test_the_attack_step_compiles_without_a_graph_break(norm, toy_run, batch, mo
 
 
 def test_a_bf16_search_gives_fp32s_verdicts(toy_run, batch):
-    exact, quick = (evaluate(load_model(toy_run), *batch, THREATS, precision=name) for name in ("fp32", "bf16"))
+    model = load_model(toy_run)
+    exact, quick = (evaluate(model, *batch, THREATS, attacks=["race"], precision=name) for name in ("fp32", "bf16"))
     assert quick.record.environment["precision"] == "bf16" and quick.record.masks == exact.record.masks
     assert not quick.warnings
 

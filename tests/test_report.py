@@ -120,7 +120,10 @@ def test_every_figure_of_the_papers_tables_is_in_the_paper(shared, report):
     text, tables = (shared / "paper.txt").read_text(), report("--paper", "all")["reported"]
     assert len(tables) >= 14
     for each in tables:
-        assert all(len(row) == len(each["columns"]) and all(cell in text for cell in row[2:]) for row in each["rows"])
+        assert all(
+            len(row) == len(each["columns"]) and all(cell.replace(":", "h") in text for cell in row[2:])
+            for row in each["rows"]
+        )
 
 
 def test_robustbench_entries_claim_autoattack_only_where_it_ran(cli, report):

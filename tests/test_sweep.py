@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,10 @@ from muonbench import Record
 from muonbench.runtime.device import Runtime
 from muonbench.study.sweep import Sweep
 from muonbench.training.learner import Learner
+from muonbench.training.loop import Loop
 from tests.toys import ROOT, contents, finish, start, verdicts
 
+pytestmark = pytest.mark.usefixtures("brief")
 STUDY = """
 seeds = [0, 1]
 [recipe]
@@ -64,7 +67,11 @@ def test_a_study_tunes_trains_attacks_reports_and_resumes(study, cli, refused, m
 
 
 def test_workers_under_torchrun_give_the_records_of_one(study, cli):
-    finish(start("sweep", study(), "--out", "two", "--runs", "runs-two", ranks=2))
+    finish(
+        start(
+            "sweep", study("samples = 8", 'samples = 8\nsuite = "apgd"'), "--out", "two", "--runs", "runs-two", ranks=2
+        )
+    )
     cli("sweep", "s.toml", "--out", "one")
     names = [path.name for path in Path("one").glob("*.json")]
     assert len(names) == 4 and all(verdicts(f"one/{name}") == verdicts(f"two/{name}") for name in names)
@@ -82,6 +89,20 @@ def test_a_study_goes_on_past_a_diverged_run(study, cli):
 def test_a_time_limit_stops_the_study_so_that_it_can_go_on(study, cli):
     assert "the same command goes on" in cli("sweep", study(), "--time-limit", "0.4", code=143).stderr
     assert "Over seeds" in cli("sweep", "s.toml").stdout
+
+
+@pytest.mark.parametrize("ending", ["finished", "diverged"])
+def test_a_signal_in_a_runs_last_moments_still_stops_the_study(ending, study, cli, monkeypatch):
+    close = Loop._close
+
+    def signalled(self, status):
+        if status == ending:
+            signal.raise_signal(signal.SIGTERM)
+        close(self, status)
+
+    monkeypatch.setattr(Loop, "_close", signalled)
+    cli("sweep", study(), code=143)
+    assert not Path("checkpoints/s/muon-s0").exists()
 
 
 def test_a_dry_run_lists_the_tasks_and_writes_nothing(study, cli):

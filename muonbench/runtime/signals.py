@@ -5,22 +5,32 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from muonbench.errors import Interrupted
+
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether a signal came. A second Ctrl-C acts as it normally would."""
-    asked = threading.Event()
+    """Yields a function that says whether a signal came. A second Ctrl-C acts as it normally would.
+
+    The work answers by raising `Interrupted`. If it ends in another way, the signal is passed on.
+    """
+    unanswered: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()  # Python lets no other thread take signals.
     before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT) if in_main}
 
-    def note(*_: object) -> None:
-        asked.set()
+    def note(number: int, frame: object) -> None:
+        unanswered.append(number)
         signal.signal(signal.SIGINT, before[signal.SIGINT])
 
     for number in before:
         signal.signal(number, note)
     try:
-        yield asked.is_set
+        yield lambda: bool(unanswered)
+    except Interrupted:
+        unanswered.clear()
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        if unanswered:
+            signal.raise_signal(unanswered[0])
