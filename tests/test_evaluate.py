@@ -37,8 +37,8 @@ def assert_counterexamples(model, x, y, result, threats=RADII):
 @suites
 @pytest.mark.parametrize("classes", [2, 3, 4, 9, 1000])
 def test_any_number_of_classes(classes, suite):
-    model = linear(classes)
-    x, y = labelled(model, 10)
+    model = linear(classes, (1, 6, 6))
+    x, y = labelled(model, 10, (1, 6, 6))
     threats = {norm: radius / 4 for norm, radius in RADII.items()} if classes == 1000 else RADII
     result = run(model, x, y, suite, threats)
     assert result.record.complete and result.record.data.classes == classes
@@ -60,9 +60,8 @@ def test_any_image_shape(shape, suite):
     assert_counterexamples(model, x, y, result, threats)
 
 
-def test_a_reference_attack_that_cannot_run_is_recorded_and_replaced(monkeypatch):
-    monkeypatch.setattr("pyautoattack.square.SquareAttack.perturb", lambda *_, **__: [][0])
-    model = linear()
+def test_a_reference_attack_that_cannot_run_is_recorded_and_replaced():
+    model = linear()  # pyautoattack's L2 Square needs a side of at least 5 pixels.
     record = run(model, *labelled(model), "autoattack", {"l2": 0.2}).record
     assert [(s.attack, s.status) for s in record.outcomes[0].stages[-2:]] == [
         ("autoattack", "not run"),
@@ -77,7 +76,7 @@ def test_a_reference_attack_that_cannot_run_is_recorded_and_replaced(monkeypatch
     "form", ["channels-last", "float64", "int32", "numpy", "no_grad", "inference_mode", "function"]
 )
 def test_the_form_of_the_input_changes_nothing(form, suite):
-    model, shape = linear(4, (3, 3, 3)), (3, 3, 3)
+    model, shape = linear(4, (3, 6, 6)), (3, 6, 6)
     x, y = labelled(model, 10, shape)
     threats = {"l2": 0.2}
     plain = run(model, x, y, suite, threats).robust["union"]
@@ -219,9 +218,9 @@ def test_several_radii_give_a_curve_and_reuse_the_breaks():
 
 
 def test_full_scores_each_attack_alone_and_takes_the_worst_case():
-    model = linear()
-    x, y = labelled(model, 12)
-    result = evaluate(model, x, y, RADII, "full", surrogates=[linear(seed=1)])
+    model = linear(5, (1, 6, 6))
+    x, y = labelled(model, 12, (1, 6, 6))
+    result = evaluate(model, x, y, RADII, "full", surrogates=[linear(5, (1, 6, 6), seed=1)])
     result.save("result.json")
     assert Record.load("result.json") == result.record and result.record.protocol.autoattack
     for norm, outcomes in result.record.headline.items():
