@@ -50,6 +50,8 @@ _SPARSE = (
     Round(0.5, _restart, 30),
     Round(0.35, _anneal, 25),
     *(Round(limit, _restart, LONG_STEPS) for limit in (0.25, 0.15, 0.1)),
+    *[Round(0.3, _restart, 30)] * 2,
+    Round(0.15, _anneal, 60),
 )
 
 
