@@ -12,8 +12,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from muonbench import load_model
 from muonbench.data.catalog import conventions, open_split
 from muonbench.models.classifier import Classifier
+from muonbench.specs.manifest import MANIFEST, Manifest
 
 TEST_DATA = Path(os.environ.get("MUONBENCH_TEST_DATA", "test-data")).resolve()
 
@@ -50,14 +52,14 @@ def mnist_fgsm() -> nn.Module:
     return nn.Sequential(*convs, nn.Flatten(), nn.Linear(32 * 7 * 7, 100), nn.ReLU(), nn.Linear(100, 10))
 
 
+_BUILDERS = {builder.__name__: builder for builder in (cifar10_resnet2b, cifar10_resnet4b, mnist_fgsm)}
+
+
 def load(name: str) -> nn.Module:
     """One of the three by name, or else the model folder at `name`: [0,1] images in, logits out."""
-    from muonbench import load_model
-
-    builders = {builder.__name__: builder for builder in (cifar10_resnet2b, cifar10_resnet4b, mnist_fgsm)}
-    if name not in builders:
+    if name not in _BUILDERS:
         return load_model(name)
-    network = builders[name]()
+    network = _BUILDERS[name]()
     network.load_state_dict(load_file(TEST_DATA / "models" / f"{name}.safetensors"))
     cifar = conventions("cifar10").preprocessing
     return (Classifier(network, cifar) if cifar and name.startswith("cifar") else network).eval()
@@ -66,7 +68,9 @@ def load(name: str) -> nn.Module:
 def images(model: str, count: int, split: str = "test") -> tuple[Tensor, Tensor]:
     """The first `count` images of the data set that `model` takes."""
     data = TEST_DATA / "data"
-    source = open_split(
-        str(data / "mnist-test-1000.npz") if "mnist" in model else "cifar10", None if "mnist" in model else data, split
-    )
+    if model in _BUILDERS:
+        dataset = str(data / "mnist-test-1000.npz") if model == "mnist_fgsm" else "cifar10"
+    else:
+        dataset = Manifest.load(Path(model, MANIFEST)).dataset
+    source = open_split(dataset, data, split)
     return source.images.take(torch.arange(count)), source.images.labels[:count]

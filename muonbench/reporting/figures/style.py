@@ -19,7 +19,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.alpha": 0.25,
-    "legend.frameon": False,
+    "legend.framealpha": 0.6,
 }
 _OWN = {"Muon": "#0072b2", "SGD": "#d55e00", "AdamW": "#009e73", "SAM": "#cc79a7"}
 _OTHERS = ("#e69f00", "#56b4e9", "#000000", "#7f7f7f", "#8c564b", "#9467bd", "#bcbd22", "#17becf")
