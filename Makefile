@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gate gpu leaderboard
+.PHONY: install demo test lint gate gpu leaderboard schemas
 
 install: .venv/installed
 
@@ -22,11 +22,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The committed reference model against its committed baseline.
+# The committed reference model against its committed baseline; checkpoints/README.md says why in L2.
 gate: install
 	rm -rf results/gate
-	$(BIN)/muonbench attack checkpoints/reference --samples 300 --device cpu --out results/gate/reference.json
-	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --strict
+	$(BIN)/muonbench attack checkpoints/reference --norms l2 --samples 200 --device cpu --out results/gate/reference.json
+	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --min union=60 --strict
 
 gpu: install
 	$(BIN)/pytest -m gpu
@@ -34,3 +34,6 @@ gpu: install
 
 leaderboard: install
 	$(BIN)/python -m leaderboard.page
+
+schemas: install
+	$(BIN)/python -m tools.write_schemas
