@@ -30,7 +30,7 @@ def test_a_version_1_record_opens(cli):
     record = Record.load(V1 / "record.json")
     assert [mask.bit_count() for mask in record.masks.values()] == [9, 5, 6, 5, 5]
     assert "22.50" in cli("report", V1 / "record.json").stdout
-    cli("check", V1 / "record.json", "--baseline", V1 / "record.json")
+    assert "unreliable (gradients, masking)" in cli("check", V1 / "record.json", code=1).stdout
 
 
 def test_a_version_1_model_classifies_as_it_did():
