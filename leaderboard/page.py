@@ -1,0 +1,109 @@
+"""Write leaderboard/README.md and its figures from the committed records. The prose is in page.md.j2."""
+
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from muonbench.reporting import grids
+from muonbench.reporting.figures import draw_all
+from muonbench.reporting.formats.markdown import grid
+from muonbench.reporting.leaderboard import leaderboard_table
+from muonbench.reporting.methods import optimizer_label
+from muonbench.reporting.published import paper_tables
+from muonbench.reporting.report import Report
+from muonbench.reporting.seeds import Method, methods, seeds_table
+from muonbench.reporting.sources import collect
+from muonbench.reporting.stats import p_methods_differ
+from muonbench.reporting.table import Table, percent, whole
+from muonbench.specs.study import TuningResult
+
+HOME = Path(__file__).parent
+TRACK = HOME / "cpu-track"
+FIGURES = ("accuracy", "condition")
+_CONSTANT = {"Architecture", "Training norms", "Extra data", "Best known"}
+
+
+def _shown(table: Table) -> str:
+    """The runs shared their cores with other work, so their times are left out."""
+    kept = [index for index, name in enumerate(table.columns) if name not in {"Training", *_CONSTANT}]
+    return grid(Table("", [table.columns[i] for i in kept], [[row[i] for i in kept] for row in table.rows]))
+
+
+def _curve(method: Method, column: str) -> list[float]:
+    """By epoch, the mean over seeds."""
+    histories = [record.training.history[column] for record in method.records["last"]]
+    return [fmean(values) for values in zip(*histories, strict=True)]
+
+
+def _tuning_table(results: list[TuningResult]) -> Table:
+    def cell(result: TuningResult, index: int) -> str:
+        trial = result.trials[index]
+        score = "diverged" if trial.score is None else f"{100 * trial.score:.1f}"
+        return f"{trial.options['lr']:g}: {score}" + " (chosen)" * (trial.options == result.chosen)
+
+    trials = range(len(results[0].trials))
+    rows = [[optimizer_label(result.recipe), *(cell(result, index) for index in trials)] for result in results]
+    return Table("", ["Optimizer", *(f"Trial {index + 1}" for index in trials)], rows)
+
+
+def _by_epoch(rivals: dict[str, Method]) -> Table:
+    curves = {name: _curve(method, "val_union") for name, method in rivals.items()}
+    rows = [[whole(epoch), *map(percent, row)] for epoch, row in enumerate(zip(*curves.values(), strict=True), 1)]
+    return Table("", ["Epoch", *curves], rows)
+
+
+def headline(report: Report) -> str:
+    return _shown(seeds_table(report.boards[0], "best"))
+
+
+def render(report: Report) -> str:
+    fast, full = report.boards
+    rivals = {method.label: method for method in sorted(methods(fast), key=lambda method: method.label)}
+    tuning = [TuningResult.load(path) for path in sorted(TRACK.glob("tuning/*.json"))]
+    paper = paper_tables()["1"]
+
+    def gap(other: str, metric: str) -> str:
+        pair = rivals["Muon"], rivals[other]
+        ours, theirs = (fmean(method.shares("best", metric)) for method in pair)
+        p_value = p_methods_differ(*(method.masks("best", metric) for method in pair))
+        return f"{100 * (ours - theirs):+.1f} points ({'p < 0.001' if p_value < 0.001 else f'p = {p_value:.2g}'})"
+
+    def passes(other: str) -> int:
+        """The first epoch at which Muon's validation union is at least the other's highest."""
+        bar = max(_curve(rivals[other], "val_union"))
+        return next(epoch for epoch, value in enumerate(_curve(rivals["Muon"], "val_union"), 1) if value >= bar)
+
+    def conditions(name: str) -> str:
+        values = [record.training.history["condition_mean"][-1] for record in rivals[name].records["last"]]
+        return f"{fmean(values):.0f} ({min(values):.0f} to {max(values):.0f})"
+
+    shapes = (grids.autoattack_tables, grids.white_box_tables, grids.transfer_tables)
+    environment = Environment(loader=FileSystemLoader(HOME), undefined=StrictUndefined, keep_trailing_newline=True)
+    return environment.get_template("page.md.j2").render(
+        best=headline(report),
+        last=_shown(seeds_table(fast, "last")),
+        runs=_shown(leaderboard_table(fast)),
+        full=[_shown(table) for table in (leaderboard_table(full), *(t for shape in shapes for t in shape(full)))],
+        tuning=grid(_tuning_table(tuning)),
+        tuning_warnings=[warning for result in tuning for warning in result.warnings],
+        by_epoch=grid(_by_epoch(rivals)),
+        paper=grid(replace(paper, rows=[row for row in paper.rows if row[0] == "L∞+L1"])),
+        paper_note=paper.notes[0],
+        gap=gap,
+        passes=passes,
+        conditions=conditions,
+    )
+
+
+def load() -> Report:
+    return Report(collect([TRACK]))
+
+
+if __name__ == "__main__":
+    report = load()
+    (HOME / "README.md").write_text(render(report), "utf-8")
+    for name, _, png in draw_all(report):
+        if name in FIGURES:
+            (HOME / f"{name}.png").write_bytes(png)
