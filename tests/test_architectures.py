@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,8 @@ OPTIMIZERS = ["sgd", "adamw", "muon", "sam"]
         ("resnet50", 23_528_522, "conv1", "fc"),
     ],
 )
-def test_parameter_counts_and_muons_split(name, count, stem, head):
+def test_parameter_counts_and_muons_split(name, count, stem, head, monkeypatch):
+    monkeypatch.setattr(torch, "linspace", partial(torch.linspace, device="cpu"))  # timm 1.0.9 reads its values.
     with torch.device("meta"):
         network = build_network(name, {}, 10, CIFAR)
         roles = parameter_roles(network, torch.empty(2, *CIFAR))
