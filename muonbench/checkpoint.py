@@ -19,7 +19,9 @@ STATE_VERSION = 1
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    # A tensor of one element counts as contiguous whatever its stride, and `view` then refuses it.
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 def module_digest(model: nn.Module) -> str:

@@ -48,6 +48,15 @@ def test_a_killed_attack_resumes_and_two_ranks_agree_with_one(toy_run, cli, refu
     assert shards == {path: path.stat().st_mtime_ns for path in shards}
 
 
+@pytest.mark.parametrize("suite", ["fast", "full"])
+@pytest.mark.parametrize(("samples", "batch"), [(1, 8), (3, 1)])
+def test_a_block_of_one_sample_is_stored(suite, samples, batch, toy_run, cli, brief):
+    flags = ["--suite", suite, "--surrogate", toy_run.last, "--samples", samples, "--batch-size", batch]
+    cli("attack", toy_run.best, *flags, "--eps", "linf=0.3", "--norms", "linf", "--save-adversarial", "--out", "r.json")
+    record = Record.load("r.json")
+    assert record.complete and record.headline["linf"].fooled == record.correct == 2**samples - 1
+
+
 def test_finished_work_is_not_done_again(toy_run, cli, monkeypatch):
     cli("attack", toy_run.best, *QUICK, "--out", "r.json")
     before = verdicts("r.json")
