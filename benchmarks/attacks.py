@@ -20,7 +20,9 @@ def theirs(name: str, threat: Threat, samples: int, device: str, apgd_only: bool
     logging.disable(logging.WARNING)
     model, (x, y) = reference_models.load(name).to(device), reference_models.images(name, samples)
     start = time.perf_counter()
-    attack = AutoAttack(model, get_norm(threat.norm).reference_name, float(threat.radius), seed=0, device=device)
+    attack = AutoAttack(
+        model, norm=get_norm(threat.norm).reference_name, eps=float(threat.radius), seed=0, device=device
+    )
     if apgd_only:
         attack.attacks_to_run = ["apgd-ce", "apgd-t"]
     predicted = attack.run_standard_evaluation(x, y)[1]
