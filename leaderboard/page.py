@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from muonbench.reporting import grids
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.formats.markdown import grid
-from muonbench.reporting.leaderboard import leaderboard_table
+from muonbench.reporting.leaderboard import Board, leaderboard_table
 from muonbench.reporting.methods import optimizer_label
 from muonbench.reporting.published import paper_tables
 from muonbench.reporting.report import Report
@@ -18,6 +18,7 @@ from muonbench.reporting.sources import collect
 from muonbench.reporting.stats import p_methods_differ
 from muonbench.reporting.table import Table, percent, whole
 from muonbench.specs.study import TuningResult
+from muonbench.specs.threat import label
 
 HOME = Path(__file__).parent
 TRACK = HOME / "cpu-track"
@@ -54,6 +55,18 @@ def _by_epoch(rivals: dict[str, Method]) -> Table:
     return Table("", ["Epoch", *curves], rows)
 
 
+def _fast_against_autoattack(fast: Board, full: Board) -> Table:
+    """Both suites take the first test images, so the longer record's masks cover the shorter one's."""
+    longer, rows = {record.model.weights_sha256: record for record in fast.ranked}, []
+    for record in sorted(full.ranked, key=lambda record: record.model.name):
+        for norm, outcomes in record.headline.items():
+            ours = longer[record.model.weights_sha256].masks[norm] & (1 << record.samples) - 1
+            theirs = outcomes.attacks["autoattack"]
+            counts = (whole(mask.bit_count()) for mask in (ours, theirs, ours & ~theirs))
+            rows.append([record.model.name, label(norm), *counts])
+    return Table("", ["Run", "Norm", "Fast", "AutoAttack", "Broken only by AutoAttack"], rows)
+
+
 def headline(report: Report) -> str:
     return _shown(seeds_table(report.boards[0], "best"))
 
@@ -86,6 +99,7 @@ def render(report: Report) -> str:
         last=_shown(seeds_table(fast, "last")),
         runs=_shown(leaderboard_table(fast)),
         full=[_shown(table) for table in (leaderboard_table(full), *(t for shape in shapes for t in shape(full)))],
+        fast_against_autoattack=grid(_fast_against_autoattack(fast, full)),
         tuning=grid(_tuning_table(tuning)),
         tuning_warnings=[warning for result in tuning for warning in result.warnings],
         by_epoch=grid(_by_epoch(rivals)),
