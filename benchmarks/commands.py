@@ -1,4 +1,7 @@
-"""Whole commands: `--help`, `report` on 500 records, and `attack` at ten times the samples."""
+"""Whole commands: `--help`, `report` on 500 records, and `attack` at ten times the samples.
+
+This file must not import torch: a child's peak memory starts at its parent's.
+"""
 
 import os
 import random
@@ -11,8 +14,7 @@ from statistics import median
 
 import click
 
-from benchmarks.measure import megabytes, show
-from benchmarks.reference_models import TEST_DATA
+from benchmarks.measure import TEST_DATA, megabytes, show
 from muonbench import Record
 
 
@@ -43,7 +45,7 @@ def write_records(folder: Path, count: int) -> None:
         record.save(folder / f"{number}.json")
 
 
-@click.command(help=__doc__)
+@click.command(help=__doc__.splitlines()[0])
 @click.argument("model", type=click.Path(exists=True, resolve_path=True))
 @click.option("--samples", default=1000, show_default=True)
 @click.option("--repeats", default=3, show_default=True)

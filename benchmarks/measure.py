@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from tabulate import tabulate
+
+TEST_DATA = Path(os.environ.get("MUONBENCH_TEST_DATA", "test-data")).resolve()
 
 Trial = Callable[[], tuple[float, Any]]
 """Returns the seconds that its work took, without its set-up, and the work's result."""

@@ -4,7 +4,6 @@
 locuslab/fast_adversarial. Their weights are not part of this project: docs/testing.md says where they go.
 """
 
-import os
 from collections import OrderedDict
 from pathlib import Path
 
@@ -12,12 +11,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from benchmarks.measure import TEST_DATA
 from muonbench import load_model
 from muonbench.data.catalog import conventions, open_split
 from muonbench.models.classifier import Classifier
 from muonbench.specs.manifest import MANIFEST, Manifest
-
-TEST_DATA = Path(os.environ.get("MUONBENCH_TEST_DATA", "test-data")).resolve()
 
 
 class Block(nn.Module):
