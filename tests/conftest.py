@@ -36,7 +36,7 @@ def _own_folder(request, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared() -> Path:
-    from benchmarks.reference_models import TEST_DATA
+    from benchmarks.measure import TEST_DATA
 
     if not (TEST_DATA / "models" / "autoattack.json").is_file():
         pytest.skip("MUONBENCH_TEST_DATA does not point at the test data")
