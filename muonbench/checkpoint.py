@@ -4,6 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,28 +57,46 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{crc:08x}"
 
 
+def _pack(value: Any, tensors: dict[str, Tensor], path: Path) -> Any:
+    # Not a closure: one that calls itself is a cycle, which would keep `tensors` in memory.
+    pack = partial(_pack, tensors=tensors, path=path)
+    if isinstance(value, Tensor):
+        name = str(len(tensors))
+        tensors[name] = value
+        return {"tensor": name}
+    if isinstance(value, Mapping):
+        return {"dict": [[pack(key), pack(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": [pack(item) for item in value]}
+    if isinstance(value, list):
+        return [pack(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise MuonbenchError(f"cannot store a {type(value).__name__} in {path}: state holds tensors and plain values")
+
+
+def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    unpack = partial(_unpack, tensors=tensors)
+    match value:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"dict": items}:
+            return {unpack(key): unpack(item) for key, item in items}
+        case {"tuple": items}:
+            return tuple(map(unpack, items))
+        case {"dtype": name}:
+            return getattr(torch, name)
+        case list():
+            return list(map(unpack, value))
+    return value
+
+
 def save_state(path: Path, state: Any) -> None:
     """Nested dicts, lists, tuples, scalars and tensors: the tensors in the body, the rest as JSON in the header."""
     tensors: dict[str, Tensor] = {}
-
-    def pack(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            name = str(len(tensors))
-            tensors[name] = value
-            return {"tensor": name}
-        if isinstance(value, Mapping):
-            return {"dict": [[pack(key), pack(item)] for key, item in value.items()]}
-        if isinstance(value, tuple):
-            return {"tuple": [pack(item) for item in value]}
-        if isinstance(value, list):
-            return [pack(item) for item in value]
-        if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        raise MuonbenchError(f"cannot store a {type(value).__name__} in {path}: state holds tensors and plain values")
-
-    tree = json.dumps(pack(state))
+    tree = json.dumps(_pack(state, tensors, path))
     header = {"format": "muonbench.state", "version": str(STATE_VERSION), "tree": tree}
     save_tensors(path, tensors, header | {"crc32": _checksum(tree, tensors)})
 
@@ -90,19 +109,4 @@ def load_state(path: Path) -> Any:
         raise MuonbenchError(f"{path} has the newer format version {header.get('version')}: upgrade muonbench")
     if header.get("crc32") != _checksum(header.get("tree", ""), tensors):
         raise MuonbenchError(f"{path} is damaged: its checksum does not match")
-
-    def unpack(value: Any) -> Any:
-        match value:
-            case {"tensor": name}:
-                return tensors[name]
-            case {"dict": items}:
-                return {unpack(key): unpack(item) for key, item in items}
-            case {"tuple": items}:
-                return tuple(map(unpack, items))
-            case {"dtype": name}:
-                return getattr(torch, name)
-            case list():
-                return list(map(unpack, value))
-        return value
-
-    return unpack(json.loads(header["tree"]))
+    return _unpack(json.loads(header["tree"]), tensors)

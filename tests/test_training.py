@@ -1,5 +1,6 @@
 """What a run does, what it stores, and what it refuses."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -237,3 +238,23 @@ def test_the_papers_recipes(name):
     assert recipe.lr == rates.get(name, 1e-3 if "vit" in name else 1.0)
     assert recipe.attack_steps == ({"linf": 5, "l1": 15} if "resnet50" in name else {"linf": 10, "l1": 10})
     assert recipe.opt["weight_decay"] == (0.02 if name == "paper-vit-l-adamw" else 5e-4)
+
+
+def test_a_run_and_its_evaluation_free_their_weights_at_once(train):
+    """A sweep trains one large model after another, and the cycle collector does not see the size of a tensor."""
+
+    def held():
+        return sum(issubclass(type(each), torch.Tensor) and not each.is_meta for each in gc.get_objects())
+
+    def work(name):
+        evaluate(load_model(train(name).best), torch.rand(2, 1, 8, 8), torch.tensor([0, 1]), {"linf": 0.1})
+
+    work("first")  # torch's lazy imports keep the frames that triggered them.
+    gc.collect()
+    gc.disable()
+    try:
+        before = held()
+        work("second")
+        assert held() == before
+    finally:
+        gc.enable()

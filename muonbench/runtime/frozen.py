@@ -73,8 +73,9 @@ class FrozenCopy(nn.Module):
         super().__init__()
         self.channels_last = channels_last
         self.model = copy.deepcopy(source).eval().requires_grad_(False)
-        # Tracing runs the forward on proxies, which a model may keep, so it gets a copy of its own.
-        self._pairs = _foldable(copy.deepcopy(self.model))
+        # Tracing runs the forward on proxies, which a model may keep, so it gets a copy of its own. The tracer's
+        # cycles keep that copy alive, so it has no storage.
+        self._pairs = _foldable(copy.deepcopy(self.model).to("meta"))
         for conv_name, norm_name in self._pairs:
             conv: Any = self.model.get_submodule(conv_name)
             conv.bias = nn.Parameter(conv.weight.new_zeros(conv.out_channels), requires_grad=False)

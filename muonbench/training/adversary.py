@@ -21,21 +21,22 @@ class Adversary:
     def __init__(
         self, model: nn.Module, threat: Threat, steps: int, runtime: Runtime, loss: losses.Loss = losses.cross_entropy
     ) -> None:
-        self.model, self.steps, self.runtime, self.loss = model, steps, runtime, loss
+        # Not a method: stored on `self`, it would form a cycle that keeps the model in memory after its run.
+        def score(images: Tensor, labels: Tensor, extra: Tensor) -> tuple[Tensor, Tensor]:
+            with runtime.autocast():
+                logits = model(images).float()
+            return loss(logits, labels, extra), logits.argmax(1) != labels
+
+        self.steps = steps
         self.stepper = Stepper(get_norm(threat.norm), float(threat.radius))
         self.windows = checkpoints(steps, self.stepper.norm.sparse)
-        self.score: Callable[..., Any] = self._score
+        self.score: Callable[..., Any] = score
         self.propose: Callable[..., Any] = self.stepper.propose
         self.accept: Callable[..., Any] = self.stepper.accept
         if runtime.compile:
             self.score, self.propose, self.accept = (
                 torch.compile(part, dynamic=False) for part in (self.score, self.propose, self.accept)
             )
-
-    def _score(self, images: Tensor, labels: Tensor, extra: Tensor) -> tuple[Tensor, Tensor]:
-        with self.runtime.autocast():
-            logits = self.model(images).float()
-        return self.loss(logits, labels, extra), logits.argmax(1) != labels
 
     def _look(self, images: Tensor, labels: Tensor, extra: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         images = images.detach().requires_grad_()
