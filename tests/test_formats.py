@@ -33,6 +33,15 @@ def test_a_version_1_record_opens(cli):
     assert "unreliable (gradients, masking)" in cli("check", V1 / "record.json", code=1).stdout
 
 
+def test_a_record_of_older_attacks_is_done_until_it_is_overwritten(cli):
+    shutil.copy(V1 / "record.json", "r.json")
+    words = ["attack", V1 / "run" / "best", "--attack", "pgd:steps=5", "--samples", "40", "--out", "r.json"]
+    assert "older revision" in cli(*words).stderr
+    assert Path("r.json").read_bytes() == (V1 / "record.json").read_bytes()
+    cli(*words, "--overwrite")
+    assert "older revision" not in cli(*words).stderr
+
+
 def test_a_version_1_model_classifies_as_it_did():
     images = open_split("fashion-mini", None, "test").images
     right = load_model(V1 / "run" / "best")(images.take(torch.arange(40))).argmax(1) == images.labels[:40]

@@ -20,7 +20,8 @@ from muonbench.training.learner import Learner
 from muonbench.training.plan import complete_recipe, make_plan
 from muonbench.training.run import resolve_recipe
 from muonbench.training.sampler import NormSampler
-from tests.toys import THREATS, TINY, TINY_FLAGS, contents, image_folder, weights
+from muonbench.training.validation import validate
+from tests.toys import THREATS, TINY, TINY_FLAGS, Wrapped, contents, image_folder, weights
 
 CPU = Runtime(torch.device("cpu"))
 
@@ -87,6 +88,19 @@ def test_the_training_attack_reaches_pyautoattacks_loss(norm, toy_run, test_imag
     assert F.cross_entropy(model(points), y) >= 0.97 * F.cross_entropy(model(theirs), y)
     assert get_norm(norm).size((points - x).flatten(1)).max() <= radius * (1 + 1e-5)
     assert torch.equal(fooled, model(points).argmax(1) != y) or fooled.sum() > (model(points).argmax(1) != y).sum()
+
+
+@pytest.mark.parametrize("broken", ["everywhere", "off the clean images"])
+def test_nan_logits_are_never_right_in_validation(broken, plan):
+    own = plan()
+
+    def zeroth_class(x):
+        on_grid = ((255 * x).round() / 255 == x).flatten(1).all(1, keepdim=True) & (broken != "everywhere")
+        return torch.where(on_grid, 0, torch.nan) + torch.eye(4)[0] + 1e-3 * torch.eye(4)[1] * x.mean((1, 2))[:, :1]
+
+    found = validate(Wrapped(zeroth_class), own, CPU)
+    assert found["val_union"] == 0
+    assert found["val_clean"] == (own.validation.labels == 0).sum() / 32 * (broken != "everywhere")
 
 
 def test_validation_images_are_held_out(plan):

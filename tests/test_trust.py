@@ -129,6 +129,26 @@ def test_nan_logits_under_attack_leave_no_sample_robust():
     assert result.robust_accuracy["union"] == 0 and "errors" in result.record.flags
 
 
+@pytest.mark.parametrize(("fault", "label"), [(torch.nan, 0), (torch.inf, 0), (torch.nan, 1)])
+@pytest.mark.parametrize("attack", ["race", "apgd:steps=5", "cw-l2:steps=5", "autoattack", "reference-square"])
+def test_broken_logits_near_one_sample_void_that_sample_alone(attack, fault, label):
+    """The argmax of such logits is class 0, so an attack can take them for a right answer."""
+    sound, radius = linear(shape=(1, 6, 6)), 0.05
+    x, y = labelled(sound, 20, (1, 6, 6))
+    safe = exactly_robust(sound, x, y, "l2", radius)
+    pair = [int((safe & (y == each)).nonzero()[0]) for each in (2, label)]
+    x, y, victim = x[pair], y[pair], 1
+
+    def model(images):
+        distance = (images - x[victim]).flatten(1).norm(dim=1, keepdim=True)
+        near = (distance > 0.05 * radius) & (distance < 2 * radius)
+        return sound(images) + torch.where(near & (torch.arange(5) == 0), fault, 0)
+
+    record = evaluate(Wrapped(model), x, y, {"l2": radius}, attacks=[attack]).record
+    assert record.outcomes[0].errored == 1 << victim and not record.complete
+    assert any(attack in warning and "met NaN" in warning for warning in record.warnings)
+
+
 @pytest.mark.parametrize("norm", RADII)
 def test_an_attack_cannot_win_from_outside_the_ball(norm):
     result = evaluate(MODEL, X, Y, {norm: RADII[norm]}, attacks=[LeavesTheBall()])

@@ -91,7 +91,7 @@ class Arena:
     def look(
         self, rows: Tensor, points: Tensor, loss: Loss, extra: Tensor, gradient: bool = True, inside: bool = True
     ) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient. Points that look misclassified are submitted, unless they are not `inside`."""
+        """The loss and its gradient. It submits points with broken logits and, if `inside`, misclassified ones."""
         values, margins, slope = self.target.look(points, self.labels[rows], loss, extra, gradient)
         if gradient:
             steepness = torch.linalg.vector_norm(slope, 1, dim=1)
@@ -102,7 +102,9 @@ class Arena:
         if inside:
             self.closest.scatter_reduce_(0, rows, margins.nan_to_num(0.0), "amin")
             suspect = ~((margins > self.target.slack) & margins.isfinite())
-            self.submit(rows[suspect], points[suspect])
+        else:
+            suspect = ~margins.isfinite()
+        self.submit(rows[suspect], points[suspect])
         return values.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
 
     @torch.no_grad()

@@ -16,13 +16,16 @@ from muonbench.attacks.target import is_out_of_memory
 from muonbench.errors import brief
 from muonbench.plugins import register_attack
 
+_ROUNDING = 0.01
+"""pyautoattack's float32 projections may overshoot the radius, by far less than this share of it."""
+
 
 class _Searched(nn.Module):
     """What pyautoattack sees: the fast copy in fp32, which counts passes and notes every NaN."""
 
     def __init__(self, arena: Arena) -> None:
         super().__init__()
-        self.target = arena.target
+        self.arena, self.target = arena, arena.target
         self.bad_gradient = False
 
     def _on_gradient(self, gradient: Tensor) -> Tensor:
@@ -37,7 +40,19 @@ class _Searched(nn.Module):
         points = x.contiguous().flatten(1)
         if points.requires_grad:
             points.register_hook(self._on_gradient)
-        return self.target.logits(points, autocast=False)
+        logits = self.target.logits(points, autocast=False)
+        broken = ~logits.isfinite().all(1)
+        if broken.any():
+            self._submit_broken(points.detach()[broken])
+        return logits
+
+    def _submit_broken(self, points: Tensor) -> None:
+        """pyautoattack takes NaN logits for class 0. A query names no sample, so it counts for each ball it is in."""
+        arena = self.arena
+        for point in points:
+            rows = arena.rows[~arena.errored]
+            rows = rows[arena.norm.size(point - arena.x[rows]) <= arena.radius * (1 + _ROUNDING)]
+            arena.submit(rows, point.expand(len(rows), -1))
 
 
 def _run_reference(component: str, arena: Arena) -> None:

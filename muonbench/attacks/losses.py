@@ -22,6 +22,11 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return _pick(logits, labels) - rivals(logits, labels).amax(1)
 
 
+def misclassified(logits: Tensor, labels: Tensor) -> Tensor:
+    """Logits that are not finite are wrong for every class, although their argmax is one."""
+    return (logits.argmax(1) != labels) | ~logits.isfinite().all(1)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, _: Tensor) -> Tensor:
     """The log-odds of a wrong class, of which cross-entropy is the softplus.
 

@@ -31,7 +31,7 @@ from muonbench.specs.manifest import Manifest
 from muonbench.specs.threat import Threat
 from muonbench.store import digest
 
-REVISION = 1
+REVISION = 2
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 
@@ -105,8 +105,11 @@ class Evaluation:
 
     @property
     def key(self) -> str:
-        """Of all that can change a verdict, but for the threats, which each shard's own key holds."""
-        how = [self.protocol.sha256, self.seed, REVISION, self.runtime.precision]
+        """Of all that the user can change about a verdict, but for the threats, which each shard's own key holds.
+
+        Stored records are recognised by it, so it must not change between releases.
+        """
+        how = [self.protocol.sha256, self.seed, 1, self.runtime.precision]
         return digest([self.subject.key, self.data_sha256, [each.key for each in self.surrogates], how])[:20]
 
     def run(self, work: Path | None = None, notices: Findings | None = None) -> Record:
@@ -137,7 +140,7 @@ class Evaluation:
         surrogates = [SurrogateModel(s.model, [s.key, view], target, images, shelf, self.seed) for s in self.surrogates]
         for surrogate in surrogates:
             surrogate.prepare(stack, classes)
-        own = Shelf(work and work / (self.key + "-points" * self.keep_points))
+        own = Shelf(work and work / (f"{self.key}-r{REVISION}" + "-points" * self.keep_points))
         return Bench(target, images, own, self.seed, size, self.keep_points, surrogates), classes, findings
 
     def _attack(self, bench: Bench, classes: int, findings: Findings) -> Record:

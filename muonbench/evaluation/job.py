@@ -9,7 +9,7 @@ from muonbench.checkpoint import save_tensors
 from muonbench.data.catalog import conventions, dataset_name, first_samples, open_split
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
-from muonbench.evaluation.engine import Evaluation, Subject
+from muonbench.evaluation.engine import REVISION, Evaluation, Subject
 from muonbench.evaluation.findings import Findings
 from muonbench.evaluation.suites import Suite
 from muonbench.models.folder import check_model, model_folders, open_model
@@ -139,6 +139,8 @@ class Job:
         ):
             if done := ranks.on_first(lambda: self._finished(path, identity)):
                 log.info("%s is already done.", path)
+                if done.protocol.revision < REVISION:
+                    log.warning("An older revision of the attacks made it. Pass --overwrite to attack again.")
                 return path, done
             log.info("Attacking %s: %s on %d images of %s.", folder, suite.name, len(data.images), data.name)
             record = evaluation.run(work, notices)

@@ -25,7 +25,7 @@ class Adversary:
         def score(images: Tensor, labels: Tensor, extra: Tensor) -> tuple[Tensor, Tensor]:
             with runtime.autocast():
                 logits = model(images).float()
-            return loss(logits, labels, extra), logits.argmax(1) != labels
+            return loss(logits, labels, extra), losses.misclassified(logits, labels)
 
         self.steps = steps
         self.stepper = Stepper(get_norm(threat.norm), float(threat.radius))

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from muonbench.attacks.losses import misclassified
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
@@ -21,7 +22,7 @@ def validate(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, float]
     size = max(plan.recipe.batch_size // plan.recipe.accumulate // ranks.count(), 1)
     for ids in torch.arange(len(images)).split(size)[ranks.rank() :: ranks.count()]:
         x, labels = images.take(ids).to(runtime.device), images.labels[ids].to(runtime.device)
-        right = model(x).argmax(1) == labels
+        right = ~misclassified(model(x), labels)
         x, labels = x[right], labels[right]
         counts[0] += len(x)
         if len(x) and adversaries:
