@@ -1,5 +1,6 @@
 """A few long steps towards each likely target. On a linear model the first of them is the exact optimum."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,22 +31,31 @@ class Pairs(NamedTuple):
         return -self.loss / (self.loss - self.clean_loss).clamp_min(1e-30)
 
 
-def _choose_targets(arena: Arena, count: int) -> Tensor:
-    """Among many classes, those that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
-    candidates = arena.likely_targets(max(RANKED_CLASSES, count))
-    if candidates.shape[1] <= count:
-        return candidates
-    reached = []
+def _nearest_targets(arena: Arena, rows: Tensor, candidates: Tensor, count: int) -> Tensor:
+    """Those that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
+    x, reached = arena.x[rows], []
     for targets in candidates.T:
-        value, gradient = arena.look(arena.rows, arena.x, targeted_margin, targets, inside=False)
-        reached.append(value + (gradient * (arena.norm.vertex(arena.x, gradient, arena.radius) - arena.x)).sum(1))
+        value, gradient = arena.look(rows, x, targeted_margin, targets, inside=False)
+        reached.append(value + (gradient * (arena.norm.vertex(x, gradient, arena.radius) - x)).sum(1))
     return candidates.gather(1, torch.stack(reached, 1).topk(count).indices)
 
 
 def open_pairs(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:
+    """The pairs of each sample with its `targets` most promising classes, a batch at a time."""
+    rows, chosen = arena.rows, arena.likely_targets(max(RANKED_CLASSES, targets))
+    if chosen.shape[1] > targets:
+        # Ranking takes a pass for each class, which a sample that falls to the likeliest one can do without.
+        deque(_open(arena, rows, chosen[:, :1], steps), maxlen=0)
+        rows = rows[~arena.fooled]
+        if not len(rows):
+            return
+        chosen = _nearest_targets(arena, rows, chosen[rows], targets)
+    yield from _open(arena, rows, chosen, steps)
+
+
+def _open(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
     """Frank–Wolfe steps: each goes part of the way to the best corner of ball ∩ box for the present gradient."""
-    chosen = _choose_targets(arena, targets)
-    all_rows, all_targets = arena.rows.repeat(chosen.shape[1]), chosen.T.flatten()
+    all_rows, all_targets = samples.repeat(chosen.shape[1]), chosen.T.flatten()
     for batch in arena.batches(all_rows):
         rows, classes = all_rows[batch], all_targets[batch]
         x = point = arena.x[rows]

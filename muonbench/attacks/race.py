@@ -66,6 +66,8 @@ class Race(Attack):
     def run(self, arena: Arena) -> None:
         rounds = _SPARSE if arena.norm.sparse else _DENSE
         opened = [each.select(each.doubt < self.caution * rounds[0].limit) for each in open_pairs(arena, self.targets)]
+        if not opened:
+            return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
         for number, (limit, search, steps) in enumerate(rounds):
             pairs = pairs.select((pairs.doubt < self.caution * limit) & ~arena.fooled[pairs.rows])
