@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import shlex
 import shutil
@@ -18,7 +19,12 @@ from muonbench.cli import main
 from tests.toys import ROOT, finish, labelled, linear, seeded, start
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cl]*/README.md")])
-pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+JOBS = ("own-optimizer", "own-model", "gate")
+"""These pages need files of the user's, and have tests of their own."""
+
+
+def title(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -72,6 +78,20 @@ def test_gate_your_model(samples, cli):
     assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_robustness.py"]).returncode == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page.stem not in JOBS], ids=title)
+def test_a_pages_commands_run_as_written(page, shared):
+    """In a copy of the checkout that has CIFAR-10 in place. `import timm:...` downloads the weights."""
+    for folder in ("checkpoints/reference", "leaderboard"):
+        shutil.copytree(ROOT / folder, folder)
+    Path("data").mkdir()
+    Path("data/cifar-10-batches-bin").symlink_to(shared / "data" / "cifar-10-batches-bin")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for block in blocks(page, "sh"):
+        if not block.startswith("make"):
+            assert subprocess.run(["bash", "-ex", "-c", block], env=os.environ | {"PATH": path}).returncode == 0
+
+
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_the_workflow_passes_actionlint():
     write_files("docs/gate.md")
@@ -88,7 +108,7 @@ def test_the_design_pages_plug_ins(train, monkeypatch):
     assert 0 < muonbench.evaluate(model, *labelled(model), {"linf": 0.1}, attacks=["noise"]).robust_accuracy["linf"] < 1
 
 
-@pages
+@pytest.mark.parametrize("page", PAGES, ids=title)
 def test_every_command_parses_and_every_link_leads_somewhere(page):
     for program, *words in commands(page):
         if program == "muonbench":
