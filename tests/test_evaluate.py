@@ -36,14 +36,14 @@ def assert_counterexamples(model, x, y, result, threats=RADII):
 
 def test_classes_are_ranked_only_for_samples_that_withstand_the_likeliest():
     model = linear(1000, (1, 6, 6))
-    result = run(model, *labelled(model, 10, (1, 6, 6)), threats={"linf": 0.3})
+    result = run(model, *labelled(model, 10, (1, 6, 6), seed=1), threats={"linf": 0.3})
     assert result.robust_accuracy["union"] == 0 and result.record.cost.backwards <= 3 * 10
 
 
 @pytest.mark.parametrize("norm", ["linf", "l1"])
 def test_ranked_classes_reach_the_exact_optimum(norm):
     model, radius = linear(16, (1, 6, 6)), RADII[norm] / 2
-    x, y = labelled(model, 16, (1, 6, 6))
+    x, y = labelled(model, 16, (1, 6, 6), seed=1)
     truth = exactly_robust(model, x, y, norm, radius)
     assert 0 < truth.sum() < 16 and torch.equal(run(model, x, y, threats={norm: radius}).robust[norm], truth)
 
