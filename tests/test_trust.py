@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from muonbench import Attack, evaluate
+from muonbench.attacks.sentinel import Sentinel
+from muonbench.evaluation.contest import Contest
 from muonbench.reporting.leaderboard import boards
 from tests.test_attacks import RADII
 from tests.test_evaluate import run, suites
@@ -97,6 +99,35 @@ def test_misleading_gradients_are_reported_as_masking(options):
     result = evaluate(Wrapped(MODEL, lambda x: Backward.apply(x, -1.0)), X, Y, {"linf": 0.06}, **options)
     assert "masking" in result.record.flags and "masking" in result.warnings[0]
     assert result.robust["linf"].sum() <= exactly_robust(MODEL, X, Y, "linf", 0.06).sum() + 1
+
+
+def test_misleading_gradients_are_reported_as_masking_in_l1():
+    result = evaluate(Wrapped(MODEL, lambda x: Backward.apply(x, -1.0)), X, Y, {"l1": RADII["l1"]})
+    assert "masking" in result.record.flags
+
+
+@pytest.mark.parametrize(
+    ("norm", "samples", "leads", "falls", "warns"),
+    [
+        ("l1", 20, 1, False, False),
+        ("l1", 20, 1, True, True),
+        ("l1", 20, 2, False, True),
+        ("l1", 4, 1, False, True),
+        ("linf", 20, 1, False, True),
+    ],
+)
+def test_any_lead_of_the_sentinel_escalates_and_only_a_lone_one_in_l1_is_excused(
+    norm, samples, leads, falls, warns, monkeypatch
+):
+    def lead(self, arena):
+        arena.masked[:leads], arena.fooled[:leads] = True, falls
+
+    escalated = []
+    monkeypatch.setattr(Sentinel, "run", lead)
+    monkeypatch.setattr(Contest, "top_up", lambda self, name, attack, among: escalated.append(name))
+    record = evaluate(MODEL, X[:samples], Y[:samples], {norm: 1e-3}).record
+    assert escalated == ["apgd", "square", "reference-square"]
+    assert record.unreliable == warns and "escalated" in (record.warnings if warns else record.notes)[0]
 
 
 class Crashes(Attack):

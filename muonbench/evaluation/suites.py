@@ -14,6 +14,7 @@ from muonbench.attacks.square import Square
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.evaluation.contest import Contest
+from muonbench.norms.base import get_norm
 from muonbench.plugins import ATTACKS
 from muonbench.specs.documents import parse_pairs, validate
 
@@ -104,12 +105,20 @@ def _consult_sentinel(contest: Contest) -> None:
     closest = torch.zeros_like(standing)
     closest[contest.closest.masked_fill(~standing, torch.inf).argsort(stable=True)[: sentinel.samples]] = True
     contest.attack("sentinel", sentinel, closest & standing)
-    if contest.masked.any():
+    if not contest.masked.any():
+        return
+    leads, consulted = int(contest.masked.sum()), int((closest & standing).sum())
+    # Among the local optima of a sparse norm, random search now and then finds a better one on a sound model.
+    by_chance = get_norm(contest.threat.norm).sparse and (leads, consulted) == (1, sentinel.samples)
+    found = (
+        f"random search beat the gradients on {leads} of the {consulted} closest samples. The search was escalated to"
+        " APGD and Square"
+    )
+    if by_chance and not (contest.masked & contest.fooled).any():
+        contest.findings.note(f"Under {contest.threat}, {found}.")
+    else:
         contest.findings.warn(
-            "masking",
-            f"Gradient masking under {contest.threat}: random search beat the gradients on"
-            f" {int(contest.masked.sum())} of the {int((closest & standing).sum())} closest samples. The search was"
-            " escalated to APGD and Square; the true robustness may still be lower.",
+            "masking", f"Gradient masking under {contest.threat}: {found}; the true robustness may still be lower."
         )
-        for name, attack in (("apgd", APGD()), ("square", Square()), ("reference-square", ReferenceSquare())):
-            contest.top_up(name, attack, standing)
+    for name, attack in (("apgd", APGD()), ("square", Square()), ("reference-square", ReferenceSquare())):
+        contest.top_up(name, attack, standing)
