@@ -1,6 +1,7 @@
 """Where work runs and at what precision."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,6 +91,9 @@ def keep_freed_memory() -> None:
 
     This affects the whole process, so only the command line calls it.
     """
+    # oneDNN and ideep each keep 1,024 kernels, and every new count of survivors adds some, scattered over that heap.
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, "256")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
