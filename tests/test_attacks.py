@@ -53,11 +53,19 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
         assert evaluate(model, x, y, {norm: THREATS[norm]}, suite).robust[norm].sum() <= theirs.sum()
 
 
-@pytest.mark.parametrize("row", range(4), ids=["resnet2b-linf", "resnet2b-l1", "resnet4b-linf", "mnist_fgsm"])
-def test_fast_is_within_a_fifth_of_a_point_of_autoattack(row, shared):
+@pytest.mark.parametrize(
+    ("row", "count"),
+    [
+        pytest.param(0, 500, id="resnet2b-linf"),
+        pytest.param(1, 200, id="resnet2b-l1"),
+        pytest.param(2, 200, id="resnet4b-linf"),
+        pytest.param(3, 60, id="mnist_fgsm-part"),  # Its escalation runs Square on every survivor.
+        pytest.param(3, 200, id="mnist_fgsm", marks=pytest.mark.slow),
+    ],
+)
+def test_fast_is_within_a_fifth_of_a_point_of_autoattack(row, count, shared):
     reference = json.loads((shared / "models" / "autoattack.json").read_text())[row]
-    name, count, norm = reference["model"], reference["n"], reference["norm"]
-    count = 60 if name == "mnist_fgsm" else count  # Its escalation runs Square on every survivor.
+    name, norm = reference["model"], reference["norm"]
     result = evaluate(reference_models.load(name), *reference_models.images(name, count), {norm: reference["eps"]})
     assert result.robust_accuracy[norm] <= sum(map(int, reference["robust_mask"][:count])) / count + 0.002
     assert result.record.flags == (["masking"] if name == "mnist_fgsm" else [])
