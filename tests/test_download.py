@@ -17,7 +17,9 @@ from muonbench.data.cifar import CIFAR10
 def archive(name="cifar-10-batches-bin/test_batch.bin"):
     content, packed = bytes([7] * 3073), io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
-        member = tarfile.TarInfo(name)
+        folder, member = tarfile.TarInfo("cifar-10-batches-bin"), tarfile.TarInfo(name)
+        folder.type = tarfile.DIRTYPE
+        tar.addfile(folder)
         member.size = len(content)
         tar.addfile(member, io.BytesIO(content))
     return packed.getvalue()
@@ -81,8 +83,9 @@ def test_no_network(server, monkeypatch):
         cifar_at(server).read(Path("data"), "test")
 
 
-def test_a_path_in_an_archive_cannot_leave_its_folder(server):
-    server.body = archive("../../escaped")
+@pytest.mark.parametrize("name", ["../../escaped", "cifar-10-batches-bin/../../../escaped", "{home}/escaped"])
+def test_a_path_in_an_archive_cannot_leave_its_folder(name, server):
+    server.body = archive(name.format(home=Path.cwd()))
     with pytest.raises(MuonbenchError, match="outside the destination"):
         cifar_at(server).read(Path("data"), "test")
     assert not list(Path().rglob("escaped"))

@@ -6,11 +6,24 @@ import tarfile
 import tempfile
 import urllib.request
 from pathlib import Path
+from typing import IO, cast
 
 from tqdm import tqdm
 
 from muonbench.errors import MuonbenchError, brief
 from muonbench.store import file_digest
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """The plain files of a flat archive. `extractall` has no safe filter before Python 3.11.4, as on Debian 12."""
+    folder.mkdir()
+    with tarfile.open(archive) as tar:
+        for member in filter(tarfile.TarInfo.isfile, tar):
+            path = Path(member.name)
+            if path.parent != Path(folder.name):
+                raise tarfile.ExtractError(f"{member.name} is outside the destination")
+            with (folder / path.name).open("wb") as file:
+                shutil.copyfileobj(cast(IO[bytes], tar.extractfile(member)), file)
 
 
 def fetch_folder(url: str, checksum: str, folder: Path) -> None:
@@ -35,8 +48,7 @@ def fetch_folder(url: str, checksum: str, folder: Path) -> None:
                     shutil.copyfileobj(stream, file)
             if file_digest(archive, algorithm) != expected:
                 raise MuonbenchError(f"{source} is incomplete or damaged: its checksum is wrong. {by_hand}")
-            with tarfile.open(archive) as tar:
-                tar.extractall(scratch, filter="data")
+            _unpack(archive, Path(scratch, folder.name))
             if not any(folder.glob("*")):  # Another worker of a sweep may have fetched it meanwhile.
                 Path(scratch, folder.name).rename(folder)
     except (OSError, http.client.HTTPException, tarfile.TarError) as error:
