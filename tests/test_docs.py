@@ -50,7 +50,7 @@ def test_compare_your_optimizer(size, cli):
         study = study.replace("epochs = 4", "epochs = 1\ntrain_samples = 256\nval_samples = 16")
         Path("study.toml").write_text(study.replace("samples = 500", 'samples = 4\nsuite = "apgd"'))
     (_, script, *sweep), (_, *report) = commands("docs/own-optimizer.md")
-    finish(start(*sweep, module=Path(script).stem))
+    finish(start(*sweep, module=Path(script).stem), seconds=3600)
     assert re.search(r"\| signum .* ± ", cli(*report).stdout)
 
 

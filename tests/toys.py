@@ -182,7 +182,10 @@ def start(*words, ranks=1, module="muonbench", env=None, **options):
     return subprocess.Popen(command, env=os.environ | loopback | (env or {}), **pipes | options)
 
 
-def finish(process, code=0):
-    output, _ = process.communicate(timeout=600)
+def finish(process, code=0, seconds=600):
+    try:
+        output, _ = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
     assert process.returncode == code, output
     return output
