@@ -106,26 +106,24 @@ def test_misleading_gradients_are_reported_as_masking_in_l1():
     assert "masking" in result.record.flags
 
 
+def test_a_lone_lead_warns_once_square_breaks_what_apgd_left(monkeypatch):
+    monkeypatch.setattr(Sentinel, "run", lambda self, arena: arena.masked[:1].fill_(True))
+    record = evaluate(Wrapped(MODEL, lambda x: Backward.apply(x, -1.0)), X, Y, {"linf": 0.03}).record
+    assert "1 of the 16" in record.notes[0] and record.flags == ["masking"] and "square broke" in record.warnings[0]
+
+
 @pytest.mark.parametrize(
-    ("norm", "samples", "leads", "falls", "warns"),
-    [
-        ("l1", 20, 1, False, False),
-        ("l1", 20, 1, True, True),
-        ("l1", 20, 2, False, True),
-        ("l1", 4, 1, False, True),
-        ("linf", 20, 1, False, True),
-    ],
+    ("samples", "leads", "falls", "warns"),
+    [(20, 1, False, False), (20, 1, True, True), (20, 2, False, True), (4, 1, False, True)],
 )
-def test_any_lead_of_the_sentinel_escalates_and_only_a_lone_one_in_l1_is_excused(
-    norm, samples, leads, falls, warns, monkeypatch
-):
+def test_any_lead_of_the_sentinel_escalates_and_only_a_lone_one_is_excused(samples, leads, falls, warns, monkeypatch):
     def lead(self, arena):
         arena.masked[:leads], arena.fooled[:leads] = True, falls
 
     escalated = []
     monkeypatch.setattr(Sentinel, "run", lead)
     monkeypatch.setattr(Contest, "top_up", lambda self, name, attack, among: escalated.append(name))
-    record = evaluate(MODEL, X[:samples], Y[:samples], {norm: 1e-3}).record
+    record = evaluate(MODEL, X[:samples], Y[:samples], {"linf": 1e-4}).record
     assert escalated == ["apgd", "square", "reference-square"]
     assert record.unreliable == warns and "escalated" in (record.warnings if warns else record.notes)[0]
 

@@ -14,7 +14,6 @@ from muonbench.attacks.square import Square
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.evaluation.contest import Contest
-from muonbench.norms.base import get_norm
 from muonbench.plugins import ATTACKS
 from muonbench.specs.documents import parse_pairs, validate
 
@@ -108,8 +107,8 @@ def _consult_sentinel(contest: Contest) -> None:
     if not contest.masked.any():
         return
     leads, consulted = int(contest.masked.sum()), int((closest & standing).sum())
-    # Among the local optima of a sparse norm, random search now and then finds a better one on a sound model.
-    by_chance = get_norm(contest.threat.norm).sparse and (leads, consulted) == (1, sentinel.samples)
+    # On a sound model too, random search now and then finds a better local optimum. The escalation settles it.
+    by_chance = (leads, consulted) == (1, sentinel.samples)
     found = (
         f"random search beat the gradients on {leads} of the {consulted} closest samples. The search was escalated to"
         " APGD and Square"
