@@ -76,7 +76,7 @@ class Outcomes(BaseModel):
 class ModelInfo(BaseModel):
     name: str
     weights_sha256: str
-    """Of the module's tensors in memory, input normalisation included."""
+    """Of the module's tensors in memory, input normalisation included; for a function, of its first logits."""
     architecture: str
     checkpoint: str | None = None
     parameters: int = 0

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from muonbench import Attack, evaluate
+from muonbench import Attack, assert_robust, evaluate
 from muonbench.attacks.sentinel import Sentinel
 from muonbench.evaluation.contest import Contest
 from muonbench.reporting.leaderboard import boards
@@ -85,6 +85,26 @@ def test_a_randomised_model_is_not_ranked():
     assert "randomised" in noisy.warnings[0]
     (board,) = boards([noisy.record, plain.record])
     assert [(row.name, row.rank) for row in board.rows] == [("plain", 1), ("noisy", None)]
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_function_that_hides_batchnorm_in_train_mode_is_unreliable(training, batch_size):
+    network = torch.nn.Sequential(torch.nn.BatchNorm2d(1), MODEL).train(training)
+    result = evaluate(lambda x: network(x), X, Y, {"linf": 0.01}, attacks=["pgd:steps=2"], batch_size=batch_size)
+    # One image at a time, it is a model like any other.
+    assert ("randomised" in result.record.flags) == (training and batch_size > 1)
+    assert any("train mode" in warning for warning in result.warnings) == (training and batch_size > 1)
+
+
+def test_two_functions_are_not_taken_for_the_same_weights():
+    def record(function):
+        return evaluate(function, X, Y, {"linf": 0.06}).record
+
+    weak, again, strong = record(lambda x: MODEL(x).roll(1, 1)), record(MODEL.forward), record(lambda x: MODEL(x))
+    assert weak.model.weights_sha256 != strong.model.weights_sha256 == again.model.weights_sha256
+    assert strong.robust_accuracy["union"] > weak.robust_accuracy["union"]
+    assert_robust(strong, weak)
 
 
 @pytest.mark.parametrize(

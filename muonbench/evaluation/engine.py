@@ -125,12 +125,23 @@ class Evaluation:
                 findings.warn(flag, text)
             return self._attack(bench, classes, findings)
 
+    @cached_property
+    def _probed(self) -> Tensor:
+        images = self.data.images
+        return images.take(torch.arange(min(PROBED, len(images)))).to(self.runtime.device)
+
+    def _model_info(self, target: Target) -> ModelInfo:
+        """A function shows no weights, so its logits stand for them."""
+        if self.subject.model.state_dict():
+            return self.subject.info
+        logits = target.true_logits(self._probed)
+        return self.subject.info.model_copy(update={"weights_sha256": digest(logits.tolist())})
+
     def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[Bench, int, Findings]:
         images, device = self.data.images, self.runtime.device
         size = self.batch_size or default_batch_size(images.shape, device)
         target = Target(self.subject.model, images.shape, self.runtime, size)
-        first = images.take(torch.arange(min(PROBED, len(images)))).to(device)
-        classes, findings = target.with_enough_memory(lambda: probe(target, first))
+        classes, findings = target.with_enough_memory(lambda: probe(target, self._probed))
         if int(images.labels.max()) >= classes:
             raise MuonbenchError(
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
@@ -166,7 +177,7 @@ class Evaluation:
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
         return Record(
             **vars(findings),
-            model=self.subject.info,
+            model=self._model_info(bench.target),
             data=DataInfo(
                 name=self.data.name,
                 split=self.data.split,

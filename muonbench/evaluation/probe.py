@@ -15,6 +15,8 @@ from muonbench.runtime.frozen import frozen_copy
 
 PROBED = 16
 _LARGEST_SPREAD, _USUAL_SPREAD = 30.0, 3.0
+_BATCH_NOISE = 0.1
+"""Of the logits' spread: more than another batch size can change by rounding, even in half precision."""
 
 
 @contextmanager
@@ -80,10 +82,22 @@ def probe(target: Target, images: Tensor) -> tuple[int, Findings]:
     x, found = images.flatten(1), Findings()
     logits = first_logits(target, x)
     predicted = logits.argmax(1)
-    if (target.true_logits(x) - logits).abs().max() > 1e-4 * logits.std(1).mean() + 1e-5 * logits.abs().max():
+
+    def changes(count: int, share: float) -> bool:
+        """Whether the first `count` images get other logits in a second pass, by this share of their spread."""
+        gap = (target.true_logits(x[:count]) - logits[:count]).abs().max()
+        return bool(gap > share * logits.std(1).mean() + 1e-5 * logits.abs().max())
+
+    if changes(len(x), 1e-4):
         found.warn(
             "randomised",
             "The model is randomised: it gave two answers to one input. These attacks assume that it is not, so the"
+            " figures are not to be trusted and the model is not ranked.",
+        )
+    elif changes(1, _BATCH_NOISE):
+        found.warn(
+            "randomised",
+            "The model's answer for an image depends on the rest of its batch, as BatchNorm's does in train mode. The"
             " figures are not to be trusted and the model is not ranked.",
         )
     elif not target.mutates_input:
