@@ -33,7 +33,7 @@ def test_a_version_1_record_opens(cli):
     assert "unreliable (gradients, masking)" in cli("check", V1 / "record.json", code=1).stdout
 
 
-def test_a_record_of_older_attacks_is_done_until_it_is_overwritten(cli):
+def test_a_record_of_older_attacks_is_done_until_it_is_overwritten(cli, brief):
     shutil.copy(V1 / "record.json", "r.json")
     words = ["attack", V1 / "run" / "best", "--attack", "pgd:steps=5", "--samples", "40", "--out", "r.json"]
     assert "older revision" in cli(*words).stderr
