@@ -81,7 +81,7 @@ def test_other_weights_data_or_radius_never_meet_the_old_shards(change, toy_run,
     assert verdicts("old/r.json") == verdicts("new/r.json") != before
 
 
-def test_saved_counterexamples_fool_the_reloaded_model_from_inside_ball_and_box(toy_run, cli):
+def test_saved_counterexamples_fool_the_reloaded_model_from_inside_ball_and_box(toy_run, cli, brief):
     cli("attack", toy_run.best, "--save-adversarial", "--out", "r.json")
     record, model = Record.load("r.json"), load_model(toy_run.best)
     for norm, radius in THREATS.items():

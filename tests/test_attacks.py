@@ -49,8 +49,8 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
     reference.apgd.n_restarts = 1
     theirs = reference.run_standard_evaluation(x, y)[1] == y
     assert 5 < theirs.sum() < (model(x).argmax(1) == y).sum()
-    for suite in ("apgd", "fast"):
-        assert evaluate(model, x, y, {norm: THREATS[norm]}, suite).robust[norm].sum() <= theirs.sum()
+    for attack in ("apgd", "race"):
+        assert evaluate(model, x, y, {norm: THREATS[norm]}, attacks=[attack]).robust[norm].sum() <= theirs.sum()
 
 
 @pytest.mark.parametrize(
