@@ -19,7 +19,7 @@ from muonbench.errors import MuonbenchError
 from muonbench.evaluation.bench import Bench
 from muonbench.evaluation.contest import Contest
 from muonbench.evaluation.findings import Findings
-from muonbench.evaluation.probe import PROBED, probe, untouched
+from muonbench.evaluation.probe import probe, probed_images, untouched
 from muonbench.evaluation.shards import Shelf
 from muonbench.evaluation.suites import Suite
 from muonbench.evaluation.surrogates import SurrogateModel
@@ -125,23 +125,19 @@ class Evaluation:
                 findings.warn(flag, text)
             return self._attack(bench, classes, findings)
 
-    @cached_property
-    def _probed(self) -> Tensor:
-        images = self.data.images
-        return images.take(torch.arange(min(PROBED, len(images)))).to(self.runtime.device)
-
     def _model_info(self, target: Target) -> ModelInfo:
         """A function shows no weights, so its logits stand for them."""
         if self.subject.model.state_dict():
             return self.subject.info
-        logits = target.true_logits(self._probed)
+        logits = target.true_logits(probed_images(self.data.images, self.runtime.device))
         return self.subject.info.model_copy(update={"weights_sha256": digest(logits.tolist())})
 
     def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[Bench, int, Findings]:
         images, device = self.data.images, self.runtime.device
         size = self.batch_size or default_batch_size(images.shape, device)
         target = Target(self.subject.model, images.shape, self.runtime, size)
-        classes, findings = target.with_enough_memory(lambda: probe(target, self._probed))
+        first = probed_images(images, device)
+        classes, findings = target.with_enough_memory(lambda: probe(target, first))
         if int(images.labels.max()) >= classes:
             raise MuonbenchError(
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"

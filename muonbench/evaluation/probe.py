@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from muonbench.attacks.losses import carlini_wagner, rivals
 from muonbench.attacks.target import Target, is_out_of_memory
+from muonbench.data.images import Images
 from muonbench.errors import MuonbenchError, brief
 from muonbench.evaluation.findings import Findings
 from muonbench.runtime.frozen import frozen_copy
@@ -75,6 +76,10 @@ def _blind(target: Target, x: Tensor, classes: Tensor) -> int:
         target.searched, target.straight_through = (lambda images: target.model(images.detach())), False
         return len(x)
     return int((~(steepness.isfinite() & (steepness > 0))).sum())
+
+
+def probed_images(images: Images, device: torch.device) -> Tensor:
+    return images.take(torch.arange(min(PROBED, len(images)))).to(device)
 
 
 def probe(target: Target, images: Tensor) -> tuple[int, Findings]:

@@ -12,7 +12,7 @@ from muonbench.attacks.target import Target
 from muonbench.data.images import Images
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.bench import Bench
-from muonbench.evaluation.probe import PROBED, probe, untouched
+from muonbench.evaluation.probe import probe, probed_images, untouched
 from muonbench.evaluation.shards import Shelf
 from muonbench.specs.threat import Threat
 
@@ -29,7 +29,7 @@ class SurrogateModel:
     def prepare(self, stack: ExitStack, classes: int) -> None:
         target, images = self.bench.target, self.bench.images
         stack.enter_context(untouched(target.model))
-        first = images.take(torch.arange(min(PROBED, len(images)))).to(target.runtime.device)
+        first = probed_images(images, target.runtime.device)
         try:
             own, _ = target.with_enough_memory(lambda: probe(target, first))
         except MuonbenchError as error:
