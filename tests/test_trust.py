@@ -198,6 +198,22 @@ def test_broken_logits_near_one_sample_void_that_sample_alone(attack, fault, lab
     assert any(attack in warning and "met NaN" in warning for warning in record.warnings)
 
 
+def test_a_nan_is_not_forgotten_when_pyautoattack_then_crashes(monkeypatch):
+    hole = (X[:1] + 0.003).clamp(0, 1)
+
+    def model(images):
+        return MODEL(images) + torch.where((images == hole).flatten(1).all(1, keepdim=True), torch.nan, 0)
+
+    def query_and_crash(self, *_, **__):
+        self.model(hole)
+        raise ZeroDivisionError("a bug")
+
+    monkeypatch.setattr("pyautoattack.AutoAttack.run_standard_evaluation", query_and_crash)
+    result = evaluate(Wrapped(model), X[:2], Y[:2], {"linf": 0.005}, attacks=["reference-square"])
+    assert exactly_robust(MODEL, X, Y, "linf", 0.005)[0]
+    assert not result.robust["linf"][0] and not result.record.complete
+
+
 @pytest.mark.parametrize("norm", RADII)
 def test_an_attack_cannot_win_from_outside_the_ball(norm):
     result = evaluate(MODEL, X, Y, {norm: RADII[norm]}, attacks=[LeavesTheBall()])

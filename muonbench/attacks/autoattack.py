@@ -75,7 +75,8 @@ def _run_reference(component: str, arena: Arena) -> None:
         images = arena.x.view(-1, *arena.shape)
         points, _ = attack.run_standard_evaluation(images, arena.labels, batch_size=arena.target.batch_size)
     except Exception as error:
-        if is_out_of_memory(error):
+        # A stand-in starts afresh, and would not know of a NaN that was met here.
+        if is_out_of_memory(error) or arena.errored.any():
             raise
         raise CannotRun(brief(error)) from error
     finally:
