@@ -48,8 +48,14 @@ def server(monkeypatch):
 
 
 def cifar_at(server):
-    url, checksum = f"http://127.0.0.1:{server.server_port}/c.tar.gz", hashlib.sha1(server.body).hexdigest()
-    return replace(CIFAR10, url=url, checksum=f"sha1:{checksum}", rows={"test": 1})
+    url, checksum = f"http://127.0.0.1:{server.server_port}/c.tar.gz", hashlib.md5(server.body).hexdigest()
+    return replace(CIFAR10, url=url, checksum=f"md5:{checksum}", rows={"test": 1})
+
+
+def test_the_checksum_is_the_one_published_for_the_toronto_archive():
+    """Mirrors repack the archive, so their checksums are not this URL's."""
+    assert CIFAR10.url == "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
+    assert CIFAR10.checksum == "md5:c32a1d4ab5d03f1284b67883e8d87530"
 
 
 def test_absent_data_is_downloaded_once(server):
