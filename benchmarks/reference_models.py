@@ -1,7 +1,6 @@
-"""Three small published networks, and the test images that go with them.
+"""Seven small published networks, and the images that go with them.
 
-`cifar10_resnet2b` and `cifar10_resnet4b` are from Verified-Intelligence/alpha-beta-CROWN and `mnist_fgsm` is from
-locuslab/fast_adversarial. Their weights are not part of this project: docs/testing.md says where they go.
+Their weights are not part of this project: docs/testing.md names their sources and says where they go.
 """
 
 from collections import OrderedDict
@@ -45,30 +44,52 @@ def cifar10_resnet4b() -> nn.Module:
     return _resnet(16, [32, 32])
 
 
+def _two_convs(channels: int, side: int) -> nn.Module:
+    convs = [nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
+    return nn.Sequential(*convs, nn.Flatten(), nn.Linear(32 * (side // 4) ** 2, 100), nn.ReLU(), nn.Linear(100, 10))
+
+
 def mnist_fgsm() -> nn.Module:
-    convs = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
-    return nn.Sequential(*convs, nn.Flatten(), nn.Linear(32 * 7 * 7, 100), nn.ReLU(), nn.Linear(100, 10))
+    return _two_convs(1, 28)
 
 
-_BUILDERS = {builder.__name__: builder for builder in (cifar10_resnet2b, cifar10_resnet4b, mnist_fgsm)}
+def cifar10_mmr() -> nn.Module:
+    return _two_convs(3, 32)
+
+
+def mnist_trades() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, width in ((1, 32), (32, 64)):
+        layers += [nn.Conv2d(inputs, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    head = [nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)]
+    return nn.Sequential(*layers, nn.Flatten(), *head)
+
+
+_MNIST = str(TEST_DATA / "data" / "mnist-test-1000.npz")
+PUBLISHED = {
+    "cifar10_resnet2b": (cifar10_resnet2b, "cifar10"),
+    "cifar10_resnet4b": (cifar10_resnet4b, "cifar10"),
+    "cifar10_mmr": (cifar10_mmr, "cifar10"),
+    "fashion_mmr": (mnist_fgsm, "fashion-mini"),
+    "fashion_wong_kolter": (mnist_fgsm, "fashion-mini"),
+    "mnist_fgsm": (mnist_fgsm, _MNIST),
+    "mnist_trades": (mnist_trades, _MNIST),
+}
+"""By name: the function that builds the layers, and the data set."""
 
 
 def load(name: str) -> nn.Module:
-    """One of the three by name, or else the model folder at `name`: [0,1] images in, logits out."""
-    if name not in _BUILDERS:
+    """One of the seven by name, or else the model folder at `name`: [0,1] images in, logits out."""
+    if name not in PUBLISHED:
         return load_model(name)
-    network = _BUILDERS[name]()
+    network = PUBLISHED[name][0]()
     network.load_state_dict(load_file(TEST_DATA / "models" / f"{name}.safetensors"))
     cifar = conventions("cifar10").preprocessing
-    return (Classifier(network, cifar) if cifar and name.startswith("cifar") else network).eval()
+    return (Classifier(network, cifar) if cifar and "resnet" in name else network).eval()
 
 
 def images(model: str, count: int, split: str = "test") -> tuple[Tensor, Tensor]:
     """The first `count` images of the data set that `model` takes."""
-    data = TEST_DATA / "data"
-    if model in _BUILDERS:
-        dataset = str(data / "mnist-test-1000.npz") if model == "mnist_fgsm" else "cifar10"
-    else:
-        dataset = Manifest.load(Path(model, MANIFEST)).dataset
-    source = open_split(dataset, data, split)
+    dataset = PUBLISHED[model][1] if model in PUBLISHED else Manifest.load(Path(model, MANIFEST)).dataset
+    source = open_split(dataset, TEST_DATA / "data", split)
     return source.images.take(torch.arange(count)), source.images.labels[:count]
