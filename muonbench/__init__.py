@@ -18,6 +18,8 @@ _HOMES = {
     "Muon": "optimizers.muon",
     "SAM": "optimizers.sam",
     "Attack": "attacks.base",
+    "Arena": "attacks.arena",
+    "Norm": "norms.base",
     "load_model": "models.folder",
     "train": "training.run",
     "evaluate": "evaluation.api",
@@ -25,11 +27,13 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from muonbench.attacks.arena import Arena as Arena
     from muonbench.attacks.base import Attack as Attack
     from muonbench.errors import Diverged as Diverged
     from muonbench.errors import MuonbenchError as MuonbenchError
     from muonbench.evaluation.api import evaluate as evaluate
     from muonbench.models.folder import load_model as load_model
+    from muonbench.norms.base import Norm as Norm
     from muonbench.optimizers.muon import Muon as Muon
     from muonbench.optimizers.sam import SAM as SAM
     from muonbench.plugins import register_architecture as register_architecture

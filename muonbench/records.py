@@ -41,7 +41,7 @@ def members(mask: int) -> list[int]:
     return [index for index, bit in enumerate(bin(mask)[:1:-1]) if bit == "1"]
 
 
-class Stage(BaseModel):
+class StageSummary(BaseModel):
     """One step of one attack. `new_breaks` are the samples that nothing before it had broken."""
 
     attack: str
@@ -66,7 +66,7 @@ class Outcomes(BaseModel):
     not_tried: Mask = 0
     attacks: dict[str, Mask] = {}
     """The survivors of each attack alone."""
-    stages: list[Stage] = []
+    stages: list[StageSummary] = []
 
     @property
     def threat(self) -> Threat:

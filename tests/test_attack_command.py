@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from muonbench import Record, load_model
 from muonbench.attacks.pgd import PGD
-from muonbench.evaluation.bench import Bench
+from muonbench.evaluation.blocks import BlockRunner
 from muonbench.norms.base import get_norm
 from muonbench.store import WORK
 from tests.toys import THREATS, contents, finish, start, verdicts, wait_for
@@ -60,7 +60,7 @@ def test_a_block_of_one_sample_is_stored(suite, samples, batch, toy_run, cli, br
 def test_finished_work_is_not_done_again(toy_run, cli, monkeypatch):
     cli("attack", toy_run.best, *QUICK, "--out", "r.json")
     before = verdicts("r.json")
-    monkeypatch.setattr(Bench, "_play", None)
+    monkeypatch.setattr(BlockRunner, "_run_block", None)
     assert "already done" in cli("attack", toy_run.best, *QUICK, "--out", "r.json").stderr
     Path("r.json").unlink()
     cli("attack", toy_run.best, *QUICK, "--out", "r.json")

@@ -5,7 +5,7 @@ import torch
 
 from muonbench import Attack, assert_robust, evaluate
 from muonbench.attacks.sentinel import Sentinel
-from muonbench.evaluation.contest import Contest
+from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.reporting.leaderboard import boards
 from tests.test_attacks import RADII
 from tests.test_evaluate import run, suites
@@ -142,7 +142,7 @@ def test_any_lead_of_the_sentinel_escalates_and_only_a_lone_one_is_excused(sampl
 
     escalated = []
     monkeypatch.setattr(Sentinel, "run", lead)
-    monkeypatch.setattr(Contest, "top_up", lambda self, name, attack, among: escalated.append(name))
+    monkeypatch.setattr(ThreatLedger, "top_up", lambda self, name, attack, among: escalated.append(name))
     record = evaluate(MODEL, X[:samples], Y[:samples], {"linf": 1e-4}).record
     assert escalated == ["apgd", "square", "reference-square"]
     assert record.unreliable == warns and "escalated" in (record.warnings if warns else record.notes)[0]

@@ -1,1 +1,1 @@
-"""Attacks, one family a file. An attack proposes points; the arena's verifier alone decides whether one fools."""
+"""Attacks, one family a file. An attack proposes points; the verifier alone decides whether one fools."""

@@ -18,10 +18,10 @@ _FIRST_LENGTH, _LAST_LENGTH = 3.0, 0.3
 """In L2, as multiples of √radius: the length of a change that moves `radius` pixels across the box."""
 
 
-def anneal(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, extra: Tensor, steps: int) -> Tensor:
+def anneal(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Tensor:
     """The highest loss inside the ball for each of `rows`; a sample that falls leaves at once."""
     reached, live = torch.full_like(point[:, 0], -torch.inf), torch.arange(len(rows), device=rows.device)
-    _, gradient = arena.look(rows, point, loss, extra, inside=False)
+    _, gradient = arena.look(rows, point, loss, targets, inside=False)
     unit = min(arena.radius, arena.radius**0.5)
     for step in range(steps):
         progress = step / (steps - 1)
@@ -29,12 +29,12 @@ def anneal(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, extra: Tensor,
         length = unit * (_FIRST_LENGTH + (_LAST_LENGTH - _FIRST_LENGTH) * progress)
         point = point.add(L2().ascent(gradient, gradient), alpha=length)
         point = arena.norm.project(arena.x[rows], point, reach * arena.radius)
-        value, gradient = arena.look(rows, point, loss, extra, gradient=step < steps - 1, inside=reach == 1)
+        value, gradient = arena.look(rows, point, loss, targets, gradient=step < steps - 1, inside=reach == 1)
         if reach == 1:
             reached[live] = reached[live].maximum(value)
         standing = ~arena.fooled[rows]
         if step == steps - 1 or not standing.any():
             break
         if not standing.all():
-            live, rows, extra, point, gradient = (t[standing] for t in (live, rows, extra, point, gradient))
+            live, rows, targets, point, gradient = (t[standing] for t in (live, rows, targets, point, gradient))
     return reached

@@ -1,12 +1,12 @@
-"""APGD-CE and APGD-T as AutoAttack's standard version runs them, after an opening that clears the easy samples."""
+"""APGD-CE and APGD-T as AutoAttack's standard version runs them, after Frank–Wolfe steps for the easy samples."""
 
 from collections import deque
 
 from muonbench.attacks import losses
+from muonbench.attacks.apgd_driver import restart_apgd
 from muonbench.attacks.arena import Arena
-from muonbench.attacks.base import Attack, Count, Step
-from muonbench.attacks.climb import climb_afresh
-from muonbench.attacks.opening import open_pairs
+from muonbench.attacks.base import Attack, Count, Stage
+from muonbench.attacks.frank_wolfe import frank_wolfe
 from muonbench.plugins import register_attack
 
 DLR_CLASSES = 4
@@ -22,16 +22,16 @@ class APGD(Attack):
     targets: Count | None = None
     """5 in a sparse norm, else 9."""
 
-    def stages(self) -> list[Step]:
-        return [Step("opening", self._opening), Step("ce", self._untargeted), Step("targeted", self._targeted)]
+    def stages(self) -> list[Stage]:
+        return [Stage("opening", self._frank_wolfe), Stage("ce", self._untargeted), Stage("targeted", self._targeted)]
 
-    def _opening(self, arena: Arena) -> None:
-        deque(open_pairs(arena), maxlen=0)
+    def _frank_wolfe(self, arena: Arena) -> None:
+        deque(frank_wolfe(arena), maxlen=0)
 
     def _untargeted(self, arena: Arena) -> None:
         for restart in range(self.restarts or (5 if arena.norm.sparse else 1)):
             for rows in arena.batches(arena.rows):
-                climb_afresh(arena, rows, losses.cross_entropy, arena.labels[rows], self.steps, "apgd-ce", restart)
+                restart_apgd(arena, rows, losses.cross_entropy, arena.labels[rows], self.steps, "apgd-ce", restart)
 
     def _targeted(self, arena: Arena) -> None:
         count = self.targets or (5 if arena.norm.sparse else 9)
@@ -40,4 +40,4 @@ class APGD(Attack):
         targets = targets[:, :count]
         rows, classes = arena.rows.repeat(targets.shape[1]), targets.T.flatten()
         for batch in arena.batches(rows):
-            climb_afresh(arena, rows[batch], loss, classes[batch], self.steps, "apgd-t")
+            restart_apgd(arena, rows[batch], loss, classes[batch], self.steps, "apgd-t")

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.arena import Arena
-from muonbench.attacks.base import Attack, CannotRun, Step
+from muonbench.attacks.base import Attack, CannotRun, Stage
 from muonbench.attacks.square import Square
-from muonbench.attacks.target import is_out_of_memory
 from muonbench.errors import brief
 from muonbench.plugins import register_attack
+from muonbench.runtime.memory import is_out_of_memory
 
 _ROUNDING = 0.01
 """pyautoattack's float32 projections may overshoot the radius, by far less than this share of it."""
@@ -25,11 +25,11 @@ class _Searched(nn.Module):
 
     def __init__(self, arena: Arena) -> None:
         super().__init__()
-        self.arena, self.target = arena, arena.target
+        self.arena, self.model = arena, arena.model
         self.bad_gradient = False
 
     def _on_gradient(self, gradient: Tensor) -> Tensor:
-        self.target.backwards += len(gradient)
+        self.model.backwards += len(gradient)
         steepness = torch.linalg.vector_norm(gradient.flatten(1), 1, dim=1)
         if steepness.isfinite().all():
             return gradient
@@ -40,7 +40,7 @@ class _Searched(nn.Module):
         points = x.contiguous().flatten(1)
         if points.requires_grad:
             points.register_hook(self._on_gradient)
-        logits = self.target.logits(points, autocast=False)
+        logits = self.model.logits(points, autocast=False)
         broken = ~logits.isfinite().all(1)
         if broken.any():
             self._submit_broken(points.detach()[broken])
@@ -73,7 +73,7 @@ def _run_reference(component: str, arena: Arena) -> None:
         for targeted in (attack.apgd_targeted, attack.fab):
             targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
         images = arena.x.view(-1, *arena.shape)
-        points, _ = attack.run_standard_evaluation(images, arena.labels, batch_size=arena.target.batch_size)
+        points, _ = attack.run_standard_evaluation(images, arena.labels, batch_size=arena.model.batch_size)
     except Exception as error:
         # A stand-in starts afresh, and would not know of a NaN that was met here.
         if is_out_of_memory(error) or arena.errored.any():
@@ -84,19 +84,19 @@ def _run_reference(component: str, arena: Arena) -> None:
         sys.settrace(tracer)  # Its check for a dynamic defence drops a debugger's.
     # It divides by gradients, and takes the NaN image that a zero one gives for a success.
     sound = points.flatten(1).isfinite().all(1)
-    arena.blind |= ~sound | model.bad_gradient
+    arena.no_gradient |= ~sound | model.bad_gradient
     arena.submit(arena.rows[sound], points[sound])
 
 
-def _stage(component: str, stand_in: Attack | None) -> Step:
-    return Step(component, partial(_run_reference, component), component == "square", stand_in)
+def _stage(component: str, stand_in: Attack | None) -> Stage:
+    return Stage(component, partial(_run_reference, component), component == "square", stand_in)
 
 
 @register_attack("autoattack")
 class AutoAttack(Attack):
     """pyautoattack's standard version: APGD-CE, APGD-T, FAB-T and Square."""
 
-    def stages(self) -> list[Step]:
+    def stages(self) -> list[Stage]:
         return [*(_stage(name, APGD()) for name in ("apgd-ce", "apgd-t", "fab-t")), _stage("square", Square())]
 
 
@@ -106,5 +106,5 @@ class ReferenceSquare(Attack):
 
     black_box: ClassVar[bool] = True
 
-    def stages(self) -> list[Step]:
+    def stages(self) -> list[Stage]:
         return [_stage("square", Square())]

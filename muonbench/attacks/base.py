@@ -1,4 +1,4 @@
-"""What every attack is: a set of typed options, and steps that propose points to an arena."""
+"""What every attack is: a set of typed options, and stages that propose points to an arena."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,17 +12,22 @@ Count = Annotated[int, Field(ge=1, le=10**6)]
 
 
 class CannotRun(Exception):
-    """A step can't take this model or these images. It is recorded as not run, and its stand-in runs."""
+    """A stage can't take this model or these images. It is recorded as not run, and its stand-in runs."""
 
 
 @dataclass(frozen=True)
-class Step:
-    """The unit of storage and resume. It gets the samples that the steps before it left standing."""
+class Stage:
+    """A part of an attack whose results are stored and resumed alone. It gets the samples that are not yet fooled."""
 
     name: str
     run: Callable[[Arena], object]
     black_box: bool = False
     stand_in: "Attack | None" = None
+    """Runs instead, if this stage raises `CannotRun`."""
+
+
+Step = Stage
+"""Its earlier name, which plug-ins may import."""
 
 
 class Attack(BaseModel):
@@ -39,5 +44,5 @@ class Attack(BaseModel):
         """Call `arena.look` or `arena.submit` with candidate points."""
         raise NotImplementedError(f"{type(self).__name__} defines neither run() nor stages()")
 
-    def stages(self) -> list[Step]:
-        return [Step("", self.run, self.black_box)]
+    def stages(self) -> list[Stage]:
+        return [Stage("", self.run, self.black_box)]

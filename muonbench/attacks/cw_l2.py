@@ -24,7 +24,7 @@ class CWL2(Attack):
     constant: float = Field(0.1, gt=0)
 
     def run(self, arena: Arena) -> None:
-        constant = torch.full_like(arena.closest, self.constant)
+        constant = torch.full_like(arena.lowest_margin, self.constant)
         low, high = torch.zeros_like(constant), torch.full_like(constant, torch.inf)
         for _ in range(self.searches):
             crossed = torch.zeros_like(arena.fooled)
@@ -42,7 +42,7 @@ class CWL2(Attack):
         for _ in range(self.steps):
             squashed = latent.tanh()
             point = (squashed + 1) / 2
-            loss, gradient = arena.look(rows, point, carlini_wagner, rows, inside=False)
+            loss, gradient = arena.look(rows, point, carlini_wagner, inside=False)
             length = arena.norm.size(point - x)
             nearer = (loss > 0) & (length < distance)
             nearest[nearer], distance[nearer] = point[nearer], length[nearer]

@@ -1,4 +1,8 @@
-"""Per-sample losses that attacks maximise. Each takes logits, labels and a third tensor with one row a sample."""
+"""Per-sample losses that attacks maximise.
+
+Each takes the logits, the labels and one more tensor with a row for each sample: the target classes of a targeted loss,
+or the reference logits of a divergence. The other losses ignore it.
+"""
 
 from collections.abc import Callable
 

@@ -30,13 +30,13 @@ class PGD(Attack):
 
     def ascend(self, arena: Arena, judged: bool) -> Tensor:
         """The highest-loss point of each sample. Unless `judged`, no sample falls, so each gets every step."""
-        best, best_loss = arena.x.clone(), torch.full_like(arena.closest, -torch.inf)
+        best, best_loss = arena.x.clone(), torch.full_like(arena.lowest_margin, -torch.inf)
         loss = getattr(losses, self.loss)
         for restart in range(self.restarts):
             for rows in arena.batches(arena.rows):
                 point = arena.random_start(rows, "pgd", self.loss, restart)
                 for step in range(self.steps + 1):
-                    value, gradient = arena.look(rows, point, loss, rows, gradient=step < self.steps, inside=judged)
+                    value, gradient = arena.look(rows, point, loss, gradient=step < self.steps, inside=judged)
                     better = value > best_loss[rows]
                     best[rows[better]], best_loss[rows[better]] = point[better], value[better]
                     standing = ~arena.fooled[rows]

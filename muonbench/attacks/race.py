@@ -8,12 +8,12 @@ from pydantic import Field
 from torch import Tensor
 
 from muonbench.attacks.anneal import FIRST_REACH, anneal
+from muonbench.attacks.apgd_driver import restart_apgd, run_apgd
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.arena import Arena
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.climb import climb, climb_afresh
+from muonbench.attacks.frank_wolfe import Pairs, frank_wolfe
 from muonbench.attacks.losses import targeted_margin
-from muonbench.attacks.opening import Pairs, open_pairs
 from muonbench.plugins import register_attack
 
 LONG_STEPS = 100
@@ -21,11 +21,11 @@ LONG_STEPS = 100
 
 def _go_on(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
     stepper = Stepper(arena.norm, arena.radius, first_step=0.5)
-    return climb(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps, stepper, None)[1]
+    return run_apgd(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps, stepper, None)[1]
 
 
 def _restart(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
-    return climb_afresh(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number)[1]
+    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number)[1]
 
 
 def _anneal(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
@@ -37,7 +37,7 @@ def _anneal(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
 
 class Round(NamedTuple):
     limit: float
-    """A pair enters while its doubt is under this."""
+    """A pair enters while its margin ratio is under this."""
     search: Callable[[Arena, Pairs, int, int], Tensor]
     steps: int
 
@@ -65,11 +65,13 @@ class Race(Attack):
 
     def run(self, arena: Arena) -> None:
         rounds = _SPARSE if arena.norm.sparse else _DENSE
-        opened = [each.select(each.doubt < self.caution * rounds[0].limit) for each in open_pairs(arena, self.targets)]
+        opened = [
+            each.select(each.margin_ratio < self.caution * rounds[0].limit) for each in frank_wolfe(arena, self.targets)
+        ]
         if not opened:
             return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
         for number, (limit, search, steps) in enumerate(rounds):
-            pairs = pairs.select((pairs.doubt < self.caution * limit) & ~arena.fooled[pairs.rows])
+            pairs = pairs.select((pairs.margin_ratio < self.caution * limit) & ~arena.fooled[pairs.rows])
             for batch in arena.batches(pairs.rows):
                 pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))

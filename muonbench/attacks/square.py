@@ -51,7 +51,7 @@ def random_search(arena: Arena, rows: Tensor, queries: int) -> Tensor:
         area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query / queries)
         candidate = _patched(direction[live], dice[live, query], area) if query else direction[live]
         point = arena.norm.vertex(x[live], candidate.flatten(1), arena.radius)
-        loss, _ = arena.look(rows[live], point, carlini_wagner, rows[live], gradient=False)
+        loss, _ = arena.look(rows[live], point, carlini_wagner, gradient=False)
         # Equal counts as better, so that the search walks across the plateaus of a quantised model.
         better = loss >= best_loss[live]
         moved = live[better]

@@ -8,7 +8,7 @@ import click
 
 from muonbench import __version__
 from muonbench.cli import attack, check, demo, import_model, inspect, listing, report, sweep, train
-from muonbench.cli.options import is_first_rank
+from muonbench.cli.flags import is_first_rank
 from muonbench.errors import Interrupted, MuonbenchError
 
 _RESUMES = "Finished work is kept; the same command goes on"

@@ -3,21 +3,17 @@ from typing import Any
 
 import click
 
-from muonbench.cli.options import PATH
+from muonbench.cli.declared import DeclaredCommand
+from muonbench.cli.flags import PATH
 
 
-@click.command("check")
+@click.command("check", cls=DeclaredCommand, options="muonbench.specs.thresholds:Thresholds")
 @click.argument("result", type=PATH, metavar="RESULT.json")
-@click.option("--baseline", type=PATH, metavar="RESULT.json", help="Compare with this record, sample by sample.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="The drop from the baseline that passes.  [default: 1]")
-@click.option("--min", "floors", multiple=True, metavar="METRIC=PERCENT", help="A floor for clean, a norm or union.")
-@click.option("--alpha", type=float, help="The paired test's chance of a false alarm.  [default: 0.05]")
-@click.option("--strict/--no-strict", default=None, help="Fail when the comparison is inconclusive.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
 @click.option(
     "--summary", type=PATH, envvar="GITHUB_STEP_SUMMARY", show_envvar=True, help="Append Markdown to this file."
 )
-def command(result: Path, floors: tuple[str, ...], junit: Path | None, summary: Path | None, **options: Any) -> None:
+def command(result: Path, junit: Path | None, summary: Path | None, **options: Any) -> None:
     """Fail if a model is under a floor or less robust than its baseline.
 
     Defaults come from [tool.muonbench] in pyproject.toml.
@@ -30,9 +26,8 @@ def command(result: Path, floors: tuple[str, ...], junit: Path | None, summary: 
     from muonbench.store import write_atomic
 
     project = project_thresholds(Path.cwd())
-    given = {name: value for name, value in options.items() if value is not None}
-    pairs = parse_pairs(part for floor in floors for part in floor.split(","))
-    flags = validate(Thresholds, given | {"min": pairs}, "options")
+    pairs = parse_pairs(part for floor in options.get("min", ()) for part in floor.split(","))
+    flags = validate(Thresholds, options | {"min": pairs}, "options")
     thresholds = project.model_copy(update=flags.model_dump(exclude_unset=True) | {"min": project.min | flags.min})
     verdict = judge(Record.load(result), Record.load(thresholds.baseline) if thresholds.baseline else None, thresholds)
     click.echo(verdicts.as_text(verdict))

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from muonbench.cli import options as shared
-from muonbench.cli.options import PATH
+from muonbench.cli import flags as shared
+from muonbench.cli.flags import PATH
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,14 @@ def command(out: Path, **options: Any) -> None:
     from muonbench.reporting.formats import html, markdown
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
+    from muonbench.specs.attack import AttackOptions
     from muonbench.store import write_atomic
     from muonbench.training.run import train
 
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
     models = [train("demo", out=out / name, **vars(runtime), **settings).best for name, settings in RUNS.items()]
-    Job(runtime, samples=500, save_adversarial=True).run(models, out / "results")
+    Job(AttackOptions(samples=500, save_adversarial=True), runtime).run(models, out / "results")
     sources = collect([out / "results"])
     click.echo(markdown.render(Report(sources, ["leaderboard"])), nl=False)
     write_atomic(out / "report.html", html.render(Report(sources)))

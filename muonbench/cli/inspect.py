@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from muonbench.cli import options as shared
-from muonbench.cli.options import COUNT, PATH
+from muonbench.cli import flags as shared
+from muonbench.cli.flags import COUNT, PATH
 
 
 def _paragraphs(found: dict[str, Any]) -> Iterator[str]:

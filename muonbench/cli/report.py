@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from muonbench.cli.options import PATH
+from muonbench.cli.flags import PATH
 
 if TYPE_CHECKING:
     from muonbench.reporting.report import Report

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from muonbench.cli import options as shared
-from muonbench.cli.options import PATH
+from muonbench.cli import flags as shared
+from muonbench.cli.flags import PATH
 
 if TYPE_CHECKING:
     from muonbench.study.tasks import Task

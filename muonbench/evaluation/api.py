@@ -1,7 +1,7 @@
 """`muonbench.evaluate`."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,14 @@ from torch import Tensor, nn
 
 from muonbench.attacks.base import Attack
 from muonbench.data.images import Split, checked_arrays
-from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import Evaluation, Subject
-from muonbench.evaluation.suites import Suite
+from muonbench.models.adapter import Model, as_module
 from muonbench.records import Record, members
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
+from muonbench.specs.attack import SearchOptions
+from muonbench.specs.documents import validate
 from muonbench.specs.threat import parse_threats
-
-Model = nn.Module | Callable[[Tensor], Tensor]
-
-
-class Function(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.function(x)
 
 
 @dataclass(frozen=True)
@@ -66,9 +56,7 @@ class Result:
 
 def _placed(model: Model, device: torch.device) -> nn.Module:
     """The model on `device`; a copy if the caller's would have to move, or was made in inference mode."""
-    if not callable(model):
-        raise MuonbenchError(f"a model is a torch.nn.Module or a function, not a {type(model).__name__}")
-    module = model if isinstance(model, nn.Module) else Function(model)
+    module = as_module(model)
     weight = first_float(module)
     if weight is not None and (weight.device != device or weight.is_inference()):
         return copy.deepcopy(module).to(device)
@@ -101,16 +89,14 @@ def evaluate(
     images, chosen = checked_arrays(x, y), parse_threats(threats)
     weight = first_float(model) if isinstance(model, nn.Module) else None
     runtime = Runtime.choose(device or (images.pixels if weight is None else weight).device, precision, compile)
-    plan = Suite.build(suite, [attacks] if isinstance(attacks, str) else attacks, bool(surrogates))
+    options = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed}
     evaluation = Evaluation(
         Subject(_placed(model, runtime.device), name=name),
         Split(dataset, images, classes=0),
         chosen,
-        plan,
+        validate(SearchOptions, options, "evaluate"),
         runtime,
         [Subject(_placed(surrogate, runtime.device)) for surrogate in surrogates],
-        batch_size,
-        seed,
         keep_points=True,
     )
     with ranks.alone():  # A training script may call this on one rank of its own group.

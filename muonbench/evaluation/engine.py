@@ -11,33 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
+from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.attacks.autoattack import AutoAttack
-from muonbench.attacks.target import Target
 from muonbench.checkpoint import module_digest
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
-from muonbench.evaluation.bench import Bench
-from muonbench.evaluation.contest import Contest
-from muonbench.evaluation.findings import Findings
-from muonbench.evaluation.probe import probe, probed_images, untouched
-from muonbench.evaluation.shards import Shelf
-from muonbench.evaluation.suites import Suite
+from muonbench.evaluation.blocks import BlockRunner
+from muonbench.evaluation.probe import probe, probed_images
+from muonbench.evaluation.shards import ShardStore
+from muonbench.evaluation.suites import build_suite
 from muonbench.evaluation.surrogates import SurrogateModel
+from muonbench.evaluation.threat_ledger import ThreatLedger
+from muonbench.findings import Findings
+from muonbench.models.adapter import untouched
 from muonbench.norms.base import get_norm
 from muonbench.records import Cost, DataInfo, ModelInfo, Protocol, Record, to_mask
 from muonbench.runtime.device import Runtime
+from muonbench.runtime.memory import default_batch_size
 from muonbench.runtime.randomness import forked
+from muonbench.specs.attack import SearchOptions
 from muonbench.specs.manifest import Manifest
 from muonbench.specs.threat import Threat
 from muonbench.store import digest
 
 REVISION = 2
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
-
-
-def default_batch_size(shape: tuple[int, int, int], device: torch.device) -> int:
-    """256 CIFAR images or 16 ImageNet ones on a CPU, and four times that on an accelerator."""
-    return max(16, min(256, 256 * 3072 // (shape[0] * shape[1] * shape[2]))) * (1 if device.type == "cpu" else 4)
 
 
 @dataclass
@@ -74,34 +72,29 @@ class Evaluation:
     subject: Subject
     data: Split
     threats: list[Threat]
-    suite: Suite
+    options: SearchOptions
     runtime: Runtime
     surrogates: list[Subject] = field(default_factory=list)
-    batch_size: int | None = None
-    seed: int = 0
     keep_points: bool = False
 
     def __post_init__(self) -> None:
+        self.suite = build_suite(self.options, bool(self.surrogates))
         if not self.threats:
             raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
         for threat in self.threats:
             get_norm(threat.norm)
             if not self.suite.covers(threat.norm):
                 raise MuonbenchError(f"none of the attacks {', '.join(self.suite.describe())} works in {threat.norm}")
-        if self.batch_size is not None and not (isinstance(self.batch_size, int) and self.batch_size >= 1):
-            raise MuonbenchError(f"the batch size must be a whole number of at least 1, not {self.batch_size}")
-        if not (isinstance(self.seed, int) and 0 <= self.seed < 2**63):
-            raise MuonbenchError(f"the seed must be a whole number of at least 0, not {self.seed}")
         self.data_sha256 = self.data.images.digest()
         surrogates = sorted(surrogate.info.weights_sha256 for surrogate in self.surrogates)
         self.protocol = Protocol(
             suite=self.suite.name,
             attacks=self.suite.describe(),
             surrogates=surrogates,
-            seed=self.seed,
+            seed=self.options.seed,
             revision=REVISION,
         )
-        self._contests: list[Contest] = []
+        self._ledgers: list[ThreatLedger] = []
 
     @property
     def key(self) -> str:
@@ -109,7 +102,7 @@ class Evaluation:
 
         Stored records are recognised by it, so it must not change between releases.
         """
-        how = [self.protocol.sha256, self.seed, 1, self.runtime.precision]
+        how = [self.protocol.sha256, self.options.seed, 1, self.runtime.precision]
         return digest([self.subject.key, self.data_sha256, [each.key for each in self.surrogates], how])[:20]
 
     def run(self, work: Path | None = None, notices: Findings | None = None) -> Record:
@@ -118,62 +111,62 @@ class Evaluation:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(self.runtime.device.type, enabled=False))
-            stack.enter_context(forked(self.runtime.device, self.seed, "evaluation"))
+            stack.enter_context(forked(self.runtime.device, self.options.seed, "evaluation"))
             stack.enter_context(untouched(self.subject.model))
-            bench, classes, findings = self._prepare(stack, work)
+            runner, classes, findings = self._prepare(stack, work)
             for flag, text in zip(notices.flags, notices.warnings, strict=True) if notices else ():
                 findings.warn(flag, text)
-            return self._attack(bench, classes, findings)
+            return self._attack(runner, classes, findings)
 
-    def _model_info(self, target: Target) -> ModelInfo:
+    def _model_info(self, target: AttackedModel) -> ModelInfo:
         """A function shows no weights, so its logits stand for them."""
         if self.subject.model.state_dict():
             return self.subject.info
         logits = target.true_logits(probed_images(self.data.images, self.runtime.device))
         return self.subject.info.model_copy(update={"weights_sha256": digest(logits.tolist())})
 
-    def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[Bench, int, Findings]:
+    def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
         images, device = self.data.images, self.runtime.device
-        size = self.batch_size or default_batch_size(images.shape, device)
-        target = Target(self.subject.model, images.shape, self.runtime, size)
-        first = probed_images(images, device)
-        classes, findings = target.with_enough_memory(lambda: probe(target, first))
+        size = self.options.batch_size or default_batch_size(images.shape, device)
+        model, classes, findings = probe(self.subject.model, probed_images(images, device), self.runtime, size)
         if int(images.labels.max()) >= classes:
             raise MuonbenchError(
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
             )
-        manifest, shelf = self.subject.manifest, Shelf(work and work / "transfer")
+        store = ShardStore(work and work / (f"{self.key}-ledger-r{REVISION}" + "-points" * self.keep_points))
+        runner = BlockRunner(model, images, store, self.options.seed, size, self.keep_points)
+        manifest, transfers = self.subject.manifest, ShardStore(work and work / "transfer")
         view = [self.data_sha256, manifest and manifest.preprocessing.model_dump(exclude={"mean", "std"}), REVISION]
-        surrogates = [SurrogateModel(s.model, [s.key, view], target, images, shelf, self.seed) for s in self.surrogates]
-        for surrogate in surrogates:
-            surrogate.prepare(stack, classes)
-        own = Shelf(work and work / (f"{self.key}-r{REVISION}" + "-points" * self.keep_points))
-        return Bench(target, images, own, self.seed, size, self.keep_points, surrogates), classes, findings
+        for each in self.surrogates:
+            stack.enter_context(untouched(each.model))
+        runner.surrogates = [
+            SurrogateModel(s.model, [s.key, view], runner, classes, transfers) for s in self.surrogates
+        ]
+        return runner, classes, findings
 
-    def _attack(self, bench: Bench, classes: int, findings: Findings) -> Record:
-        manifest, clean = self.subject.manifest, bench.classify()
-        correct = torch.zeros(len(bench.images), dtype=torch.bool)
+    def _attack(self, runner: BlockRunner, classes: int, findings: Findings) -> Record:
+        manifest, clean = self.subject.manifest, runner.classify()
+        correct = torch.zeros(len(runner.images), dtype=torch.bool)
         for shard in clean:
-            correct[shard.ids] = ~shard.fooled
+            correct[shard.ids] = ~shard.ledger.fooled
         expected = manifest.clean_accuracy if manifest else None
         findings.check_clean_accuracy(float(correct.float().mean()), len(correct), classes, expected)
         findings.notes += self.data.notes
         if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
             findings.note(f"The DLR loss needs {DLR_CLASSES} classes; the targeted margin loss stood in for it.")
-        distrust = not {"gradients", "saturated"}.isdisjoint(findings.flags)
-        self._contests = []
+        self._ledgers = []
         for threat in self.threats:
-            smaller = next((c for c in reversed(self._contests) if c.threat.norm == threat.norm), None)
-            self._contests.append(Contest(bench, threat, correct, findings, smaller))
+            smaller = next((c for c in reversed(self._ledgers) if c.threat.norm == threat.norm), None)
+            self._ledgers.append(ThreatLedger(runner, threat, correct, findings, smaller))
             if threat.radius:
-                self.suite.play(self._contests[-1], distrust)
-        outcomes = [contest.outcomes() for contest in self._contests]
+                self.suite.run(self._ledgers[-1])
+        outcomes = [ledger.outcomes() for ledger in self._ledgers]
         stages = [stage for entry in outcomes for stage in entry.stages]
         parts: list[Any] = [*clean, *stages]
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
         return Record(
             **vars(findings),
-            model=self._model_info(bench.target),
+            model=self._model_info(runner.model),
             data=DataInfo(
                 name=self.data.name,
                 split=self.data.split,
@@ -183,7 +176,7 @@ class Evaluation:
             ),
             protocol=self.protocol.model_copy(update={"autoattack": "autoattack" in self.protocol.attacks and whole}),
             cost=Cost(**{name: round(sum(getattr(part, name) for part in parts), 3) for name in Cost.model_fields}),
-            environment=self.runtime.describe() | {"frozen_copy": bench.target.searched is not bench.target.model},
+            environment=self.runtime.describe() | {"frozen_copy": runner.model.stand_in is not None},
             correct=to_mask(correct.tolist()),
             outcomes=outcomes,
             training=manifest.training if manifest else None,
@@ -191,12 +184,12 @@ class Evaluation:
 
     def counterexamples(self) -> Iterator[tuple[Threat, Tensor, Tensor]]:
         """After `run`: sample ids and images, a block at a time, one for each fooled sample under each threat."""
-        for contest in self._contests:
-            wanted = contest.correct & contest.fooled
-            for key in contest.keys:
-                for shard in contest.bench.shelf.shards(key, points=True):
-                    ids = shard.ids[shard.fooled]
+        for ledger in self._ledgers:
+            wanted = ledger.correct & ledger.samples.fooled
+            for key in ledger.keys:
+                for shard in ledger.runner.store.shards(key, points=True):
+                    ids = shard.ids[shard.ledger.fooled]
                     new = wanted[ids]
                     wanted[ids] = False
                     if new.any() and shard.points is not None:
-                        yield contest.threat, ids[new], shard.points[new].view(-1, *self.data.images.shape)
+                        yield ledger.threat, ids[new], shard.points[new].view(-1, *self.data.images.shape)

@@ -10,12 +10,13 @@ from muonbench.data.catalog import conventions, dataset_name, first_samples, ope
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import REVISION, Evaluation, Subject
-from muonbench.evaluation.findings import Findings
-from muonbench.evaluation.suites import Suite
+from muonbench.evaluation.suites import Suite, build_suite
+from muonbench.findings import Findings
 from muonbench.models.folder import check_model, model_folders, open_model
 from muonbench.records import Record
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
+from muonbench.specs.attack import AttackOptions
 from muonbench.specs.manifest import MANIFEST, Manifest
 from muonbench.specs.threat import STANDARD_NORMS, Threat, choose_threats, in_order, parse_norms, parse_threats
 from muonbench.store import CHECKPOINTS, RESULTS, WORK, atomic_folder, digest, slug
@@ -48,25 +49,13 @@ def _find_surrogate(own: Manifest, dataset: str) -> Path | None:
 
 @dataclass
 class Job:
+    options: AttackOptions
     runtime: Runtime
-    suite: str | None = None
-    attacks: Sequence[str] = ()
-    surrogates: Sequence[Path] = ()
-    dataset: str | None = None
-    data_dir: Path | None = None
-    samples: int | None = None
-    norms: str | Sequence[str] | None = None
-    eps: Sequence[str] = ()
-    batch_size: int | None = None
-    seed: int = 0
-    save_adversarial: bool = False
-    overwrite: bool = False
-    trust_code: bool = False
 
     def run(self, models: Sequence[Path], out: Path | None) -> list[tuple[Path, Record]]:
         """`out` is a folder, or a file's name; several models each add their own name to it."""
         folders = list(dict.fromkeys(folder for model in models for folder in model_folders(model)))
-        manifests = [check_model(folder, self.trust_code) for folder in folders]
+        manifests = [check_model(folder, self.options.trust_code) for folder in folders]
         paths: list[Path | None] = [None] * len(folders)
         if out and out.suffix.lower() == ".json":
             paths = [out.with_stem(f"{out.stem}-{_title(each)}") for each in manifests] if len(folders) > 1 else [out]
@@ -76,25 +65,25 @@ class Job:
             return [self._attack(folder, path, out or RESULTS) for folder, path in zip(folders, paths, strict=True)]
 
     def _subject(self, path: Path) -> Subject:
-        model, manifest = open_model(path, self.trust_code)
+        model, manifest = open_model(path, self.options.trust_code)
         return Subject(model.to(self.runtime.device), manifest)
 
     def _dataset(self, manifest: Manifest) -> str:
-        if not (self.dataset or manifest.dataset):
+        if not (self.options.dataset or manifest.dataset):
             raise MuonbenchError(f"the manifest of {manifest.name} names no data set: give --dataset")
-        return dataset_name(self.dataset or manifest.dataset or "", self.data_dir)
+        return dataset_name(self.options.dataset or manifest.dataset or "", self.options.data_dir)
 
     def _threats(self, manifest: Manifest, suite: Suite) -> list[Threat]:
-        given = parse_threats(self.eps)
+        given = parse_threats(self.options.eps)
         radii = conventions(self._dataset(manifest)).radii | manifest.radii
-        if self.norms is not None:
-            return choose_threats(parse_norms(self.norms), given, radii)
+        if self.options.norms is not None:
+            return choose_threats(parse_norms(self.options.norms), given, radii)
         known = [norm for norm in radii if suite.covers(norm)]
         return choose_threats(in_order([*known, *(threat.norm for threat in given)]) or STANDARD_NORMS, given, radii)
 
     def _data(self, manifest: Manifest, notices: Findings) -> Split:
         dataset = self._dataset(manifest)
-        split = open_split(dataset, self.data_dir, "test", manifest.preprocessing, manifest.class_names)
+        split = open_split(dataset, self.options.data_dir, "test", manifest.preprocessing, manifest.class_names)
         if split.images.shape != manifest.preprocessing.shape:
             raise MuonbenchError(
                 f"{manifest.name} takes images of shape {manifest.preprocessing.shape}, but {dataset} has"
@@ -103,16 +92,16 @@ class Job:
         trained_on = manifest.training and split.split == "all" and manifest.training.data_sha256
         if trained_on and trained_on == split.images.digest(quick=True):
             notices.warn("leak", "These are the images that the model was trained on, so the figures are too high.")
-        return first_samples(split, self.samples)
+        return first_samples(split, self.options.samples)
 
     def _surrogates(self, manifest: Manifest, notices: Findings) -> list[Subject]:
-        paths = list(self.surrogates)
-        if not paths and str(self.suite).lower() == "full":
+        paths = list(self.options.surrogates)
+        if not paths and self.options.suite == "full":
             dataset = self._dataset(manifest)
             if found := _find_surrogate(manifest, dataset):
                 log.info("Transferring from %s.", found)
                 return [self._subject(found)]
-            where = f" --data-dir {self.data_dir}" if self.data_dir else ""
+            where = f" --data-dir {self.options.data_dir}" if self.options.data_dir else ""
             notices.warn(
                 "no transfer",
                 f"Transfer was not run: {CHECKPOINTS}/ has no normally trained {dataset} model. Train one with"
@@ -125,10 +114,10 @@ class Job:
         manifest = subject.manifest
         assert manifest is not None
         surrogates = self._surrogates(manifest, notices)
-        suite = Suite.build(self.suite, self.attacks, bool(surrogates))
+        suite = build_suite(self.options, bool(surrogates))
         threats, data = self._threats(manifest, suite), self._data(manifest, notices)
         evaluation = Evaluation(
-            subject, data, threats, suite, self.runtime, surrogates, self.batch_size, self.seed, self.save_adversarial
+            subject, data, threats, self.options, self.runtime, surrogates, self.options.save_adversarial
         )
         identity = digest([evaluation.key, *map(str, threats)])
         path = path or home / f"{_title(manifest)}-{suite.name}-{identity[:8]}.json"
@@ -149,7 +138,7 @@ class Job:
         return path, record
 
     def _finished(self, path: Path, identity: str) -> Record | None:
-        if not path.exists() or self.overwrite:
+        if not path.exists() or self.options.overwrite:
             return None
         try:
             record = Record.load(path)
@@ -160,10 +149,10 @@ class Job:
                 f"{path} holds the record of other weights, data or settings. Pass --overwrite, or use another --out"
             )
         has_points = record.counterexamples and (path.parent / record.counterexamples).is_dir()
-        return record if record.complete and (has_points or not self.save_adversarial) else None
+        return record if record.complete and (has_points or not self.options.save_adversarial) else None
 
     def _save(self, record: Record, evaluation: Evaluation, path: Path) -> None:
-        if self.save_adversarial:
+        if self.options.save_adversarial:
             record.counterexamples = f"{path.stem}.adversarial"
             images = evaluation.data.images
             with atomic_folder(path.parent / record.counterexamples) as folder:

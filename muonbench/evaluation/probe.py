@@ -1,18 +1,19 @@
 """A first look at a model: what it returns, whether its gradients are usable, and how to search on it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.attacks.losses import carlini_wagner, rivals
-from muonbench.attacks.target import Target, is_out_of_memory
 from muonbench.data.images import Images
-from muonbench.errors import MuonbenchError, brief
-from muonbench.evaluation.findings import Findings
+from muonbench.findings import Findings
+from muonbench.models.adapter import adapt, require_finite
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
+from muonbench.runtime.memory import is_out_of_memory
 
 PROBED = 16
 _LARGEST_SPREAD, _USUAL_SPREAD = 30.0, 3.0
@@ -20,77 +21,42 @@ _BATCH_NOISE = 0.1
 """Of the logits' spread: more than another batch size can change by rounding, even in half precision."""
 
 
-@contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
-    """Eval mode and frozen parameters inside; afterwards the model's modes, buffers and flags are as they were."""
-    modes = {module: module.training for module in model.modules()}
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    buffers = [(m, name, value, value.clone()) for m in modes for name, value in m.named_buffers(recurse=False)]
-    try:
-        model.eval()
-        for parameter, _ in flags:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)
-        with torch.no_grad():
-            for module, name, buffer, value in buffers:
-                # A write to an unchanged buffer would invalidate a graph that the caller has yet to run backward.
-                setattr(module, name, buffer if torch.equal(buffer, value) else buffer.copy_(value))
-
-
-def first_logits(target: Target, x: Tensor) -> Tensor:
-    image = x[:1].view(-1, *target.shape).to(target.dtype, copy=True)
-    before = image.clone()
-    try:
-        with torch.no_grad():
-            output: Any = target.model(image)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise MuonbenchError(f"the model cannot take images of shape {target.shape}: {brief(error)}") from error
-    target.mutates_input = not torch.equal(image, before)
-    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 1 or output.shape[1] < 2:
-        found = f"the shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise MuonbenchError(f"the model must return (batch, classes) logits of at least 2 classes, not {found}")
-    return checked(target.true_logits(x)).float()
-
-
-def checked(logits: Tensor) -> Tensor:
-    if not logits.isfinite().all():
-        raise MuonbenchError("the model gives NaN or infinite logits on clean images")
-    return logits
-
-
-def _blind(target: Target, x: Tensor, classes: Tensor) -> int:
-    """On how many of the images the gradient is zero or not finite."""
-    try:
-        steepness = target.look(x, classes, carlini_wagner, classes).gradient.abs().sum(1)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        # Code outside autograd, such as `.numpy()`, raises on an input that requires a gradient.
-        target.searched, target.straight_through = (lambda images: target.model(images.detach())), False
-        return len(x)
-    return int((~(steepness.isfinite() & (steepness > 0))).sum())
+class Probed(NamedTuple):
+    model: AttackedModel
+    classes: int
+    findings: Findings
 
 
 def probed_images(images: Images, device: torch.device) -> Tensor:
     return images.take(torch.arange(min(PROBED, len(images)))).to(device)
 
 
-def probe(target: Target, images: Tensor) -> tuple[int, Findings]:
-    """Sets up `target` for the search. Returns the number of classes, and what a reader should know."""
-    x, found = images.flatten(1), Findings()
-    logits = first_logits(target, x)
-    predicted = logits.argmax(1)
+def probe(network: nn.Module, images: Tensor, runtime: Runtime, batch_size: int) -> Probed:
+    """Decide from a few `images` how to search on `network`, and what a reader of its record should know."""
+    adapter, classes = adapt(network, images[:1])
+    plain = AttackedModel(adapter, (images.shape[1], images.shape[2], images.shape[3]), runtime, batch_size)
 
+    def examine() -> Probed:
+        x, found = images.flatten(1), Findings()
+        logits = require_finite(plain.true_logits(x)).float()
+        model = plain
+        if _is_deterministic(plain, x, logits, found) and not adapter.mutates_input:
+            frozen = frozen_copy(adapter, images[: min(2, plain.batch_size)], subpixel=not runtime.compile)
+            model = replace(model, stand_in=frozen)
+        model = _with_usable_scale(model, logits, found)
+        model = _with_usable_gradients(model, x, logits.argmax(1), found)
+        if runtime.compile:
+            model = replace(model, stand_in=torch.compile(model.stand_in or adapter, dynamic=True))
+        usable = {"gradients", "saturated"}.isdisjoint(found.flags)
+        return Probed(replace(model, usable_gradients=usable), classes, found)
+
+    return plain.with_enough_memory(examine)
+
+
+def _is_deterministic(model: AttackedModel, x: Tensor, logits: Tensor, found: Findings) -> bool:
     def changes(count: int, share: float) -> bool:
         """Whether the first `count` images get other logits in a second pass, by this share of their spread."""
-        gap = (target.true_logits(x[:count]) - logits[:count]).abs().max()
+        gap = (model.true_logits(x[:count]) - logits[:count]).abs().max()
         return bool(gap > share * logits.std(1).mean() + 1e-5 * logits.abs().max())
 
     if changes(len(x), 1e-4):
@@ -105,34 +71,50 @@ def probe(target: Target, images: Tensor) -> tuple[int, Findings]:
             "The model's answer for an image depends on the rest of its batch, as BatchNorm's does in train mode. The"
             " figures are not to be trusted and the model is not ranked.",
         )
-    elif not target.mutates_input:
-        sample = images[: min(2, target.batch_size)].to(target.dtype)
-        target.searched = frozen_copy(target.model, sample, subpixel=not target.runtime.compile) or target.model
+    return "randomised" not in found.flags
 
-    target.probabilities = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all())
-    if target.probabilities:
+
+def _with_usable_scale(model: AttackedModel, logits: Tensor, found: Findings) -> AttackedModel:
+    probabilities = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all())
+    if probabilities:
         found.note("The model returns probabilities; the attacks worked on their logarithms.")
-        if (rivals(logits, predicted).amax(1) < 1e-37).any():
+        if (rivals(logits, logits.argmax(1)).amax(1) < 1e-37).any():
             found.warn(
                 "saturated",
                 "The model's probabilities are saturated at 0 and 1, which hides its gradients: the figures may be"
                 " too high. Return logits instead.",
             )
         logits = logits.clamp_min(1e-37).log()
-    spread = float(logits.std(1).mean())
+    temperature, spread = 1.0, float(logits.std(1).mean())
     if spread > _LARGEST_SPREAD:
-        target.temperature, spread = spread / _USUAL_SPREAD, _USUAL_SPREAD
-        found.note(f"The logits are very large; the attacks divided them by {target.temperature:.3g}.")
-    target.slack = spread * (0.02 if target.runtime.precision == "bf16" else 1e-5)
+        temperature, spread = spread / _USUAL_SPREAD, _USUAL_SPREAD
+        found.note(f"The logits are very large; the attacks divided them by {temperature:.3g}.")
+    slack = spread * (0.02 if model.runtime.precision == "bf16" else 1e-5)
+    return replace(model, probabilities=probabilities, temperature=temperature, slack=slack)
 
-    if blind := _blind(target, x, predicted):
-        found.warn(
-            "gradients",
-            f"Gradients are zero, absent or not finite on {blind} of the first {len(x)} images, so gradient attacks"
-            " can't be trusted. Gradient-free search was added.",
-        )
-        target.straight_through = True
-        target.straight_through = _blind(target, x, predicted) < blind
-    if target.runtime.compile:
-        target.searched = torch.compile(target.searched, dynamic=True)
-    return logits.shape[1], found
+
+def _without_gradient(model: AttackedModel, x: Tensor, classes: Tensor) -> int | None:
+    """On how many of the images the gradient is zero or not finite; None if asking for it raises an error."""
+    try:
+        steepness = model.look(x, classes, carlini_wagner, classes).gradient.abs().sum(1)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    return int((~(steepness.isfinite() & (steepness > 0))).sum())
+
+
+def _with_usable_gradients(model: AttackedModel, x: Tensor, classes: Tensor, found: Findings) -> AttackedModel:
+    missing = _without_gradient(model, x, classes)
+    if missing == 0:
+        return model
+    found.warn(
+        "gradients",
+        f"Gradients are zero, absent or not finite on {missing or len(x)} of the first {len(x)} images, so gradient"
+        " attacks can't be trusted. Gradient-free search was added.",
+    )
+    if missing is None:  # Code outside autograd, such as `.numpy()`, raises on an input that requires a gradient.
+        return replace(model, stand_in=lambda images: model.model(images.detach()))
+    through = replace(model, straight_through=True)
+    remaining = _without_gradient(through, x, classes)
+    return through if remaining is not None and remaining < missing else model

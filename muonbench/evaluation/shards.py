@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from muonbench.attacks.ledger import Ledger
 from muonbench.checkpoint import load_state, save_state
 from muonbench.errors import MuonbenchError
 from muonbench.store import digest
@@ -17,14 +18,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Shard:
-    """What one stage did to one block. Each tensor has a row for each of `ids`."""
+    """What one stage did to one block of samples."""
 
     ids: Tensor
-    fooled: Tensor
-    errored: Tensor
-    blind: Tensor
-    masked: Tensor
-    closest: Tensor
+    ledger: Ledger
+    """With a row for each of `ids`."""
     forwards: int
     backwards: int
     seconds: float
@@ -34,7 +32,7 @@ class Shard:
     not_run: bool = False
 
 
-class Shelf:
+class ShardStore:
     """Values by key and name: files under `folder`, or memory without one."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -65,10 +63,12 @@ class Shelf:
         return sorted(path.stem for path in (self.folder / digest(key)[:20]).glob("*.safetensors"))
 
     def put_shard(self, key: Any, shard: Shard) -> None:
-        self.put(key, f"{int(shard.ids[0]):08d}-{digest(shard.ids.tolist())[:8]}", asdict(shard))
+        name = f"{int(shard.ids[0]):08d}-{digest(shard.ids.tolist())[:8]}"
+        self.put(key, name, vars(shard) | {"ledger": shard.ledger.state_dict()})
 
     def shards(self, key: Any, points: bool = False) -> Iterator[Shard]:
         """One at a time, as their counterexamples together may not fit in memory."""
         for name in self.names(key):
             if (stored := self.get(key, name)) is not None:
-                yield Shard(**stored) if points else replace(Shard(**stored), points=None)
+                shard = Shard(**stored | {"ledger": Ledger.from_state_dict(stored["ledger"])})
+                yield shard if points else replace(shard, points=None)

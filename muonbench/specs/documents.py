@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.store import write_atomic
@@ -93,25 +93,6 @@ def validate(kind: type[Model], content: Mapping[str, Any], source: object) -> M
         raise MuonbenchError(f"{source}: {field + ': ' if field else ''}{cause}") from None
     except MuonbenchError as error:
         raise MuonbenchError(f"{source}: {error}") from None
-
-
-def lower_keys(table: Any) -> Any:
-    return {key.strip().lower().replace("-", "_"): v for key, v in table.items()} if isinstance(table, dict) else table
-
-
-class Options(BaseModel):
-    """A table that a user types: keys in any case, with - or _, and none that is unknown."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_in_any_case(cls, content: Any) -> Any:
-        content = lower_keys(content)
-        for key in content if isinstance(content, dict) else ():
-            if key not in cls.model_fields:
-                raise unknown("option", key, cls.model_fields)
-        return content
 
 
 class Document(BaseModel):

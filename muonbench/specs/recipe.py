@@ -8,47 +8,75 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.specs.documents import parse_pairs, read_text, read_toml, validate
+from muonbench.specs.options import Flag
 from muonbench.specs.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_DEPTH = 8
 Steps = Annotated[int, Field(ge=1, le=10_000)]
+Pairs = Annotated[dict[str, Any], Flag("KEY=VALUE", repeats=True)]
 
 
 class Recipe(BaseModel):
     """A field that is None or empty here is filled in from the data set or the optimizer when the run is planned."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     dataset: str
+    """A name from `muonbench list datasets`, a folder of class folders, or an .npz."""
     arch: str
-    arch_opt: dict[str, Any] = {}
+    """See `muonbench list archs`."""
+    arch_opt: Pairs = {}
+    """An option of the architecture."""
     image_size: int | None = Field(None, ge=8, le=4096)
+    """The side that an image folder is cropped to."""
     optimizer: str
-    opt: dict[str, Any] = {}
+    """See `muonbench list optimizers`."""
+    opt: Pairs = {}
+    """An option of the optimizer."""
     lr: float | None = Field(None, gt=0)
+    """[default: the optimizer's]"""
     schedule: Literal["cosine", "piecewise", "linear", "constant"] = "cosine"
     warmup: float = Field(0.05, ge=0, lt=1)
+    """The share of the steps over which the rate rises."""
     epochs: int = Field(30, ge=1)
     batch_size: int = Field(128, ge=1)
+    """Over all ranks and accumulation steps."""
     accumulate: int = Field(1, ge=1)
+    """Take each batch in this many parts."""
     norms: list[str] = ["linf", "l1"]
-    eps: dict[str, str] = {}
-    attack_steps: Steps | dict[str, Steps] = {}
+    """Some of linf,l2,l1, or none for normal training."""
+    eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
+    """[default: the data set's]"""
+    attack_steps: Annotated[Steps | dict[str, Steps], Flag("N|NORM=N,...")] = {}
+    """APGD steps.  [default: 10; on ImageNet 5, 10, 15]"""
     norm_choice: Literal["error", "uniform", "max"] = "error"
+    """Draw a norm by its running error (E-AT) or evenly, or train on the worst of all norms."""
     logit_pairing: float = Field(0.0, ge=0)
+    """Weight of the pairing between norms, under max."""
     trades: float = Field(0.0, ge=0)
+    """TRADES's beta, such as 6."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     awp: float = Field(0.0, ge=0)
+    """Adversarial weight perturbation's gamma, such as 0.005."""
     ema: float = Field(0.0, ge=0, lt=1)
+    """Decay of the weight average that is validated and saved, such as 0.999."""
     augment: bool = True
+    """Crop and flip at random."""
     train_samples: int | None = Field(None, ge=2)
+    """Train on this many images."""
     val_samples: int | None = Field(None, ge=1)
+    """Held out of the training set.  [default: a tenth, at most 1000]"""
     val_steps: Steps = 10
+    """APGD steps in validation."""
     select: str | None = None
+    """The validation metric that picks best/.  [default: union]"""
     patience: int | None = Field(None, ge=1)
+    """Stop after this many epochs without a new best."""
     diagnostics_every: int = Field(1, ge=0)
-    init: str | None = None
+    """Epochs between spectra; 0 for none."""
+    init: Annotated[str | None, Flag("MODEL")] = None
+    """Fine-tune this model."""
     seed: int = Field(0, ge=0)
 
     @field_validator("schedule", "norm_choice", "optimizer", mode="before")

@@ -7,17 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from muonbench.specs.documents import Document, Options, lower_keys, read_toml, validate
+from muonbench.specs.documents import Document, read_toml, validate
+from muonbench.specs.options import Options, listed, lower_keys
 from muonbench.specs.recipe import normalise
 
 MAX_RUNS = 10_000
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-Values = Annotated[list[Any], BeforeValidator(_listed), Field(min_length=1)]
+Values = Annotated[list[Any], BeforeValidator(listed), Field(min_length=1)]
 Axes = Annotated[dict[str, Values], BeforeValidator(lower_keys)]
 
 
@@ -48,7 +45,7 @@ class Study(Options):
     options: dict[str, dict[str, Any]] = {}
     """Recipe options for one optimizer's runs alone."""
     tuning: Tuning = Tuning()
-    attack: Annotated[list[Evaluation], BeforeValidator(_listed)] = [Evaluation()]
+    attack: Annotated[list[Evaluation], BeforeValidator(listed)] = [Evaluation()]
     surrogate: dict[str, Any] | None = None
     """Recipe options of a normally trained model, for the transfer attacks of the suite `full`."""
 

@@ -5,19 +5,22 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from muonbench.specs.documents import Options, read_toml, validate
+from muonbench.specs.documents import read_toml, validate
+from muonbench.specs.options import Flag, Options
 from muonbench.specs.threat import norm_name
 
 
 class Thresholds(Options):
-    baseline: Path | None = None
-    min: dict[str, Annotated[float, Field(ge=0, le=100)]] = {}
-    """Floors in percent, for `clean`, a norm or `union`."""
-    max_drop: float = Field(1.0, ge=0, le=100)
-    """In points."""
+    baseline: Annotated[Path | None, Flag("RESULT.json")] = None
+    """Compare with this record, sample by sample."""
+    min: Annotated[dict[str, Annotated[float, Field(ge=0, le=100)]], Flag("METRIC=PERCENT", repeats=True)] = {}
+    """A floor for clean, a norm or union."""
+    max_drop: Annotated[float, Flag("POINTS")] = Field(1.0, ge=0, le=100)
+    """The drop from the baseline that passes, in percentage points."""
     alpha: float = Field(0.05, gt=0, lt=0.5)
-    """The chance of a false alarm, shared among the metrics."""
+    """The chance of a false alarm, which the compared accuracies share."""
     strict: bool = False
+    """Fail when the comparison is inconclusive."""
 
     @field_validator("min", mode="before")
     @classmethod

@@ -9,10 +9,11 @@ from typing import Any
 from muonbench.data.catalog import dataset_name, first_samples, open_split
 from muonbench.errors import Diverged, MuonbenchError
 from muonbench.evaluation.job import Job
-from muonbench.evaluation.suites import Suite
+from muonbench.evaluation.suites import build_suite
 from muonbench.norms.base import get_norm
 from muonbench.records import Record
 from muonbench.runtime.device import Runtime
+from muonbench.specs.attack import AttackOptions
 from muonbench.specs.manifest import RUN
 from muonbench.specs.recipe import gather_options, make_recipe, normalise
 from muonbench.specs.study import Evaluation, Study
@@ -47,7 +48,7 @@ class Sweep:
             for trial in cell.trials or [{}]:
                 complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
         for evaluation in self.study.attack:
-            Suite.build(evaluation.suite, (), has_surrogates=False)
+            build_suite(AttackOptions(suite=evaluation.suite), has_surrogates=False)
             for norm in parse_norms(evaluation.norms or "none"):
                 get_norm(norm)
             if not any(cell.wanted_by(evaluation, seed) for cell in self.cells for seed in self.study.seeds):
@@ -213,12 +214,11 @@ class Sweep:
 
     def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:
         transfers = self.study.surrogate is not None and evaluation.suite == "full"
-        job = Job(
+        options = AttackOptions(
             suite=evaluation.suite,
             surrogates=[self.runs / "surrogate" / "last"] if transfers else [],
             data_dir=self.data_dir,
             samples=evaluation.samples,
             norms=evaluation.norms,
-            runtime=self.runtime,
         )
-        job.run([self._run(cell, seed).path / checkpoint], record)
+        Job(options, self.runtime).run([self._run(cell, seed).path / checkpoint], record)

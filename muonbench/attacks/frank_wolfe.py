@@ -1,4 +1,4 @@
-"""A few long steps towards each likely target. On a linear model the first of them is the exact optimum."""
+"""A few Frank–Wolfe steps towards each likely target class. On a linear model the first is the exact optimum."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -26,8 +26,8 @@ class Pairs(NamedTuple):
         return Pairs(*(tensor[keep] for tensor in self))
 
     @property
-    def doubt(self) -> Tensor:
-        """The margin that remains, over the margin that was lost."""
+    def margin_ratio(self) -> Tensor:
+        """The remaining margin divided by the margin that the attack has removed. Near 0, the pair is about to fall."""
         return -self.loss / (self.loss - self.clean_loss).clamp_min(1e-30)
 
 
@@ -40,21 +40,21 @@ def _nearest_targets(arena: Arena, rows: Tensor, candidates: Tensor, count: int)
     return candidates.gather(1, torch.stack(reached, 1).topk(count).indices)
 
 
-def open_pairs(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:
+def frank_wolfe(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:
     """The pairs of each sample with its `targets` most promising classes, a batch at a time."""
     rows, chosen = arena.rows, arena.likely_targets(max(RANKED_CLASSES, targets))
     if chosen.shape[1] > targets:
         # Ranking takes a pass for each class, which a sample that falls to the likeliest one can do without.
-        deque(_open(arena, rows, chosen[:, :1], steps), maxlen=0)
+        deque(_take_steps(arena, rows, chosen[:, :1], steps), maxlen=0)
         rows = rows[~arena.fooled]
         if not len(rows):
             return
         chosen = _nearest_targets(arena, rows, chosen[rows], targets)
-    yield from _open(arena, rows, chosen, steps)
+    yield from _take_steps(arena, rows, chosen, steps)
 
 
-def _open(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
-    """Frank–Wolfe steps: each goes part of the way to the best corner of ball ∩ box for the present gradient."""
+def _take_steps(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
+    """Each step goes part of the way to the best corner of ball ∩ box for the present gradient."""
     all_rows, all_targets = samples.repeat(chosen.shape[1]), chosen.T.flatten()
     for batch in arena.batches(all_rows):
         rows, classes = all_rows[batch], all_targets[batch]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from muonbench.attacks.losses import Loss, margin
 from muonbench.errors import MuonbenchError
-from muonbench.runtime.device import Runtime, first_float, true_fp32
+from muonbench.runtime.device import Runtime, true_fp32
+from muonbench.runtime.memory import is_out_of_memory
 
 Value = TypeVar("Value")
 
@@ -26,12 +28,6 @@ class StraightThrough(TorchFunctionMode):
         return result
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in ("out of memory", "can't allocate memory")
-    )
-
-
 class Look(NamedTuple):
     loss: Tensor
     margin: Tensor
@@ -39,20 +35,30 @@ class Look(NamedTuple):
     """Of the loss, flat; empty where none was asked for."""
 
 
-class Target:
-    """Takes flat images. It counts passes, one for each image that goes through the model."""
+@dataclass
+class AttackedModel:
+    """Takes flat images. It counts passes, one for each image that goes through the model.
 
-    def __init__(self, model: nn.Module, shape: tuple[int, int, int], runtime: Runtime, batch_size: int) -> None:
-        self.model, self.shape, self.runtime, self.batch_size = model, shape, runtime, batch_size
-        weight = first_float(model)
-        self.dtype = torch.float32 if weight is None else weight.dtype
-        self.forwards = self.backwards = 0
-        # `evaluation.probe` sets these from the model's behaviour.
-        self.searched: Callable[[Tensor], Tensor] = model
-        self.probabilities = self.straight_through = self.mutates_input = False
-        self.temperature = 1.0
-        self.slack = 0.0
-        """A point whose margin in the search is under this goes to the verifier."""
+    `evaluation.probe` chooses the fields after `batch_size` from the model's behaviour.
+    """
+
+    model: nn.Module
+    """As the user gave it, behind the model adapter."""
+    shape: tuple[int, int, int]
+    runtime: Runtime
+    batch_size: int
+    stand_in: Callable[[Tensor], Tensor] | None = None
+    """What the search runs instead of `model`: the same function, made faster."""
+    probabilities: bool = False
+    """The outputs are probabilities, so the search takes their logarithms."""
+    straight_through: bool = False
+    usable_gradients: bool = True
+    temperature: float = 1.0
+    """The search divides the logits by this."""
+    slack: float = 0.0
+    """A point whose margin in the search is under this goes to the verifier."""
+    forwards: int = 0
+    backwards: int = 0
 
     def with_enough_memory(self, work: Callable[[], Value]) -> Value:
         """Run `work`, again and with half the batch each time that memory runs out."""
@@ -66,23 +72,19 @@ class Target:
                     raise MuonbenchError("the device is out of memory even with one image at a time") from error
             self.batch_size //= 2
 
-    def _images(self, points: Tensor) -> Tensor:
-        return points.view(-1, *self.shape).to(self.dtype)
-
     @torch.no_grad()
     def true_logits(self, points: Tensor) -> Tensor:
         """The model as given, in true fp32. It gets a copy, as it may normalise its input in place."""
         self.forwards += len(points)
         with true_fp32(points.device):
-            return torch.cat([self.model(self._images(part.clone())) for part in points.split(self.batch_size)])
+            return torch.cat([self.model(part.clone().view(-1, *self.shape)) for part in points.split(self.batch_size)])
 
     def logits(self, points: Tensor, autocast: bool = True) -> Tensor:
         """The search's view of one batch."""
         self.forwards += len(points)
-        images = self._images(points.clone() if self.mutates_input else points)
         precision = self.runtime.autocast() if autocast else true_fp32(points.device)
         with precision, StraightThrough() if self.straight_through else nullcontext():
-            logits = self.searched(images).float()
+            logits = (self.stand_in or self.model)(points.view(-1, *self.shape)).float()
         if self.probabilities:
             logits = logits.clamp_min(1e-37).log()
         if points.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Flags that several commands share."""
 
 import os
 from collections.abc import Callable
@@ -20,7 +20,6 @@ data_dir = click.option("--data-dir", type=PATH, help="The data set's folder or 
 trust_code = click.option("--trust-code", is_flag=True, help="Run the Python code that a model needs.")
 device = click.option("--device", help="Such as cpu or cuda:1.  [default: cuda when present]")
 workers = click.option("--workers", type=click.IntRange(min=0), default=4, help="Loader processes for image folders.")
-arch_opt = click.option("--arch-opt", multiple=True, metavar="KEY=VALUE", help="An option of the architecture.")
 _precision = click.option(
     "--precision",
     type=click.Choice(["auto", "fp32", "bf16"], case_sensitive=False),

@@ -1,0 +1,61 @@
+"""Commands whose flags come from a class of typed options."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+import click
+
+from muonbench.cli.flags import PATH
+
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
+
+_TYPES: dict[Any, click.ParamType] = {int: click.INT, float: click.FLOAT, Path: PATH}
+
+
+def _flag(name: str, field: "FieldInfo") -> click.Option:
+    from muonbench.specs.options import Flag
+
+    hints = next((each for each in field.metadata if isinstance(each, Flag)), Flag())
+    kind, word = field.annotation, (hints.name or name).replace("_", "-")
+    if len(get_args(kind)) == 2 and get_args(kind)[1] is type(None):
+        kind = get_args(kind)[0]
+    default = ",".join(field.default) if isinstance(field.default, list) else field.default
+    shown = kind is not bool and not field.is_required() and default not in (None, "", {})
+    return click.Option(
+        [f"--{word}/--no-{word}" if kind is bool else f"--{word}", name],
+        type=_TYPES.get(kind),
+        default=None,
+        multiple=hints.repeats,
+        metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else hints.metavar,
+        help=((field.description or "") + f"  [default: {default}]" * shown).strip(),
+    )
+
+
+class DeclaredCommand(click.Command):
+    """Has a flag for each field of `options`, which is `module:Class` and is imported only when it is needed.
+
+    A flag that is not given is not passed on, so the field's default, or a file's value, holds.
+    """
+
+    def __init__(self, *args: Any, options: str, **kwargs: Any) -> None:
+        self._options = options
+        self._declared: list[click.Parameter] = []
+        super().__init__(*args, **kwargs)
+
+    @property
+    def params(self) -> list[click.Parameter]:
+        if not self._declared:
+            self._declared = [_flag(*item) for item in resolve_name(self._options).model_fields.items()]
+            self._params[:0] = self._declared
+        return self._params
+
+    @params.setter
+    def params(self, own: list[click.Parameter]) -> None:
+        self._params = own
+
+    def invoke(self, ctx: click.Context) -> Any:
+        absent = {flag.name for flag in self._declared if ctx.params[str(flag.name)] in (None, ())}
+        ctx.params = {name: value for name, value in ctx.params.items() if name not in absent}
+        return super().invoke(ctx)

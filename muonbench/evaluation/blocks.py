@@ -1,0 +1,113 @@
+"""One model and one set of images, worked through in blocks that are stored as they finish and shared among ranks."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from muonbench.attacks.arena import Arena, Surrogate
+from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.attacks.base import CannotRun, Stage
+from muonbench.attacks.ledger import Ledger
+from muonbench.attacks.verifier import Verifier
+from muonbench.data.images import Images
+from muonbench.errors import MuonbenchError, brief
+from muonbench.evaluation.shards import Shard, ShardStore
+from muonbench.runtime import ranks
+from muonbench.runtime.randomness import forked
+from muonbench.specs.threat import Threat
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[Tensor], tuple[Ledger, Tensor | None]]
+"""Takes the ids of a block. Returns what it found, and the counterexamples if they are kept."""
+
+
+@dataclass
+class BlockRunner:
+    model: AttackedModel
+    images: Images
+    store: ShardStore
+    seed: int
+    block: int
+    """Samples in a block. It does not depend on the number of ranks, so neither does any result."""
+    keep_points: bool = False
+    surrogates: Sequence[Surrogate] = ()
+
+    def _load(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        device = self.model.runtime.device
+        return self.images.take(ids).to(device), self.images.labels[ids].to(device)
+
+    def arena(self, threat: Threat, ids: Tensor) -> Arena:
+        return Arena(self.model, threat, ids, *self._load(ids), self.seed, self.surrogates)
+
+    def classify(self) -> list[Shard]:
+        """The clean pass, which verifies each image as its own counterexample: `fooled` means misclassified."""
+
+        def work(ids: Tensor) -> tuple[Ledger, None]:
+            images, labels = self._load(ids)
+            ledger, x = Ledger.blank(len(ids), labels.device), images.flatten(1)
+            Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).verify(torch.arange(len(x)).to(labels), x)
+            if ledger.errored.any():
+                raise MuonbenchError("the model gives NaN or infinite logits on clean images")
+            return ledger, None
+
+        shards = self._share("clean", "clean", torch.arange(len(self.images)), work)
+        for shard in shards:
+            if shard.error:
+                raise MuonbenchError(f"the model failed on clean images: {shard.error}")
+        return shards
+
+    def run(self, key: Any, title: str, stage: Stage, threat: Threat, ids: Tensor, known: Ledger) -> list[Shard]:
+        """Run `stage` on the samples `ids`. `known` is the ledger of all samples, as the earlier stages left it."""
+        return self._share(key, title, ids, partial(self._attack, stage, threat, known))
+
+    def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
+        arena = self.arena(threat, ids)
+        arena.ledger.merge(arena.rows, known[ids].only("lowest_margin").to(arena.x.device))
+        stage.run(arena)
+        arena.ledger.tried.fill_(True)
+        return arena.ledger, arena.counterexamples[arena.fooled].cpu() if self.keep_points else None
+
+    def _share(self, key: Any, title: str, ids: Tensor, work: Work) -> list[Shard]:
+        """The shards of `ids`: those that are stored, and the rest from the ranks, which take blocks in turn."""
+        stored = ranks.on_first(lambda: list(self.store.shards(key)))
+        for shard in stored:
+            ids = ids[~torch.isin(ids, shard.ids)]
+        blocks = ids.split(self.block)[ranks.rank() :: ranks.count()] if len(ids) else ()
+        hidden = True if ranks.rank() or not log.isEnabledFor(logging.INFO) else None
+        fresh = []
+        for block in tqdm(blocks, desc=title, unit="block", disable=hidden, leave=False):
+            shard = self._run_block(work, block)
+            # A failure may not recur, so a resume tries it again.
+            if not shard.error:
+                self.store.put_shard(key, shard)
+            fresh.append(replace(shard, points=None))
+        return sorted(stored + [shard for own in ranks.gather(fresh) for shard in own], key=lambda s: int(s.ids[0]))
+
+    def _run_block(self, work: Work, ids: Tensor) -> Shard:
+        model, start = self.model, time.monotonic()
+        forwards, backwards = model.forwards, model.backwards
+
+        def attempt() -> tuple[Ledger, Tensor | None]:
+            with forked(model.runtime.device, self.seed, "block", int(ids[0])):
+                return work(ids)
+
+        try:
+            ledger, points = model.with_enough_memory(attempt)
+        except MuonbenchError:
+            raise
+        except CannotRun as cause:
+            return Shard(ids, Ledger.blank(len(ids)), 0, 0, time.monotonic() - start, error=str(cause), not_run=True)
+        except Exception as error:  # A plug-in or a user's model may raise anything. No sample passes for it.
+            ledger = Ledger.blank(len(ids))
+            ledger.errored.fill_(True)
+            return Shard(ids, ledger, 0, 0, time.monotonic() - start, error=brief(error))
+        seconds = time.monotonic() - start
+        return Shard(ids, ledger.to("cpu"), model.forwards - forwards, model.backwards - backwards, seconds, points)

@@ -1,0 +1,139 @@
+"""The account of one threat over all samples: which still stand, what broke the others, and at what cost."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from muonbench.attacks.base import Attack, Stage
+from muonbench.attacks.ledger import Ledger
+from muonbench.evaluation.blocks import BlockRunner
+from muonbench.evaluation.shards import Shard
+from muonbench.findings import Findings
+from muonbench.records import Outcomes, StageSummary, to_mask
+from muonbench.specs.threat import Threat, format_radius
+
+log = logging.getLogger(__name__)
+
+MASKING_SHARE = 0.002
+"""Of all samples: more new breaks than this by black-box attacks mean masking. It is AutoAttack's own threshold."""
+
+
+class ThreatLedger:
+    def __init__(
+        self, runner: BlockRunner, threat: Threat, correct: Tensor, findings: Findings, smaller: "ThreatLedger | None"
+    ) -> None:
+        """`smaller` is the same norm at its next smaller radius. What was fooled there is fooled here."""
+        self.runner, self.threat, self.correct, self.findings = runner, threat, correct, findings
+        self.samples: Ledger = smaller.samples.only("fooled", "errored") if smaller else Ledger.blank(len(correct))
+        self.own_survivors: dict[str, Tensor] = dict(smaller.own_survivors) if smaller else {}
+        """By name, for each attack that is scored alone."""
+        self.keys: list[Any] = list(smaller.keys) if smaller else []
+        """Of the shards that hold this threat's counterexamples."""
+        self.stages: list[StageSummary] = []
+        self.radii: list[str] = [*(smaller.radii if smaller else ()), str(threat)]
+        self._attacked_by: dict[str, Tensor] = {}
+        self._white_box_ran, self._black_box_breaks = False, 0
+
+    @property
+    def standing(self) -> Tensor:
+        """The samples that are classified correctly and have no counterexample so far."""
+        return self.correct & ~self.samples.fooled
+
+    def attack(self, name: str, attack: Attack, among: Tensor | None = None, alone: bool = False) -> None:
+        """Attack the samples that stand, or those in the mask `among`.
+
+        An attack that is scored `alone` also gets the samples that other attacks have fooled, so that it has an
+        accuracy of its own.
+        """
+        wanted = self.own_survivors.get(name, self.correct) if alone else self.standing if among is None else among
+        self._attacked_by[repr(attack)] = self._attacked_by.get(repr(attack), wanted) | wanted
+        found, whole = Ledger.blank(len(wanted)), True
+        for stage in attack.stages():
+            missed = torch.zeros_like(wanted)
+            for shard in self._run(name, attack, stage, wanted & ~found.fooled):
+                found.merge(shard.ids, shard.ledger)
+                missed[shard.ids] = shard.not_run
+            if missed.any():
+                whole = False
+                self._stand_in(stage, missed)
+        if alone and whole:
+            self.own_survivors[name] = wanted & ~found.fooled & ~found.errored
+        elif alone:
+            self.own_survivors.pop(name, None)
+
+    def _stand_in(self, stage: Stage, missed: Tensor) -> None:
+        if stage.stand_in is None:
+            self.samples.errored |= missed
+        else:
+            self.top_up(type(stage.stand_in).__name__.lower(), stage.stand_in, missed)
+
+    def top_up(self, name: str, attack: Attack, among: Tensor) -> None:
+        """Attack those of `among` that stand and have not had this attack yet."""
+        done = self._attacked_by.get(repr(attack), torch.zeros_like(among))
+        self.attack(name, attack, among & self.standing & ~done)
+
+    def _run(self, name: str, attack: Attack, stage: Stage, pending: Tensor) -> list[Shard]:
+        if not pending.any():
+            return []
+        key = [self.radii, name, attack.model_dump(mode="json"), stage.name, hex(to_mask(pending.tolist()))]
+        title = f"{self.threat}: {name} {stage.name}".strip()
+        shards = self.runner.run(key, title, stage, self.threat, pending.nonzero()[:, 0], self.samples)
+        summary = StageSummary(attack=name, name=stage.name or name)
+        for shard in shards:
+            self._enter(shard, summary, title, stage)
+        self.keys.append(key)
+        self.stages.append(summary)
+        self._watch_for_masking(stage, summary)
+        log.info(
+            "%s: %d new breaks in %.1f s; %d of %d stand",
+            *(title, summary.new_breaks, summary.seconds, int(self.standing.sum()), len(pending)),
+        )
+        return shards
+
+    def _enter(self, shard: Shard, summary: StageSummary, title: str, stage: Stage) -> None:
+        found = shard.ledger
+        summary.forwards += shard.forwards
+        summary.backwards += shard.backwards
+        summary.seconds = round(summary.seconds + shard.seconds, 3)
+        if shard.not_run:
+            summary.status = "not run"
+            then = "Our own attack stood in for it" if stage.stand_in else "Its samples do not count as robust"
+            self.findings.warn("not run", f"{title} was not run: {shard.error}. {then}.")
+            return
+        if shard.error:
+            summary.status = "errored"
+            self.findings.warn("errors", f"{title} failed ({shard.error}). Its samples do not count as robust.")
+        elif (found.errored & ~found.fooled).any():
+            self.findings.warn("errors", f"{title} met NaN images or logits. Those samples do not count as robust.")
+        summary.attacked += len(shard.ids)
+        summary.broken += int(found.fooled.sum())
+        summary.new_breaks += int((found.fooled & ~self.samples.fooled[shard.ids]).sum())
+        self.samples.merge(shard.ids, found)
+
+    def _watch_for_masking(self, stage: Stage, summary: StageSummary) -> None:
+        if not stage.black_box:
+            self._white_box_ran |= summary.status == "ran"
+        elif self._white_box_ran and summary.new_breaks:
+            self._black_box_breaks += summary.new_breaks
+            if self._black_box_breaks > MASKING_SHARE * len(self.correct):
+                self.findings.warn(
+                    "masking",
+                    f"Gradient masking under {self.threat}: {summary.attack} broke {summary.new_breaks} samples without"
+                    " gradients that the gradient attacks left standing. The true robustness may be lower.",
+                )
+
+    def outcomes(self) -> Outcomes:
+        tried = self.samples.tried | (self.threat.radius == 0)
+        errored = self.standing & self.samples.errored
+        return Outcomes(
+            norm=self.threat.norm,
+            radius=format_radius(self.threat.radius),
+            survived=to_mask((self.standing & tried & ~errored).tolist()),
+            fooled=to_mask((self.correct & self.samples.fooled).tolist()),
+            errored=to_mask(errored.tolist()),
+            not_tried=to_mask((self.standing & ~tried & ~errored).tolist()),
+            attacks={name: to_mask(mask.tolist()) for name, mask in self.own_survivors.items()},
+            stages=self.stages,
+        )
