@@ -42,8 +42,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: dict[str, st
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        content = path.read_bytes()  # `safe_open` takes only paths that are UTF-8.
+        tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(content).items()}
+        return tensors, json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
     except FileNotFoundError:
         raise MuonbenchError(f"{path} is missing") from None
     except (safetensors.SafetensorError, OSError) as error:

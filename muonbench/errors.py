@@ -1,7 +1,15 @@
 """Refusals, and the wording that they share."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from traceback import walk_tb
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("muonbench", "torch", "torchvision", "timm", "transformers", "pyautoattack", "robustbench"),
+    *("numpy", "scipy", "PIL", "pydantic", "pydantic_core", "safetensors", "filelock", "tqdm"),
+}
 
 
 class MuonbenchError(Exception):
@@ -38,3 +46,41 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> MuonbenchError:
 def brief(error: BaseException) -> str:
     """Someone else's exception as one line of our message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module of this name is Python's, ours or a dependency's. All others are the user's code."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _users_line(error: BaseException) -> str | None:
+    frames = [
+        f"{frame.f_code.co_filename}, line {line}"
+        for frame, line in walk_tb(error.__traceback__)
+        if "__name__" in frame.f_globals and not is_library(frame.f_globals["__name__"])
+    ]
+    return frames[-1] if frames else None
+
+
+def located(error: BaseException) -> str:
+    """`brief`, with the last line of the user's own code that ran before the error."""
+    line = _users_line(error)
+    return brief(error) + (f", at {line}" if line else "")
+
+
+@contextmanager
+def blaming_user_code(what: str) -> Iterator[None]:
+    """An exception that passed through the user's code, such as a plug-in, becomes a refusal that names the line."""
+    try:
+        yield
+    except MuonbenchError:
+        raise
+    except Exception as error:
+        if _users_line(error) is None or type(error).__name__.endswith("MemoryError"):
+            raise
+        raise MuonbenchError(f"{what} failed: {located(error)}") from error
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with a space for each control character or lone surrogate, so that it is inert."""
+    return "".join(character if character.isprintable() else " " for character in text)

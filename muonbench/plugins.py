@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
-from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.errors import MuonbenchError, located, unknown
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
@@ -60,7 +60,7 @@ class Registry:
                 try:
                     self._entries[key] = point.load()
                 except Exception as error:
-                    raise MuonbenchError(f"the {self.kind} plug-in {point.value} failed: {brief(error)}") from error
+                    raise MuonbenchError(f"the {self.kind} plug-in {point.value} failed: {located(error)}") from error
                 return self._entries[key], {}
         return None
 

@@ -3,12 +3,14 @@
 import base64
 from collections.abc import Iterable, Mapping
 from functools import reduce
+from itertools import pairwise
 from operator import and_
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
 
 from muonbench.errors import MuonbenchError
+from muonbench.identity import question
 from muonbench.specs.documents import Document
 from muonbench.specs.manifest import Training
 from muonbench.specs.threat import Threat, in_order
@@ -42,11 +44,13 @@ def members(mask: int) -> list[int]:
 
 
 class StageSummary(BaseModel):
-    """One step of one attack. `new_breaks` are the samples that nothing before it had broken."""
+    """One stage of one attack. `new_breaks` are the samples that nothing before it had broken."""
 
     attack: str
     name: str
     status: Literal["ran", "not run", "errored"] = "ran"
+    black_box: bool | None = None
+    """Whether it works without the model's gradients. Version 1 does not say."""
     attacked: int = 0
     broken: int = 0
     new_breaks: int = 0
@@ -72,11 +76,34 @@ class Outcomes(BaseModel):
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.radius)
 
+    def contradiction(self, correct: int, inherited: int) -> str | None:
+        """How the masks disagree with the stages, if they do. `inherited` were fooled at a smaller radius."""
+        if not self.stages:
+            return None
+        breaks = inherited.bit_count() + sum(stage.new_breaks for stage in self.stages)
+        if inherited & ~self.fooled:
+            return "samples that were fooled at a smaller radius are not fooled"
+        if breaks != self.fooled.bit_count():
+            return f"its stages broke {breaks} samples, but its masks have {self.fooled.bit_count()} fooled"
+        for stage in self.stages:
+            if not 0 <= stage.new_breaks <= stage.broken <= min(stage.attacked, breaks):
+                return f"the counts of the stage {stage.name} do not add up"
+        for name, own in self.attacks.items():
+            if self.survived & ~own or own & ~correct:
+                return f"its survivors are not among those of the attack {name}"
+        if self.survived.bit_count() > sum(stage.attacked for stage in self.stages):
+            return "more samples survived than its stages attacked"
+        if not (self.errored or self.fooled) and any(stage.status == "errored" for stage in self.stages):
+            return "a stage failed, but no sample is marked for it"
+        return None
+
 
 class ModelInfo(BaseModel):
     name: str
     weights_sha256: str
     """Of the module's tensors in memory, input normalisation included; for a function, of its first logits."""
+    identity: str | None = None
+    """A hash of what the model computes. Version 1 has none, and is compared by its weights."""
     architecture: str
     checkpoint: str | None = None
     parameters: int = 0
@@ -97,6 +124,8 @@ class Protocol(BaseModel):
     surrogates: list[str] = []
     seed: int = 0
     revision: int = 1
+    plugin_code: str | None = None
+    """A hash of the code of the user's own attacks and norms; empty without any. Version 1 has none."""
     autoattack: bool = False
     """Whether pyautoattack's standard version ran whole. Nothing else may be called AutoAttack."""
 
@@ -114,6 +143,7 @@ class Cost(BaseModel):
 
 class Record(Document):
     FORMAT: ClassVar[str] = "muonbench.record"
+    VERSION: ClassVar[int] = 2
 
     warnings: list[str] = []
     flags: list[str] = []
@@ -179,9 +209,20 @@ class Record(Document):
         return not UNRELIABLE.isdisjoint(self.flags)
 
     @property
+    def unreliable_flags(self) -> list[str]:
+        return sorted(UNRELIABLE.intersection(self.flags))
+
+    @property
+    def tested_for_masking(self) -> bool:
+        """Whether attacks with and without gradients were both set on the model, so that they could disagree."""
+        stages = [stage for entry in self.outcomes for stage in entry.stages if stage.status == "ran"]
+        older = ("sentinel", "square", "transfer")
+        return {s.name.startswith(older) if s.black_box is None else s.black_box for s in stages} == {True, False}
+
+    @property
     def question(self) -> dict[str, Any]:
         """Two records are comparable when this is equal."""
-        return {"samples": self.data.sha256, "threats": self.threats, "protocol": self.protocol.sha256}
+        return question(self.data.sha256, self.threats, self.protocol)
 
     def _summary(self) -> dict[str, Any]:
         return {
@@ -202,4 +243,9 @@ class Record(Document):
         for key, value in record._summary().items():
             if content.get(key) != value:
                 raise MuonbenchError(f"{source} is damaged: its {key} does not match its per-sample outcomes")
+        for smaller, entry in pairwise([None, *record.outcomes]):
+            assert entry is not None
+            inherited = smaller.fooled if smaller and smaller.norm == entry.norm else 0
+            if cause := entry.contradiction(record.correct, inherited):
+                raise MuonbenchError(f"{source} is damaged: under {entry.threat}, {cause}")
         return record

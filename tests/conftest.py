@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 import muonbench
+from muonbench import plugins
 from muonbench.cli import main
 from tests.toys import TINY, blobs
 
@@ -83,6 +84,14 @@ def train(toy_data):
 def toy_run(train, tmp_path_factory):
     """Not to be changed by a test."""
     return train(tmp_path_factory.mktemp("runs") / "toy", epochs=8)
+
+
+@pytest.fixture
+def registries(monkeypatch):
+    """Forgets what the test registers."""
+    for registry in (plugins.OPTIMIZERS, plugins.ARCHITECTURES, plugins.ATTACKS, plugins.NORMS):
+        registry.names()
+        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
 
 
 @pytest.fixture

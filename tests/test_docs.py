@@ -14,7 +14,6 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import muonbench
-from muonbench import plugins
 from muonbench.cli import main
 from tests.toys import ROOT, finish, labelled, linear, seeded, start
 
@@ -98,10 +97,7 @@ def test_the_workflow_passes_actionlint():
     assert subprocess.run(["actionlint", ".github/workflows/robustness.yml"]).returncode == 0
 
 
-def test_the_design_pages_plug_ins(train, monkeypatch):
-    for registry in (plugins.ARCHITECTURES, plugins.ATTACKS):
-        registry.names()
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+def test_the_design_pages_plug_ins(train, registries):
     exec(blocks("docs/design.md", "python")[0], {"__name__": "example"})
     assert train("run", arch="linear", arch_opt={}).metrics[-1]["val_clean"] > 0.5
     model = linear()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import muonbench
-from muonbench import MuonbenchError, plugins
+from muonbench import MuonbenchError
 from muonbench.norms.linf import Linf
 from tests.toys import TINY_FLAGS, exactly_robust, labelled, linear
 
@@ -44,11 +44,7 @@ brighten = lab_tools:Brighten
 """
 
 
-@pytest.fixture(autouse=True)
-def _forget_registrations(monkeypatch):
-    for registry in (plugins.OPTIMIZERS, plugins.ARCHITECTURES, plugins.ATTACKS, plugins.NORMS):
-        registry.names()
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+pytestmark = pytest.mark.usefixtures("registries")
 
 
 def test_a_separate_package_joins_through_entry_points(toy_data, cli, refused, monkeypatch):
@@ -108,3 +104,41 @@ def test_a_registered_norm_works_in_our_attacks():
     assert torch.equal(
         muonbench.evaluate(model, x, y, {"box": 0.06}).robust["box"], exactly_robust(model, x, y, "linf", 0.06)
     )
+
+
+FAULTY = """import torch, muonbench
+@muonbench.register_optimizer("unbuilt")
+def unbuilt(groups): return {}["key"]
+@muonbench.register_optimizer("stumbles")
+class Stumbles(torch.optim.SGD):
+    def step(self, closure): return closure().missing
+@muonbench.register_architecture("unbuilt")
+def network(classes, shape): return torch.nn.Linear(undefined, classes)
+@muonbench.register_architecture("stumbles")
+class Network(torch.nn.Linear):
+    def __init__(self, classes, shape): super().__init__(64, classes)
+    def forward(self, x): return super().forward(x.flatten(1))[:, :9] / (not self.training or {}[0])
+@muonbench.register_attack("stumbles")
+class Attack(muonbench.Attack):
+    def run(self, arena): arena.submit(arena.rows, arena.x[:, :3])
+"""
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "line"),
+    [
+        ("--optimizer", "unbuilt", 3),
+        ("--optimizer", "stumbles", 6),
+        ("--arch", "unbuilt", 8),
+        ("--arch", "stumbles", 12),
+    ],
+)
+def test_an_error_in_a_plug_in_names_its_file_and_line(flag, name, line, toy_data, refused):
+    exec(compile(FAULTY, "lab.py", "exec"), {"__name__": "lab"})
+    words = ["--dataset", toy_data, "--arch", "small-cnn", "--optimizer", "sgd", "--norms", "none"]
+    refused(f"at lab.py, line {line}", "train", *words, flag, name)
+
+
+def test_an_error_in_an_attack_names_its_file_and_line(toy_run, cli):
+    exec(compile(FAULTY, "lab.py", "exec"), {"__name__": "lab"})
+    assert "at lab.py, line 15" in cli("attack", toy_run.best, "--attack", "stumbles", code=2).stderr

@@ -18,6 +18,8 @@ from muonbench.store import digest
 
 ROOT = Path(__file__).parents[1]
 THREATS = {"linf": 0.08, "l2": 0.45, "l1": 1.8}
+RADII = {"linf": 0.06, "l2": 0.2, "l1": 0.5}
+"""At which about half of the images of `labelled(linear())` are robust."""
 TINY = {
     "arch": "small-cnn",
     "arch_opt": {"width": 8},

@@ -52,7 +52,7 @@ def state_schema() -> dict[str, Any]:
 
 def document_schema(kind: type[Document]) -> dict[str, Any]:
     schema = kind.model_json_schema()
-    added = {"format": {"const": kind.FORMAT}, "version": {"const": kind.VERSION}}
+    added = {"format": {"const": kind.FORMAT}, "version": {"enum": list(range(1, kind.VERSION + 1))}}
     added |= _RECORD_SUMMARY if kind is Record else {}
     for field in schema.get("$defs", {}).get("Outcomes", {}).get("properties", {}).values():
         if field.get("default") == 0:  # The empty mask, as it is stored.

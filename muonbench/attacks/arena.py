@@ -59,6 +59,8 @@ class Arena:
         self.ledger = Ledger.blank(len(ids), labels.device)
         self._verifier = Verifier(target, threat, self.x, labels, self.ledger)
         self.counterexamples = self._verifier.counterexamples
+        self.proposed = False
+        """Whether the attack has offered the verifier anything. One that has not shows nothing about robustness."""
 
     def clean_logits(self) -> Tensor:
         with torch.no_grad():
@@ -113,6 +115,7 @@ class Arena:
                 self.no_gradient[rows[useless]] = True
                 slope = finite(values, slope)[1]
         if inside:
+            self.proposed = True
             self.lowest_margin.scatter_reduce_(0, rows, margins.nan_to_num(0.0), "amin")
             suspect = ~((margins > self.model.slack) & margins.isfinite())
         else:
@@ -122,4 +125,5 @@ class Arena:
 
     def submit(self, rows: Tensor, points: Tensor) -> None:
         """Propose a point for each row. The verifier moves it into the ball and the box, and then judges it."""
+        self.proposed = True
         self._verifier.verify(rows, points)

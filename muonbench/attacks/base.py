@@ -41,7 +41,7 @@ class Attack(BaseModel):
     """The norms that it is defined for; None for any."""
 
     def run(self, arena: Arena) -> object:
-        """Call `arena.look` or `arena.submit` with candidate points."""
+        """Give candidate points to `arena.look` or `arena.submit`, or return one for each sample of `arena.x`."""
         raise NotImplementedError(f"{type(self).__name__} defines neither run() nor stages()")
 
     def stages(self) -> list[Stage]:

@@ -22,7 +22,7 @@ class Ledger:
     errored: Tensor = _column(False)
     """An attack crashed or proposed a NaN, or the model gave one."""
     tried: Tensor = _column(False)
-    """An attack has run on the sample."""
+    """An attack has proposed points for the sample's block."""
     no_gradient: Tensor = _column(False)
     """A gradient was zero or not finite."""
     masked: Tensor = _column(False)

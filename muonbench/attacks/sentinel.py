@@ -1,5 +1,7 @@
 """A short random search that asks whether the gradients can be believed."""
 
+from typing import ClassVar
+
 import torch
 
 from muonbench.attacks.apgd_driver import restart_apgd
@@ -15,6 +17,8 @@ _NOISE = 1e-3
 
 class Sentinel(Attack):
     """Marks the samples on which random search gets a lower margin than the gradients did."""
+
+    black_box: ClassVar[bool] = True
 
     samples: Count = 16
     queries: Count = 300

@@ -9,7 +9,7 @@ import click
 from muonbench import __version__
 from muonbench.cli import attack, check, demo, import_model, inspect, listing, report, sweep, train
 from muonbench.cli.flags import is_first_rank
-from muonbench.errors import Interrupted, MuonbenchError
+from muonbench.errors import Interrupted, MuonbenchError, printable
 
 _RESUMES = "Finished work is kept; the same command goes on"
 
@@ -24,7 +24,7 @@ def _terminate(*_: object) -> None:
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), err=True)
+        click.echo("Warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage()), err=True)
 
 
 class _Group(click.Group):
@@ -49,7 +49,7 @@ class _Group(click.Group):
             log.removeHandler(handler)
             log.setLevel(level)
             signal.signal(signal.SIGTERM, before)
-        click.echo(f"Error: {message}", err=True)
+        click.echo(f"Error: {printable(message)}", err=True)
         ctx.exit(code)
 
 

@@ -8,6 +8,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import DeclaredCommand
 from muonbench.cli.flags import PATH
+from muonbench.errors import printable
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ def command(source: str, out: Path, **options: Any) -> None:
     runtime = shared.take_runtime(options)
     manifest, samples, warnings = Import(source, validate(ImportOptions, options, "options"), runtime).run(out)
     spec = manifest.preprocessing
-    click.echo(f"{out}: {manifest.classes} classes, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}")
+    facts = f"{manifest.classes} classes, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}"
+    click.echo(printable(f"{out}: {facts}"))
     if (accuracy := manifest.clean_accuracy) is None:
         click.echo("Clean accuracy was not measured: give --dataset and --data-dir for it.")
     else:

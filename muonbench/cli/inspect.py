@@ -12,6 +12,7 @@ from muonbench.cli.flags import COUNT, PATH
 def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
     from tabulate import tabulate
 
+    from muonbench.errors import printable
     from muonbench.specs.threat import label
 
     layers = found["layers"]
@@ -19,7 +20,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
     if any(layer["ceiling"] for layer in layers.values()):
         columns["ceiling"] = "Ceiling (Theorem 2.1)"
     rows = [[name, "×".join(map(str, each["shape"])), *(each[key] for key in columns)] for name, each in layers.items()]
-    yield " ".join(filter(None, (found["name"], found["checkpoint"])))
+    yield printable(" ".join(filter(None, ("Model", found["name"], found["checkpoint"]))))
     yield tabulate(rows, ["Layer", "Shape", *columns.values()], floatfmt=".4g")
     bound = found["lipschitz_bound"]
     yield "Lipschitz bound in L2 (Theorem 2.2): " + (

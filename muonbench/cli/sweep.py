@@ -9,6 +9,7 @@ import click
 
 from muonbench.cli import flags as shared
 from muonbench.cli.flags import PATH
+from muonbench.errors import printable
 
 if TYPE_CHECKING:
     from muonbench.study.tasks import Task
@@ -23,7 +24,7 @@ def _preview(tasks: list["Task"]) -> None:
     for task in left:
         seconds = task.seconds() if task.seconds else 0.0
         total += seconds
-        click.echo(task.name + (f": about {duration(seconds)}" if seconds else ""))
+        click.echo(printable(task.name) + (f": about {duration(seconds)}" if seconds else ""))
     click.echo(
         f"{len(left)} of {len(tasks)} tasks to do. Their training would take one worker about {duration(total)}."
     )
@@ -67,6 +68,7 @@ def command(
     runtime = shared.take_runtime(options)
     sweep = Sweep(study, out or RESULTS / study.stem, runs or CHECKPOINTS / study.stem, runtime, **options)
     with ranks.alone():
+        sweep.check_out_folder()
         tasks = sweep.tasks(attack)
         if attack and not all(task.done() for task in tasks):
             sweep.check_test_images()

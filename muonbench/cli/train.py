@@ -5,6 +5,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import DeclaredCommand
 from muonbench.cli.flags import PATH
+from muonbench.errors import printable
 
 
 @click.command("train", cls=DeclaredCommand, options="muonbench.specs.recipe:Recipe")
@@ -24,4 +25,4 @@ def command(**options: Any) -> None:
     runtime = shared.take_runtime(options)
     run = train(**vars(runtime), **options)
     if not options["dry_run"] and shared.is_first_rank():
-        click.echo(run.path)
+        click.echo(printable(str(run.path)))

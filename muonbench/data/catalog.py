@@ -24,6 +24,8 @@ class Conventions:
     preprocessing: Preprocessing | None = None
     radii: dict[str, str] = field(default_factory=dict)
     attack_steps: dict[str, int] = field(default_factory=dict)
+    splits_overlap: bool = False
+    """Its official test split repeats a few training images, and everyone reports on it as it is."""
 
 
 _CIFAR_RADII = {"linf": "8/255", "l2": "0.5", "l1": "12"}
@@ -40,6 +42,7 @@ DATASETS = {
         100,
         Preprocessing(shape=(3, 32, 32), mean=[0.5071, 0.4865, 0.4409], std=[0.2673, 0.2564, 0.2762]),
         _CIFAR_RADII,
+        splits_overlap=True,
     ),
     "fashion-mini": Conventions(
         "6,000 images of Fashion-MNIST; part of the package",
@@ -53,6 +56,7 @@ DATASETS = {
         PHOTOS,
         {"linf": "4/255", "l2": "2", "l1": "255"},
         {"linf": 5, "l2": 10, "l1": 15},
+        splits_overlap=True,
     ),
 }
 

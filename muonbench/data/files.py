@@ -4,6 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as transform
 
+from muonbench.data.fingerprints import fingerprint
 from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
 from muonbench.runtime.randomness import forked
@@ -30,6 +32,7 @@ def _decode(path: Path, channels: int) -> Image.Image:
 class Files(Images):
     def __init__(self, paths: list[Path], labels: Tensor, preprocessing: Preprocessing) -> None:
         self.paths, self.labels, self.preprocessing, self.shape = paths, labels, preprocessing, preprocessing.shape
+        self.resizing = preprocessing.model_dump(exclude={"mean", "std"})
 
     def load(self, index: int, seed: int | None = None) -> Tensor:
         """One image: resized and cropped at its centre or, with a seed, cropped at random and perhaps mirrored."""
@@ -64,6 +67,13 @@ class Files(Images):
             sha.update(f"{label} {path.stat().st_size} ".encode())
             sha.update(path.name.encode(errors="surrogateescape") if quick else path.read_bytes())
         return sha.hexdigest()
+
+    def fingerprints(self) -> list[bytes]:
+        def of(path: Path) -> bytes:
+            return fingerprint(np.atleast_3d(np.asarray(_decode(path, self.shape[0]))).transpose(2, 0, 1))
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(of, self.paths))
 
     def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
         loader = DataLoader(

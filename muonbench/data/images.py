@@ -11,6 +11,7 @@ from torch import Tensor
 
 from muonbench.checkpoint import raw_bytes
 from muonbench.data.augment import crop_and_flip
+from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError
 from muonbench.runtime.randomness import generator
 
@@ -20,6 +21,8 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 class Images(ABC):
     labels: Tensor
     shape: tuple[int, int, int]
+    resizing: dict[str, Any] | None = None
+    """How stored images become the model's input, if they are not used as they are."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,6 +37,10 @@ class Images(ABC):
     @abstractmethod
     def digest(self, quick: bool = False) -> str:
         """SHA-256 of the images and labels, in order. If `quick`, a file's name and size stand for its contents."""
+
+    @abstractmethod
+    def fingerprints(self) -> list[bytes]:
+        """One for each image, from its pixels at 8 bits before any resizing."""
 
     @abstractmethod
     def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
@@ -59,6 +66,10 @@ class Arrays(Images):
             sha.update(raw_bytes(self.take(ids)))
         sha.update(raw_bytes(self.labels))
         return sha.hexdigest()
+
+    def fingerprints(self) -> list[bytes]:
+        parts = (part if part.dtype == torch.uint8 else (255 * part.float()).round() for part in self.pixels.split(256))
+        return [fingerprint(image) for part in parts for image in part.byte().cpu().numpy()]
 
     def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
         # The whole epoch's indices and dice go to the device at once, so no step waits on a copy.

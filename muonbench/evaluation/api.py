@@ -11,8 +11,12 @@ from torch import Tensor, nn
 
 from muonbench.attacks.base import Attack
 from muonbench.data.images import Split, checked_arrays
-from muonbench.evaluation.engine import Evaluation, Subject
+from muonbench.data.leaks import check_for_leak
+from muonbench.evaluation.engine import Evaluation
+from muonbench.evaluation.subject import Subject
+from muonbench.findings import Findings
 from muonbench.models.adapter import Model, as_module
+from muonbench.models.classifier import Classifier
 from muonbench.records import Record, members
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
@@ -90,17 +94,24 @@ def evaluate(
     weight = first_float(model) if isinstance(model, nn.Module) else None
     runtime = Runtime.choose(device or (images.pixels if weight is None else weight).device, precision, compile)
     options = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed}
+    data, notices = Split(dataset, images, classes=0), Findings()
+    if isinstance(model, Classifier) and model.manifest:
+        check_for_leak(model.manifest, data, None, notices)
+
+    def subject(each: Model, name: str | None = None) -> Subject:
+        return Subject.identify(_placed(each, runtime.device), images, runtime, None, name)
+
     evaluation = Evaluation(
-        Subject(_placed(model, runtime.device), name=name),
-        Split(dataset, images, classes=0),
+        subject(model, name),
+        data,
         chosen,
         validate(SearchOptions, options, "evaluate"),
         runtime,
-        [Subject(_placed(surrogate, runtime.device)) for surrogate in surrogates],
+        [subject(surrogate) for surrogate in surrogates],
         keep_points=True,
     )
     with ranks.alone():  # A training script may call this on one rank of its own group.
-        record = evaluation.run()
+        record = evaluation.run(notices=notices)
     adversarial = {threat.norm: images.pixels.clone() for threat in record.threats}
     for threat, ids, points in evaluation.counterexamples():
         if threat in record.threats:

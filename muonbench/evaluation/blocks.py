@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -17,7 +18,7 @@ from muonbench.attacks.base import CannotRun, Stage
 from muonbench.attacks.ledger import Ledger
 from muonbench.attacks.verifier import Verifier
 from muonbench.data.images import Images
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError, located
 from muonbench.evaluation.shards import Shard, ShardStore
 from muonbench.runtime import ranks
 from muonbench.runtime.randomness import forked
@@ -71,8 +72,11 @@ class BlockRunner:
     def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
         arena = self.arena(threat, ids)
         arena.ledger.merge(arena.rows, known[ids].only("lowest_margin").to(arena.x.device))
-        stage.run(arena)
-        arena.ledger.tried.fill_(True)
+        returned = stage.run(arena)
+        for each in returned if isinstance(returned, tuple | list) else [returned]:
+            if isinstance(each, Tensor | np.ndarray) and each.shape in (arena.x.shape, (len(ids), *arena.shape)):
+                arena.submit(arena.rows, torch.as_tensor(each))
+        arena.ledger.tried.fill_(arena.proposed)
         return arena.ledger, arena.counterexamples[arena.fooled].cpu() if self.keep_points else None
 
     def _share(self, key: Any, title: str, ids: Tensor, work: Work) -> list[Shard]:
@@ -108,6 +112,6 @@ class BlockRunner:
         except Exception as error:  # A plug-in or a user's model may raise anything. No sample passes for it.
             ledger = Ledger.blank(len(ids))
             ledger.errored.fill_(True)
-            return Shard(ids, ledger, 0, 0, time.monotonic() - start, error=brief(error))
+            return Shard(ids, ledger, 0, 0, time.monotonic() - start, error=located(error))
         seconds = time.monotonic() - start
         return Shard(ids, ledger.to("cpu"), model.forwards - forwards, model.backwards - backwards, seconds, points)

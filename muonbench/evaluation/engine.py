@@ -1,70 +1,54 @@
 """One evaluation, from a model and images to a record."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from muonbench import identity
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
-from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.attacks.autoattack import AutoAttack
-from muonbench.checkpoint import module_digest
 from muonbench.data.images import Split
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, blaming_user_code, is_library
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.evaluation.probe import probe, probed_images
 from muonbench.evaluation.shards import ShardStore
-from muonbench.evaluation.suites import build_suite
+from muonbench.evaluation.subject import Subject
+from muonbench.evaluation.suites import Suite, build_suite
 from muonbench.evaluation.surrogates import SurrogateModel
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.models.adapter import untouched
 from muonbench.norms.base import get_norm
-from muonbench.records import Cost, DataInfo, ModelInfo, Protocol, Record, to_mask
+from muonbench.records import Cost, DataInfo, Protocol, Record, to_mask
+from muonbench.runtime.code_digest import code_digest
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
 from muonbench.runtime.randomness import forked
 from muonbench.specs.attack import SearchOptions
-from muonbench.specs.manifest import Manifest
 from muonbench.specs.threat import Threat
-from muonbench.store import digest
 
 REVISION = 2
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 
-@dataclass
-class Subject:
-    """A model, with its manifest if it has one."""
-
-    model: nn.Module
-    manifest: Manifest | None = None
-    name: str | None = None
-
-    @cached_property
-    def info(self) -> ModelInfo:
-        kind, manifest = type(self.model).__name__, self.manifest
-        return ModelInfo(
-            name=self.name or (manifest.name if manifest else kind),
-            weights_sha256=module_digest(self.model),
-            architecture=manifest.architecture if manifest else kind,
-            checkpoint=manifest.checkpoint if manifest else None,
-            parameters=sum(parameter.numel() for parameter in self.model.parameters()),
-            extra_data=bool(manifest and manifest.extra_data),
-        )
-
-    @property
-    def key(self) -> str:
-        """Equal weights are not an equal model under another activation, code or crop."""
-        parts = {"architecture", "architecture_options", "code", "preprocessing"}
-        return digest(
-            [self.info.weights_sha256, self.manifest and self.manifest.model_dump(mode="json", include=parts)]
-        )
+def describe_protocol(
+    suite: Suite, options: SearchOptions, threats: Sequence[Threat], surrogates: Sequence[Subject] = ()
+) -> Protocol:
+    parts = [*(entry.attack for entry in suite.entries), *(get_norm(threat.norm) for threat in threats)]
+    plugins = [type(part) for part in parts if not is_library(type(part).__module__)]
+    return Protocol(
+        suite=suite.name,
+        attacks=suite.describe(),
+        surrogates=sorted(surrogate.info.weights_sha256 for surrogate in surrogates),
+        seed=options.seed,
+        revision=REVISION,
+        plugin_code=code_digest(*plugins) if plugins else "",
+    )
 
 
 @dataclass
@@ -86,28 +70,21 @@ class Evaluation:
             if not self.suite.covers(threat.norm):
                 raise MuonbenchError(f"none of the attacks {', '.join(self.suite.describe())} works in {threat.norm}")
         self.data_sha256 = self.data.images.digest()
-        surrogates = sorted(surrogate.info.weights_sha256 for surrogate in self.surrogates)
-        self.protocol = Protocol(
-            suite=self.suite.name,
-            attacks=self.suite.describe(),
-            surrogates=surrogates,
-            seed=self.options.seed,
-            revision=REVISION,
-        )
+        self.protocol = describe_protocol(self.suite, self.options, self.threats, self.surrogates)
+        surrogates = [each.key for each in self.surrogates]
+        precision = self.runtime.precision
+        self.request = identity.request_key(self.subject.key, self.data_sha256, surrogates, self.protocol, precision)
+        self.identity = identity.evaluation_identity(self.request, self.threats)
         self._ledgers: list[ThreatLedger] = []
 
-    @property
-    def key(self) -> str:
-        """Of all that the user can change about a verdict, but for the threats, which each shard's own key holds.
-
-        Stored records are recognised by it, so it must not change between releases.
-        """
-        how = [self.protocol.sha256, self.options.seed, 1, self.runtime.precision]
-        return digest([self.subject.key, self.data_sha256, [each.key for each in self.surrogates], how])[:20]
+    def shard_folder(self, work: Path) -> Path:
+        models = [each.info for each in (self.subject, *self.surrogates)]
+        return work / (identity.shard_key(self.request, models, self.protocol) + "-points" * self.keep_points)
 
     def run(self, work: Path | None = None, notices: Findings | None = None) -> Record:
         """With a `work` folder, finished blocks are stored in it and those found there are not done again."""
         with ExitStack() as stack:
+            stack.enter_context(blaming_user_code("the evaluation"))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(self.runtime.device.type, enabled=False))
@@ -118,13 +95,6 @@ class Evaluation:
                 findings.warn(flag, text)
             return self._attack(runner, classes, findings)
 
-    def _model_info(self, target: AttackedModel) -> ModelInfo:
-        """A function shows no weights, so its logits stand for them."""
-        if self.subject.model.state_dict():
-            return self.subject.info
-        logits = target.true_logits(probed_images(self.data.images, self.runtime.device))
-        return self.subject.info.model_copy(update={"weights_sha256": digest(logits.tolist())})
-
     def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
         images, device = self.data.images, self.runtime.device
         size = self.options.batch_size or default_batch_size(images.shape, device)
@@ -133,15 +103,14 @@ class Evaluation:
             raise MuonbenchError(
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
             )
-        store = ShardStore(work and work / (f"{self.key}-ledger-r{REVISION}" + "-points" * self.keep_points))
+        store = ShardStore(work and self.shard_folder(work))
         runner = BlockRunner(model, images, store, self.options.seed, size, self.keep_points)
-        manifest, transfers = self.subject.manifest, ShardStore(work and work / "transfer")
-        view = [self.data_sha256, manifest and manifest.preprocessing.model_dump(exclude={"mean", "std"}), REVISION]
+        transfers = ShardStore(work and work / "transfer")
+        view = [self.data_sha256, images.resizing, self.protocol.plugin_code, REVISION]
         for each in self.surrogates:
             stack.enter_context(untouched(each.model))
-        runner.surrogates = [
-            SurrogateModel(s.model, [s.key, view], runner, classes, transfers) for s in self.surrogates
-        ]
+            surrogate = SurrogateModel(each.model, [each.info.identity, view], runner, classes, transfers)
+            runner.surrogates = [*runner.surrogates, surrogate]
         return runner, classes, findings
 
     def _attack(self, runner: BlockRunner, classes: int, findings: Findings) -> Record:
@@ -166,7 +135,8 @@ class Evaluation:
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
         return Record(
             **vars(findings),
-            model=self._model_info(runner.model),
+            identity=self.identity,
+            model=self.subject.info,
             data=DataInfo(
                 name=self.data.name,
                 split=self.data.split,

@@ -1,17 +1,21 @@
 """`muonbench attack`: model folders in, records out, with locks, default paths and resume."""
 
 import logging
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from muonbench.checkpoint import save_tensors
 from muonbench.data.catalog import conventions, dataset_name, first_samples, open_split
 from muonbench.data.images import Split
+from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError
-from muonbench.evaluation.engine import REVISION, Evaluation, Subject
+from muonbench.evaluation.engine import REVISION, Evaluation
+from muonbench.evaluation.subject import Subject
 from muonbench.evaluation.suites import Suite, build_suite
 from muonbench.findings import Findings
+from muonbench.identity import evaluation_differences
 from muonbench.models.folder import check_model, model_folders, open_model
 from muonbench.records import Record
 from muonbench.runtime import ranks
@@ -19,9 +23,12 @@ from muonbench.runtime.device import Runtime
 from muonbench.specs.attack import AttackOptions
 from muonbench.specs.manifest import MANIFEST, Manifest
 from muonbench.specs.threat import STANDARD_NORMS, Threat, choose_threats, in_order, parse_norms, parse_threats
-from muonbench.store import CHECKPOINTS, RESULTS, WORK, atomic_folder, digest, slug
+from muonbench.store import CHECKPOINTS, RESULTS, WORK, atomic_folder, slug, write_atomic
 
 log = logging.getLogger(__name__)
+
+_RECORDED = "recorded"
+"""An empty file among shards that have gone into a record."""
 
 
 def _title(manifest: Manifest) -> str:
@@ -47,6 +54,15 @@ def _find_surrogate(own: Manifest, dataset: str) -> Path | None:
     return None
 
 
+def threats_to_attack(options: AttackOptions, suite: Suite, dataset: str, own: Mapping[str, str]) -> list[Threat]:
+    """At the radii in `options`, else at the model's `own`, else at the data set's."""
+    given, radii = parse_threats(options.eps), conventions(dataset).radii | dict(own)
+    if options.norms is not None:
+        return choose_threats(parse_norms(options.norms), given, radii)
+    known = [norm for norm in radii if suite.covers(norm)]
+    return choose_threats(in_order([*known, *(threat.norm for threat in given)]) or STANDARD_NORMS, given, radii)
+
+
 @dataclass
 class Job:
     options: AttackOptions
@@ -62,24 +78,16 @@ class Job:
             if len(set(paths)) < len(paths):
                 raise MuonbenchError("two of the models have one name; give a folder as --out")
         with ranks.joined(self.runtime.device):
-            return [self._attack(folder, path, out or RESULTS) for folder, path in zip(folders, paths, strict=True)]
+            return [self._attack(*each, out or RESULTS) for each in zip(folders, manifests, paths, strict=True)]
 
-    def _subject(self, path: Path) -> Subject:
+    def _subject(self, path: Path, data: Split) -> Subject:
         model, manifest = open_model(path, self.options.trust_code)
-        return Subject(model.to(self.runtime.device), manifest)
+        return Subject.identify(model.to(self.runtime.device), data.images, self.runtime, manifest)
 
     def _dataset(self, manifest: Manifest) -> str:
         if not (self.options.dataset or manifest.dataset):
             raise MuonbenchError(f"the manifest of {manifest.name} names no data set: give --dataset")
         return dataset_name(self.options.dataset or manifest.dataset or "", self.options.data_dir)
-
-    def _threats(self, manifest: Manifest, suite: Suite) -> list[Threat]:
-        given = parse_threats(self.options.eps)
-        radii = conventions(self._dataset(manifest)).radii | manifest.radii
-        if self.options.norms is not None:
-            return choose_threats(parse_norms(self.options.norms), given, radii)
-        known = [norm for norm in radii if suite.covers(norm)]
-        return choose_threats(in_order([*known, *(threat.norm for threat in given)]) or STANDARD_NORMS, given, radii)
 
     def _data(self, manifest: Manifest, notices: Findings) -> Split:
         dataset = self._dataset(manifest)
@@ -89,65 +97,68 @@ class Job:
                 f"{manifest.name} takes images of shape {manifest.preprocessing.shape}, but {dataset} has"
                 f" {split.images.shape}"
             )
-        trained_on = manifest.training and split.split == "all" and manifest.training.data_sha256
-        if trained_on and trained_on == split.images.digest(quick=True):
-            notices.warn("leak", "These are the images that the model was trained on, so the figures are too high.")
-        return first_samples(split, self.options.samples)
+        split = first_samples(split, self.options.samples)
+        check_for_leak(manifest, split, self.options.data_dir, notices)
+        return split
 
-    def _surrogates(self, manifest: Manifest, notices: Findings) -> list[Subject]:
+    def _surrogates(self, manifest: Manifest, notices: Findings) -> list[Path]:
         paths = list(self.options.surrogates)
         if not paths and self.options.suite == "full":
             dataset = self._dataset(manifest)
             if found := _find_surrogate(manifest, dataset):
                 log.info("Transferring from %s.", found)
-                return [self._subject(found)]
+                return [found]
             where = f" --data-dir {self.options.data_dir}" if self.options.data_dir else ""
             notices.warn(
                 "no transfer",
                 f"Transfer was not run: {CHECKPOINTS}/ has no normally trained {dataset} model. Train one with"
                 f" `muonbench train --dataset {dataset}{where} --arch preact-resnet18 --optimizer sgd --norms none`.",
             )
-        return [self._subject(path) for path in paths]
+        return paths
 
-    def _attack(self, folder: Path, path: Path | None, home: Path) -> tuple[Path, Record]:
-        subject, notices = self._subject(folder), Findings()
-        manifest = subject.manifest
-        assert manifest is not None
+    def _attack(self, folder: Path, manifest: Manifest, path: Path | None, home: Path) -> tuple[Path, Record]:
+        notices, options = Findings(), self.options
         surrogates = self._surrogates(manifest, notices)
-        suite = build_suite(self.options, bool(surrogates))
-        threats, data = self._threats(manifest, suite), self._data(manifest, notices)
-        evaluation = Evaluation(
-            subject, data, threats, self.options, self.runtime, surrogates, self.options.save_adversarial
-        )
-        identity = digest([evaluation.key, *map(str, threats)])
-        path = path or home / f"{_title(manifest)}-{suite.name}-{identity[:8]}.json"
+        suite = build_suite(options, bool(surrogates))
+        threats = threats_to_attack(options, suite, self._dataset(manifest), manifest.radii)
+        data = self._data(manifest, notices)
+        subject, *others = (self._subject(each, data) for each in (folder, *surrogates))
+        evaluation = Evaluation(subject, data, threats, options, self.runtime, others, options.save_adversarial)
+        path = path or home / f"{_title(manifest)}-{suite.name}-{evaluation.identity[:8]}.json"
         work = path.parent / WORK
         with (
             ranks.exclusive(work / f"{path.name}.lock", path),
-            ranks.exclusive(work / f"{evaluation.key}.lock", folder),
+            ranks.exclusive(work / f"{evaluation.request}.lock", folder),
         ):
-            if done := ranks.on_first(lambda: self._finished(path, identity)):
+            if done := ranks.on_first(lambda: self._finished(path, evaluation)):
                 log.info("%s is already done.", path)
                 if done.protocol.revision < REVISION:
                     log.warning("An older revision of the attacks made it. Pass --overwrite to attack again.")
                 return path, done
+            ranks.on_first(lambda: self._prepare_shards(evaluation, work))
             log.info("Attacking %s: %s on %d images of %s.", folder, suite.name, len(data.images), data.name)
             record = evaluation.run(work, notices)
-            record.identity = identity
             ranks.on_first(lambda: self._save(record, evaluation, path))
+            ranks.on_first(lambda: write_atomic(evaluation.shard_folder(work) / _RECORDED, ""))
         return path, record
 
-    def _finished(self, path: Path, identity: str) -> Record | None:
+    def _prepare_shards(self, evaluation: Evaluation, work: Path) -> None:
+        """--overwrite attacks afresh. It resumes only its own unfinished work, and only if no plug-in took part."""
+        folder = evaluation.shard_folder(work)
+        if self.options.overwrite and ((folder / _RECORDED).exists() or evaluation.protocol.plugin_code):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _finished(self, path: Path, evaluation: Evaluation) -> Record | None:
         if not path.exists() or self.options.overwrite:
             return None
         try:
             record = Record.load(path)
         except MuonbenchError as error:
             raise MuonbenchError(f"{error}. Pass --overwrite to replace it, or use another --out") from None
-        if record.identity != identity:
-            raise MuonbenchError(
-                f"{path} holds the record of other weights, data or settings. Pass --overwrite, or use another --out"
-            )
+        if record.complete or record.identity != evaluation.identity:
+            causes = evaluation_differences(record, evaluation.identity, evaluation.subject.info, evaluation.protocol)
+            for cause in causes:
+                raise MuonbenchError(f"{path} holds the record of {cause}. Pass --overwrite, or use another --out")
         has_points = record.counterexamples and (path.parent / record.counterexamples).is_dir()
         return record if record.complete and (has_points or not self.options.save_adversarial) else None
 

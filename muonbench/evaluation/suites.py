@@ -37,13 +37,34 @@ def _entry(spec: str | Attack, norms: tuple[str, ...] | None = None, alone: bool
     if isinstance(spec, Attack):
         named = (name for name in ATTACKS.names() if ATTACKS.get(name)[0] is type(spec))
         return Entry(next(named, type(spec).__name__.lower()), spec, spec.norms)
+    if not isinstance(spec, str):
+        raise MuonbenchError(f"an attack is a name or an instance of a subclass of muonbench.Attack, not {spec!r}")
     name, _, text = spec.strip().partition(":")
     kind: Any = ATTACKS.get(name)[0]
     if not (isinstance(kind, type) and issubclass(kind, Attack)):
         raise MuonbenchError(f"the attack {name} must be a subclass of muonbench.Attack")
     attack = validate(kind, parse_pairs(text.split(",")) if text else {}, f"the attack {name}")
+    return Entry(_with_options(name.lower(), attack), attack, norms or attack.norms, alone)
+
+
+def _with_options(name: str, attack: Attack) -> str:
     changed = ",".join(f"{key}={value}" for key, value in attack.model_dump(exclude_defaults=True).items())
-    return Entry(name.lower() + (f":{changed}" if changed else ""), attack, norms or attack.norms, alone)
+    return name.partition(":")[0] + (f":{changed}" if changed else "")
+
+
+def _distinct(entries: list[Entry]) -> list[Entry]:
+    """Equal attacks run once. Unequal ones all run, and where they share a name, their options or a number is added."""
+    kept: list[Entry] = []
+    for entry in entries:
+        names = [each.name for each in kept]
+        twin = next((place for place, each in enumerate(kept) if each.attack == entry.attack), None)
+        if twin is not None:
+            kept[twin] = replace(kept[twin], norms=entry.norms)
+            continue
+        full = _with_options(entry.name, entry.attack)
+        choices = (entry.name, full, *(f"{full}#{number}" for number in range(2, len(names) + 2)))
+        kept.append(replace(entry, name=next(name for name in choices if name not in names)))
+    return kept
 
 
 def _spelt_out(spec: str | Attack) -> list[str | Attack]:
@@ -97,5 +118,4 @@ def build_suite(options: SearchOptions, has_surrogates: bool) -> Suite:
         raise MuonbenchError("a transfer attack needs a --surrogate model")
     if has_surrogates and not transfers:
         entries += [_entry(spec, _PAPER_NORMS) for spec in _TRANSFERS]
-    distinct = {entry.name: entry for entry in entries}.values()
-    return replace(suite, entries=sorted(distinct, key=lambda entry: entry.attack.black_box))
+    return replace(suite, entries=sorted(_distinct(entries), key=lambda entry: entry.attack.black_box))

@@ -33,7 +33,7 @@ class ThreatLedger:
         """Of the shards that hold this threat's counterexamples."""
         self.stages: list[StageSummary] = []
         self.radii: list[str] = [*(smaller.radii if smaller else ()), str(threat)]
-        self._attacked_by: dict[str, Tensor] = {}
+        self._attacked: list[tuple[Attack, Tensor]] = []
         self._white_box_ran, self._black_box_breaks = False, 0
 
     @property
@@ -48,7 +48,7 @@ class ThreatLedger:
         accuracy of its own.
         """
         wanted = self.own_survivors.get(name, self.correct) if alone else self.standing if among is None else among
-        self._attacked_by[repr(attack)] = self._attacked_by.get(repr(attack), wanted) | wanted
+        self._attacked.append((attack, wanted))
         found, whole = Ledger.blank(len(wanted)), True
         for stage in attack.stages():
             missed = torch.zeros_like(wanted)
@@ -58,10 +58,24 @@ class ThreatLedger:
             if missed.any():
                 whole = False
                 self._stand_in(stage, missed)
+        if whole:
+            self._require_proposals(name, wanted, found)
         if alone and whole:
             self.own_survivors[name] = wanted & ~found.fooled & ~found.errored
         elif alone:
             self.own_survivors.pop(name, None)
+
+    def _require_proposals(self, name: str, wanted: Tensor, found: Ledger) -> None:
+        """An attack may have nothing to propose for some blocks, but one that never proposes a point is broken."""
+        if wanted.any() and not (found.tried.any() or found.errored.any()):
+            self.findings.warn(
+                "errors",
+                f"{self.threat}: {name} proposed no point, so its samples do not count as robust. Its run() must call"
+                " arena.submit or arena.look, or return a tensor shaped like arena.x.",
+            )
+            found.errored |= wanted
+        self.samples.errored |= found.errored
+        self.samples.tried |= wanted
 
     def _stand_in(self, stage: Stage, missed: Tensor) -> None:
         if stage.stand_in is None:
@@ -71,8 +85,9 @@ class ThreatLedger:
 
     def top_up(self, name: str, attack: Attack, among: Tensor) -> None:
         """Attack those of `among` that stand and have not had this attack yet."""
-        done = self._attacked_by.get(repr(attack), torch.zeros_like(among))
-        self.attack(name, attack, among & self.standing & ~done)
+        for earlier, samples in self._attacked:
+            among = among & ~samples if earlier == attack else among
+        self.attack(name, attack, among & self.standing)
 
     def _run(self, name: str, attack: Attack, stage: Stage, pending: Tensor) -> list[Shard]:
         if not pending.any():
@@ -80,7 +95,7 @@ class ThreatLedger:
         key = [self.radii, name, attack.model_dump(mode="json"), stage.name, hex(to_mask(pending.tolist()))]
         title = f"{self.threat}: {name} {stage.name}".strip()
         shards = self.runner.run(key, title, stage, self.threat, pending.nonzero()[:, 0], self.samples)
-        summary = StageSummary(attack=name, name=stage.name or name)
+        summary = StageSummary(attack=name, name=stage.name or name, black_box=stage.black_box)
         for shard in shards:
             self._enter(shard, summary, title, stage)
         self.keys.append(key)

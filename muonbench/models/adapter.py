@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError, located
 from muonbench.runtime.device import first_float, true_fp32
 from muonbench.runtime.memory import is_out_of_memory
 
@@ -57,7 +57,7 @@ def adapt(network: nn.Module, image: Tensor) -> Adapted:
         if is_out_of_memory(error):
             raise
         shape = tuple(image.shape[1:])
-        raise MuonbenchError(f"the model cannot take images of shape {shape}: {brief(error)}") from error
+        raise MuonbenchError(f"the model cannot take images of shape {shape}: {located(error)}") from error
     if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 1 or output.shape[1] < 2:
         found = f"the shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise MuonbenchError(f"the model must return (batch, classes) logits of at least 2 classes, not {found}")

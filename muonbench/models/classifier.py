@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError, located
 from muonbench.plugins import ARCHITECTURES, resolve_options
-from muonbench.specs.manifest import Preprocessing
+from muonbench.specs.manifest import Manifest, Preprocessing
 
 
 class Normalize(nn.Module):
@@ -25,8 +25,9 @@ class Normalize(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing, manifest: Manifest | None = None) -> None:
         super().__init__()
+        self.manifest = manifest
         self.normalize = Normalize(preprocessing.mean, preprocessing.std)
         self.network = network
 
@@ -43,5 +44,7 @@ def build_network(name: str, options: Mapping[str, Any], classes: int, shape: tu
     builder, from_name = ARCHITECTURES.get(name)
     try:
         return builder(classes=classes, shape=shape, **from_name, **architecture_options(name, options))
-    except (TypeError, ValueError, RuntimeError, AssertionError, ZeroDivisionError) as error:
-        raise MuonbenchError(f"cannot build {name} for images of shape {shape}: {brief(error)}") from error
+    except MuonbenchError:
+        raise
+    except Exception as error:  # A plug-in may raise anything.
+        raise MuonbenchError(f"cannot build {name} for images of shape {shape}: {located(error)}") from error

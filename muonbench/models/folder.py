@@ -73,7 +73,7 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
             shape = manifest.preprocessing.shape
             network = build_network(manifest.architecture, manifest.architecture_options, manifest.classes, shape)
     load_strictly(network, load_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
-    return Classifier(network, manifest.preprocessing).eval(), manifest
+    return Classifier(network, manifest.preprocessing, manifest).eval(), manifest
 
 
 def load_model(path: str | Path, trust_code: bool = False) -> nn.Module:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.errors import MuonbenchError, located, unknown
 from muonbench.store import digest
 
 
@@ -27,7 +27,7 @@ def run_factory(file: Path, function: str) -> tuple[nn.Module, list[Path]]:
     except MuonbenchError:
         raise
     except (Exception, SystemExit) as error:
-        raise MuonbenchError(f"{file}:{function} failed: {brief(error)}") from error
+        raise MuonbenchError(f"{file}:{function} failed: {located(error)}") from error
     finally:
         sys.dont_write_bytecode = bytecode
         sys.path.remove(str(folder))

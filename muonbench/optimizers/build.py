@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.errors import MuonbenchError, located, unknown
 from muonbench.plugins import OPTIMIZERS, resolve_options
 
 ROLES = ("stem", "hidden", "head", "vector")
@@ -52,8 +52,10 @@ def make_optimizer(name: str, params: ParamsT, options: Mapping[str, Any]) -> to
     resolved = {k: tuple(v) if isinstance(v, list) else v for k, v in optimizer_options(name, options).items()}
     try:
         return find_optimizer(name)(params, **resolved)
-    except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
-        raise MuonbenchError(f"cannot build the optimizer {name}: {brief(error)}") from error
+    except MuonbenchError:
+        raise
+    except Exception as error:  # A plug-in may raise anything.
+        raise MuonbenchError(f"cannot build the optimizer {name}: {located(error)}") from error
 
 
 def parameter_roles(model: nn.Module, example: Tensor) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from muonbench.records import Record
-from muonbench.reporting.leaderboard import Board, protocol_label
+from muonbench.reporting.leaderboard import Board, flagged, protocol_label
 from muonbench.reporting.methods import optimizer_label, setting_label
 from muonbench.reporting.stats import wilson
 from muonbench.reporting.table import NONE, Number, Table, percent, whole
@@ -19,7 +19,7 @@ def accuracy_table(record: Record) -> Table:
         low, high = wilson(mask.bit_count(), record.samples)
         rows.append([name, percent(mask.bit_count() / record.samples), f"{100 * low:.1f}–{100 * high:.1f}"])
     model = " ".join(filter(None, (record.model.name, record.model.checkpoint)))
-    title = f"{model}: {record.data.name}, {record.samples:,} images, {protocol_label(record)}"
+    title = f"{flagged(model, [record])}: {record.data.name}, {record.samples:,} images, {protocol_label(record)}"
     return Table(title, ["Threat", "Accuracy", "95% interval"], rows, record.notes)
 
 
@@ -45,7 +45,7 @@ def radius_tables(board: Board) -> Iterator[Table]:
     rows = []
     for row in curves:
         shares = {e.threat: percent(e.survived.bit_count() / row.record.samples) for e in row.record.outcomes}
-        rows.append([row.name, *(shares.get(threat, NONE) for threat in threats)])
+        rows.append([row.flagged_name, *(shares.get(threat, NONE) for threat in threats)])
     if rows:
         yield Table(f"Accuracy against radius: {board.title}", ["Method", *map(str, threats)], rows)
 

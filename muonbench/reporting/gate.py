@@ -1,21 +1,28 @@
 """The gate: does a record meet its floors, and is it as robust as its baseline?"""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import and_
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from muonbench.errors import MuonbenchError, unknown
-from muonbench.records import UNRELIABLE, Record, members
+from muonbench.errors import MuonbenchError, printable, unknown
+from muonbench.identity import same_model
+from muonbench.records import Record, members
 from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.stats import Change
 from muonbench.specs.documents import validate
-from muonbench.specs.threat import label
+from muonbench.specs.threat import Threat, format_radius
 from muonbench.specs.thresholds import Thresholds
+
+log = logging.getLogger(__name__)
 
 Status = Literal["pass", "fail", "inconclusive"]
 _LISTED = 20
 _ROUNDING = 1e-9
+_RENEW = "To renew the baseline, run `muonbench attack` on the baseline's model with --out BASELINE --overwrite."
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Verdict:
     model: str
     checks: list[Check]
     strict: bool
+    warnings: list[str] = field(default_factory=list)
+    """What the reader should know before the checks. None of it fails the gate."""
 
     @property
     def status(self) -> Status:
@@ -46,6 +55,30 @@ class Verdict:
     @property
     def failures(self) -> list[Check]:
         return [c for c in self.checks if c.status == "fail" or (self.strict and c.status == "inconclusive")]
+
+
+class Metric(NamedTuple):
+    """One accuracy of a record."""
+
+    title: str
+    """With its radius, such as `L∞ 8/255`."""
+    mask: int
+
+
+def _metrics(record: Record, required: Iterable[Threat] = ()) -> dict[str, Metric]:
+    """`clean`, each norm and `union`: at the `required` radii, and in the other norms at the record's largest."""
+    attacked, chosen = {entry.threat: entry for entry in record.outcomes}, record.headline
+    for threat in required:
+        if threat not in attacked:
+            raise MuonbenchError(
+                f"the gate requires {threat}, but the record has {', '.join(map(str, attacked))}. Attack again with"
+                f" --eps {threat.norm}={format_radius(threat.radius)}"
+            )
+        chosen[threat.norm] = attacked[threat]
+    norms = {norm: Metric(str(entry.threat), entry.survived) for norm, entry in chosen.items()}
+    titles, masks = zip(*norms.values(), strict=True)
+    union = Metric(f"Union ({', '.join(titles)})", reduce(and_, masks))
+    return {"clean": Metric("Clean", record.correct), **norms, "union": union}
 
 
 def _require_comparable(record: Record, baseline: Record) -> None:
@@ -63,53 +96,99 @@ def _require_comparable(record: Record, baseline: Record) -> None:
 
 
 def _trust(record: Record) -> Check:
-    if flags := sorted(UNRELIABLE.intersection(record.flags)):
+    if flags := record.unreliable_flags:
         return Check("trust", "fail", f"The evaluation is unreliable ({', '.join(flags)}). {' '.join(record.warnings)}")
-    return Check("trust", "pass", " ".join(["No sign of gradient masking.", *record.warnings]))
+    threats = ", ".join(str(entry.threat) for entry in record.outcomes)
+    masking = (
+        "No sign of gradient masking."
+        if record.tested_for_masking
+        else "Gradient masking was not tested: that takes attacks with and without gradients, as in the suite fast."
+    )
+    return Check("trust", "pass", f"The evaluation is complete, under {threats}. {masking}")
 
 
-def _floor(record: Record, metric: str, floor: float) -> Check:
-    if metric not in record.masks:
-        raise unknown("metric of this record", metric, record.masks)
-    accuracy = 100 * record.masks[metric].bit_count() / record.samples
+def _floor(name: str, metrics: dict[str, Metric], floor: float, samples: int) -> Check:
+    if name not in metrics:
+        raise unknown("metric of this record", name, metrics)
+    title, mask = metrics[name]
+    accuracy = 100 * mask.bit_count() / samples
     met = accuracy >= floor - _ROUNDING
-    message = f"{label(metric)} accuracy is {accuracy:.2f}%, {'at least' if met else 'under'} the floor of {floor:g}%."
-    return Check(f"{metric} floor", "pass" if met else "fail", message)
+    message = f"{title} accuracy is {accuracy:.2f}%, {'at least' if met else 'under'} the floor of {floor:g}%."
+    return Check(f"{name} floor", "pass" if met else "fail", message)
+
+
+def _pairs(record: Record, baseline: Record) -> dict[str, tuple[str, int | None, int]]:
+    """By the check's name: a title, the record's mask if it has one, and the baseline's, for every radius."""
+    ours = {entry.threat: entry.survived for entry in record.outcomes}
+    pairs: dict[str, tuple[str, int | None, int]] = {"clean": ("Clean", record.correct, baseline.correct)}
+    for entry in baseline.outcomes:
+        name = entry.norm if entry.threat in baseline.threats else f"{entry.norm} {entry.radius}"
+        pairs[name] = (str(entry.threat), ours.get(entry.threat), entry.survived)
+    return pairs | {"union": ("Union", record.masks["union"], baseline.masks["union"])}
 
 
 def _compare(record: Record, baseline: Record, thresholds: Thresholds) -> Iterator[Check]:
+    pairs, allowed = _pairs(record, baseline), thresholds.max_drop
     # Under one norm the union is that norm, and is no second chance of a false alarm.
-    alpha = thresholds.alpha / (len(record.masks) - (len(record.headline) == 1))
-    for metric, after in record.masks.items():
-        before = baseline.masks[metric]
+    alpha = thresholds.alpha / (len(pairs) - (len(record.headline) == 1))
+    unchanged = same_model(record.model, baseline.model)
+    # Equal weights, which are all that an older record shows, may have been behind another defence.
+    certain = unchanged and bool(
+        (record.model.identity and baseline.model.identity) or record.correct == baseline.correct
+    )
+    for name, (title, after, before) in pairs.items():
+        if after is None:
+            yield Check(
+                f"{name} against baseline", "inconclusive", f"The baseline has {title}, and the record has not."
+            )
+            continue
         change = Change.between(before, after)
         old, new = (100 * mask.bit_count() / record.samples for mask in (before, after))
-        message = f"{label(metric)} went from {old:.2f}% to {new:.2f}% ({change.lost} lost, {change.gained} gained)"
+        message = f"{title} went from {old:.2f}% to {new:.2f}% ({change.lost} lost, {change.gained} gained)"
         status: Status
-        if new > old and metric != "clean" and record.model.weights_sha256 == baseline.model.weights_sha256:
-            status, cause = "fail", ", but the weights are unchanged: the attack got weaker."
-        elif old - new <= thresholds.max_drop + _ROUNDING:
-            status, cause = "pass", f", within the allowed drop of {thresholds.max_drop:g}."
+        if unchanged and name != "clean" and Change.between(after, before).p_drop < alpha:
+            status, cause = "fail", ", but the model is unchanged: the attack got weaker."
+        elif old - new <= allowed + _ROUNDING:
+            status, cause = "pass", f", within the allowed drop of {allowed:g}."
         elif change.p_drop < alpha:
-            status, cause = "fail", f": more than {thresholds.max_drop:g} allowed, and real (p = {change.p_drop:.2g})."
+            status, cause = "fail", f": more than {allowed:g} allowed, and real (p = {change.p_drop:.2g})."
+            cause += f" The model is unchanged, so the attack got stronger. {_RENEW}" * (certain and name != "clean")
+        elif certain:
+            status, cause = (
+                "pass",
+                ". The model is unchanged, and so few verdicts can differ by the seed or the device.",
+            )
         else:
             needed = change.samples_to_settle(record.samples, alpha)
             status = "inconclusive"
             cause = f", which may be chance (p = {change.p_drop:.2g}). About {needed:,} samples would settle it."
-        yield Check(f"{metric} against baseline", status, message + cause, members(before & ~after))
+        yield Check(f"{name} against baseline", status, message + cause, members(before & ~after))
+
+
+def _warnings(record: Record, baseline: Record | None, thresholds: Thresholds) -> Iterator[str]:
+    if not (baseline or thresholds.min):
+        yield "No threshold is set, so any accuracy passes. Give --min or --baseline, or set them in [tool.muonbench]."
+    yield from () if record.unreliable else record.warnings
+    if baseline and baseline.unreliable:
+        yield f"The baseline is unreliable ({', '.join(baseline.unreliable_flags)}), so it may be too high. {_RENEW}"
+    if baseline and baseline.protocol.revision < record.protocol.revision:
+        yield f"The attack got stronger since the baseline was made, so a drop may not be the model's. {_RENEW}"
+    if baseline and baseline.protocol.revision > record.protocol.revision:
+        yield "The record is from older attacks than its baseline, so it may be too high. Attack with --overwrite."
 
 
 def judge(record: Record, baseline: Record | None, thresholds: Thresholds) -> Verdict:
     for name, each in (("record", record), ("baseline", baseline)):
         if each and not each.complete:
             raise MuonbenchError(f"the {name} is incomplete: some samples errored or were not tried. Attack again")
-    checks = [_trust(record), *(_floor(record, metric, floor) for metric, floor in thresholds.min.items())]
+    if not baseline and "max_drop" in thresholds.model_fields_set:
+        raise MuonbenchError("an allowed drop needs a baseline to compare with: give --baseline")
+    metrics = _metrics(record, thresholds.threats)
+    checks = [_trust(record), *(_floor(name, metrics, floor, record.samples) for name, floor in thresholds.min.items())]
     if baseline:
         _require_comparable(record, baseline)
         checks += _compare(record, baseline, thresholds)
-    elif "max_drop" in thresholds.model_fields_set and not thresholds.min:
-        raise MuonbenchError("an allowed drop needs a baseline to compare with: give --baseline")
-    return Verdict(record.model.name, checks, thresholds.strict)
+    return Verdict(record.model.name, checks, thresholds.strict, list(_warnings(record, baseline, thresholds)))
 
 
 def _record(source: Any) -> Record:
@@ -117,14 +196,26 @@ def _record(source: Any) -> Record:
 
 
 def assert_robust(
-    result: Any, baseline: Any = None, *, max_drop: float | None = None, strict: bool = False, **floors: float
+    result: Any,
+    baseline: Any = None,
+    *,
+    max_drop: float | None = None,
+    strict: bool = False,
+    eps: Mapping[str, Any] | None = None,
+    **floors: float,
 ) -> None:
     """For a test: `assert_robust(result, "baseline.json", union=35)`, with floors in percent.
 
-    `result` and `baseline` are each what `evaluate` returned, a record, or a record's path.
+    `result` and `baseline` are each what `evaluate` returned, a record, or a record's path. `eps` names the radii at
+    which the floors hold. What `muonbench check` prints as a warning goes to the `muonbench` logger.
     """
     __tracebackhide__ = True
-    given = {"min": floors, "strict": strict} | ({} if max_drop is None else {"max_drop": max_drop})
-    verdict = judge(_record(result), baseline and _record(baseline), validate(Thresholds, given, "assert_robust"))
+    given = {"min": floors, "strict": strict, "eps": eps or {}} | ({} if max_drop is None else {"max_drop": max_drop})
+    thresholds = validate(Thresholds, given, "assert_robust")
+    # An empty path is what an unset environment variable gives.
+    verdict = judge(_record(result), None if baseline in (None, "") else _record(baseline), thresholds)
+    for warning in verdict.warnings:
+        log.warning("%s", printable(warning))
     if verdict.failures:
-        raise AssertionError("\n".join(check.text for check in verdict.failures))
+        lines = [*(check.text for check in verdict.failures), *verdict.warnings]
+        raise AssertionError("\n".join(map(printable, lines)))

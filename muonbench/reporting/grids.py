@@ -7,7 +7,7 @@ from statistics import fmean
 from muonbench.records import Record
 from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.methods import grouped, norms_label
-from muonbench.reporting.seeds import Method, methods
+from muonbench.reporting.seeds import Method, methods, unranked_notes
 from muonbench.reporting.table import NONE, Table, duration, mean_and_spread, percent
 from muonbench.specs.threat import label
 
@@ -33,7 +33,8 @@ def _attack_columns(board: Board, attacks: dict[str, str]) -> dict[str, Reader]:
         for norm in board.rows[0].record.headline
         for attack, title in attacks.items()
     }
-    return {title: read for title, read in columns.items() if any(read(r) is not None for r in board.ranked)}
+    records = [row.record for row in board.rows]
+    return {title: read for title, read in columns.items() if any(read(r) is not None for r in records)}
 
 
 def _by_architecture(board: Board) -> dict[str, list[Method]]:
@@ -60,7 +61,12 @@ def _grids(board: Board, title: str, columns: dict[str, Reader]) -> Iterator[Tab
             ]
             for method in own
         ]
-        yield Table(f"{title}, {architecture}: {board.title}", ["Training norms", "Optimizer", *heads], rows)
+        yield Table(
+            f"{title}, {architecture}: {board.title}",
+            ["Training norms", "Optimizer", *heads],
+            rows,
+            unranked_notes(board),
+        )
 
 
 def accuracy_grids(board: Board) -> Iterator[Table]:
@@ -84,13 +90,13 @@ def _attack_tables(board: Board, title: str, attacks: dict[str, str]) -> Iterato
     columns = {"Clean": partial(_metric, "clean"), **columns} if columns else {}
     yield from _grids(board, title, columns)
     rows = [
-        [row.name]
+        [row.flagged_name]
         + [
             NONE if (m := read(row.record)) is None else percent(m.bit_count() / row.record.samples)
             for read in columns.values()
         ]
         for row in board.rows
-        if not row.record.training
+        if not (row.record.training and row.rank)
     ]
     if rows and columns:
         yield Table(f"{title}: {board.title}", ["Method", *columns], rows)

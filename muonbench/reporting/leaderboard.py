@@ -5,20 +5,27 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
-from muonbench.records import UNRELIABLE, Record
+from muonbench.identity import same_model
+from muonbench.records import Record
 from muonbench.reporting.methods import grouped, optimizer_label
-from muonbench.reporting.stats import ALPHA, Change, holm, wilson
+from muonbench.reporting.stats import ALPHA, Change, against_the_best, wilson
 from muonbench.reporting.table import NONE, Number, Table, duration, percent, whole, yes_no
 from muonbench.specs.threat import label
 
 UNRANKED = frozenset({"randomised", "leak"})
 
 
+def flagged(name: str, records: Iterable[Record]) -> str:
+    """The name of a row that stands for these records, in a table that has no column for their flags."""
+    flags = sorted({flag for record in records for flag in record.unreliable_flags})
+    return f"{name} (unreliable: {', '.join(flags)})" if flags else name
+
+
 @dataclass
 class Row:
     record: Record
     best_known: float
-    """The share that survived every record of these weights on these images and threats, whatever its suite."""
+    """The share that survived every record of this model on these images and threats, whatever its suite."""
     rank: int | None = None
     p_value: float | None = None
     """Against the leader."""
@@ -31,6 +38,10 @@ class Row:
     def name(self) -> str:
         model = self.record.model
         return model.name + (f" ({model.checkpoint})" if model.checkpoint else "")
+
+    @property
+    def flagged_name(self) -> str:
+        return flagged(self.name, [self.record])
 
 
 @dataclass
@@ -66,23 +77,50 @@ def _rank(rows: list[Row]) -> list[Row]:
     places: dict[int, int] = {}
     for place, row in enumerate(ranked, 1):
         row.rank = places.setdefault(row.union.bit_count(), place)
-    p_values = holm([Change.between(ranked[0].union, row.union).p_differ for row in ranked[1:]])
+    p_values = against_the_best([Change.between(ranked[0].union, row.union).p_drop for row in ranked[1:]])
     for row, p_value in zip(ranked[1:], p_values, strict=True):
         row.p_value = p_value
     return ranked + [row for row in rows if row.rank is None]
 
 
+def _best_known(record: Record, same_images: list[Record]) -> float:
+    own = (other.masks["union"] for other in same_images if same_model(record.model, other.model))
+    return reduce(and_, own).bit_count() / record.samples
+
+
+def _one_of(repeats: list[Record]) -> Record:
+    """The lowest of several records of one model, with the flags and the warnings of them all."""
+    lowest = min(repeats, key=lambda record: record.masks["union"].bit_count())
+    merged = {
+        name: list(dict.fromkeys(text for record in (lowest, *repeats) for text in getattr(record, name)))
+        for name in ("flags", "warnings")
+    }
+    return lowest.model_copy(update=merged)
+
+
+def _repeats(records: list[Record]) -> list[list[Record]]:
+    """Groups of records of one model under one name. A record without an identity joins the first that it fits."""
+    groups: list[list[Record]] = []
+    for named in grouped(records, lambda record: (record.model.name, record.model.checkpoint)).values():
+        own: list[list[Record]] = []
+        for record in sorted(named, key=lambda record: record.model.identity is None):
+            if group := next((group for group in own if same_model(group[0].model, record.model)), None):
+                group.append(record)
+            else:
+                own.append([record])
+        groups += own
+    return groups
+
+
 def boards(records: Iterable[Record]) -> list[Board]:
-    def subject(record: Record) -> tuple[object, ...]:
-        return record.model.weights_sha256, record.data.sha256, record.threats
+    def setting(record: Record) -> tuple[object, ...]:
+        return record.data.sha256, record.threats
 
     records = list(records)
-    survivors = {key: reduce(and_, (r.masks["union"] for r in own)) for key, own in grouped(records, subject).items()}
-    found = {}
+    settings, found = grouped(records, setting), {}
     for key, own in grouped(records, lambda r: (*r.question.values(), r.protocol.autoattack)).items():
-        repeats = grouped(own, lambda r: (r.model.name, r.model.checkpoint, r.model.weights_sha256)).values()
-        lowest = [min(same, key=lambda record: record.masks["union"].bit_count()) for same in repeats]
-        rows = [Row(record, survivors[subject(record)].bit_count() / record.samples) for record in lowest]
+        same_images = settings[setting(own[0])]
+        rows = [Row(record, _best_known(record, same_images)) for record in map(_one_of, _repeats(own))]
         found[key] = Board(_title(own[0]), _rank(rows))
     for same in grouped(found.values(), lambda board: board.title).values():
         for board in same if len(same) > 1 else ():
@@ -107,7 +145,7 @@ def _cells(row: Row) -> list[str]:
         Number(f"{100 * low:.1f}–{100 * high:.1f}", low),
         "leader" if row.rank and row.p_value is None else versus_leader(row.p_value),
         percent(row.best_known),
-        ", ".join(sorted(UNRELIABLE.intersection(record.flags))) or "no",
+        ", ".join(record.unreliable_flags) or "no",
         yes_no(record.model.extra_data),
         (duration(training.seconds) if training.status != "diverged" else "diverged") if training else NONE,
     ]
@@ -117,9 +155,12 @@ def leaderboard_table(board: Board) -> Table:
     columns = ["Rank", "Method", "Optimizer", "Architecture", *map(label, board.metrics), "Union 95%", "Paired test"]
     columns += ["Best known", "Unreliable", "Extra data", "Training"]
     notes = [
-        "Accuracy in percent, ranked by union, with its Wilson interval. “Tied”: a paired test can't tell the row from"
-        " the leader. One checkpoint says little about its optimizer."
+        "Accuracy in percent, ranked by union, with its Wilson interval. “Tied”: a paired test can't rule out that"
+        " the row is the best. One checkpoint says little about its optimizer."
     ]
+    if len(revisions := {row.record.protocol.revision for row in board.rows}) > 1:
+        older = ", ".join(row.name for row in board.rows if row.record.protocol.revision < max(revisions))
+        notes.append(f"An older revision of the attacks, which may find less, made the records of: {older}.")
     notes += [f"{row.name}: {warning}" for row in board.rows for warning in row.record.warnings]
     notes += dict.fromkeys(note for row in board.rows for note in row.record.notes)
     return Table(board.title, columns, [_cells(row) for row in board.rows], notes)

@@ -1,11 +1,12 @@
-"""A method is a recipe without its seed. Runs of one method are repeats of one experiment."""
+"""Names for methods. A method is a run without its seed, so runs of one method repeat one experiment."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+from muonbench.identity import method_key, method_settings
+from muonbench.specs.manifest import Training
 from muonbench.specs.threat import label
 
 Item = TypeVar("Item")
@@ -23,10 +24,6 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return dict(groups)
 
 
-def method_key(recipe: Recipe) -> str:
-    return json.dumps({name: value for name, value in recipe.items() if name != "seed"}, sort_keys=True)
-
-
 def optimizer_label(recipe: Recipe) -> str:
     name = str(recipe.get("optimizer", ""))
     return _OPTIMIZERS.get(name, name)
@@ -41,15 +38,17 @@ def setting_label(recipe: Recipe) -> str:
     return f"{dataset}, {recipe.get('arch')}, {norms_label(recipe) if recipe.get('norms') else 'normal'} training"
 
 
-def _flat(recipe: Recipe) -> dict[str, str]:
-    tables = {f"{k}.{name}": v for k, table in recipe.items() if isinstance(table, dict) for name, v in table.items()}
-    plain = {name: value for name, value in recipe.items() if not isinstance(value, dict) and name != "seed"}
-    return {name.removeprefix("opt."): str(value) for name, value in (plain | tables).items()}
+def _flat(settings: Recipe) -> dict[str, str]:
+    tables = {f"{k}.{name}": v for k, table in settings.items() if isinstance(table, dict) for name, v in table.items()}
+    plain = {name: value for name, value in settings.items() if not isinstance(value, dict)}
+    hashes = {name: str(value)[:8] for name, value in plain.items() if name.endswith("_sha256")}
+    flat = (plain | tables | hashes).items()
+    return {name.removeprefix("opt.").replace("_sha256", " hash"): str(value) for name, value in flat}
 
 
-def method_labels(recipes: Iterable[Recipe]) -> dict[str, str]:
+def method_labels(runs: Iterable[Training]) -> dict[str, str]:
     """By `method_key`: the optimizer, and the options that tell it from its other methods in the same setting."""
-    methods = {method_key(recipe): _flat(recipe) | {"": optimizer_label(recipe)} for recipe in recipes}
+    methods = {method_key(run): _flat(method_settings(run)) | {"": optimizer_label(run.recipe)} for run in runs}
     labels = {}
     for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
         names = sorted({name for key in keys for name in methods[key]})

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from muonbench.identity import method_key
 from muonbench.records import Record
-from muonbench.reporting.leaderboard import Board, versus_leader
-from muonbench.reporting.methods import Recipe, grouped, method_key, method_labels, norms_label
-from muonbench.reporting.stats import holm, p_methods_differ
+from muonbench.reporting.leaderboard import Board, flagged, versus_leader
+from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label
+from muonbench.reporting.stats import against_the_best, p_method_behind
 from muonbench.reporting.table import Table, duration, mean_and_spread, whole
 from muonbench.specs.manifest import RunInfo
 from muonbench.specs.threat import label
@@ -16,6 +17,7 @@ from muonbench.specs.threat import label
 @dataclass
 class Method:
     label: str
+    key: str
     recipe: Recipe
     records: dict[str, list[Record]] = field(default_factory=dict)
     """By checkpoint, one a seed."""
@@ -30,16 +32,23 @@ class Method:
 
 
 def methods(board: Board) -> list[Method]:
-    """Of two records of one seed and checkpoint, the lower counts."""
-    trained = [(record, record.training) for record in board.ranked if record.training]
-    labels, found = method_labels(training.recipe for _, training in trained), []
-    for key, own in grouped(trained, lambda pair: method_key(pair[1].recipe)).items():
-        method = Method(labels[key], own[0][1].recipe)
-        for (checkpoint, seed), (record, training) in {(r.model.checkpoint, t.seed): (r, t) for r, t in own}.items():
+    """Of two records of one seed and checkpoint, the lower counts. A method's label shows the flags of all its rows."""
+    trained = [(row, row.record.training) for row in board.rows if row.record.training]
+    labels, found = method_labels(training for _, training in trained), []
+    for key, own in grouped(trained, lambda pair: method_key(pair[1])).items():
+        method = Method(flagged(labels[key], (row.record for row, _ in own)), key, own[0][1].recipe)
+        # Rows are in descending order, so the lower one comes later and stays.
+        ranked = {(row.record.model.checkpoint, t.seed): (row.record, t) for row, t in own if row.rank}
+        for (checkpoint, seed), (record, training) in ranked.items():
             method.records.setdefault(checkpoint or "last", []).append(record)
             method.seconds[seed] = training.seconds
-        found.append(method)
+        found += [method] * bool(ranked)
     return found
+
+
+def unranked_notes(board: Board) -> list[str]:
+    """For a table of methods, which leaves those rows out."""
+    return [f"Left out: {row.flagged_name}." for row in board.rows if row.record.training and not row.rank]
 
 
 def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ()) -> Table | None:
@@ -49,11 +58,11 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
         return None
     rivals.sort(key=lambda method: -fmean(method.shares(checkpoint, "union")))
     leader = rivals[0].masks(checkpoint, "union")
-    p_values = holm([p_methods_differ(leader, method.masks(checkpoint, "union")) for method in rivals[1:]])
-    lost = grouped(diverged, lambda run: method_key(run.recipe))
+    p_values = against_the_best([p_method_behind(leader, method.masks(checkpoint, "union")) for method in rivals[1:]])
+    lost = grouped(diverged, method_key)
     rows = []
     for method, verdict in zip(rivals, ["leader", *map(versus_leader, p_values)], strict=True):
-        count, failed = len(method.records[checkpoint]), len(lost.get(method_key(method.recipe), []))
+        count, failed = len(method.records[checkpoint]), len(lost.get(method.key, []))
         rows.append(
             [
                 *(method.label, str(method.recipe.get("arch")), norms_label(method.recipe)),
@@ -68,4 +77,4 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
         "Mean ± standard deviation over seeds. “Behind”: the gap in union to the leader stands out from both the"
         " seeds' spread and the choice of images."
     )
-    return Table(f"Over seeds, {checkpoint} checkpoint: {board.title}", columns, rows, [note])
+    return Table(f"Over seeds, {checkpoint} checkpoint: {board.title}", columns, rows, [note, *unranked_notes(board)])

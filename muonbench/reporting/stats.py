@@ -53,6 +53,16 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
+def against_the_best(p_values: Sequence[float]) -> list[float]:
+    """From the one-sided p-value of each other row against the leader: each row's p-value for "it is not the best".
+
+    The leader is picked from the same data, so any row could have been the leader. As in multiple comparisons with
+    the best, each p-value is therefore multiplied by the number of rivals that its row has. Holm's correction then
+    runs over all rows, the leader's too. So the chance that any truly best row is called behind stays under the level.
+    """
+    return holm([1.0, *(min(1.0, len(p_values) * p_value) for p_value in p_values)])[1:]
+
+
 def _p_over_seeds(first: Sequence[int], second: Sequence[int]) -> float:
     """Welch's test on the runs' counts."""
     from scipy.special import stdtr
@@ -82,3 +92,9 @@ def p_methods_differ(first: Sequence[int], second: Sequence[int]) -> float:
         return 1.0
     counts = ([mask.bit_count() for mask in masks] for masks in (first, second))
     return max(_p_over_seeds(*counts), _p_over_samples(first, second))
+
+
+def p_method_behind(leader: Sequence[int], other: Sequence[int]) -> float:
+    """One-sided, for an `other` whose mean is at most the leader's."""
+    p_value = p_methods_differ(leader, other)
+    return p_value / 2 if p_value < 1 else 1.0

@@ -2,26 +2,26 @@
 
 from xml.etree import ElementTree
 
+from muonbench.errors import printable
 from muonbench.reporting.formats.markdown import section
 from muonbench.reporting.gate import Verdict
 from muonbench.reporting.table import Table
 
 
+def _rows(verdict: Verdict) -> list[list[str]]:
+    warnings = [["", "warning", text] for text in verdict.warnings]
+    return warnings + [[check.name, check.status, check.text] for check in verdict.checks]
+
+
 def as_text(verdict: Verdict) -> str:
-    lines = [f"{check.status.upper():<13}{check.text}" for check in verdict.checks]
-    return "\n".join([*lines, f"{verdict.model}: {verdict.status}"])
+    """No line starts with the user's text, which a CI runner could take for a command."""
+    lines = [f"{status.upper():<13}{text}" for _, status, text in _rows(verdict)]
+    return "\n".join(map(printable, [*lines, f"{'RESULT':<13}{verdict.model}: {verdict.status}"]))
 
 
 def as_markdown(verdict: Verdict) -> str:
-    rows = [[check.name, check.status, check.text] for check in verdict.checks]
-    return (
-        section(Table(f"muonbench check of {verdict.model}: {verdict.status}", ["Check", "Result", "Why"], rows)) + "\n"
-    )
-
-
-def _legal(text: str) -> str:
-    """XML has no way to write most control characters."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    title = f"muonbench check of {verdict.model}: {verdict.status}"
+    return section(Table(title, ["Check", "Result", "Why"], _rows(verdict))) + "\n"
 
 
 def as_junit(verdict: Verdict) -> bytes:
@@ -31,9 +31,10 @@ def as_junit(verdict: Verdict) -> bytes:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", {k: str(v) for k, v in counts.items()}, name="muonbench")
     for check in verdict.checks:
-        case = ElementTree.SubElement(suite, "testcase", classname=_legal(verdict.model), name=_legal(check.name))
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(verdict.model), name=printable(check.name))
         if check in failures or check in skipped:
-            ElementTree.SubElement(case, "failure" if check in failures else "skipped", message=_legal(check.text))
+            ElementTree.SubElement(case, "failure" if check in failures else "skipped", message=printable(check.text))
         every = f" Newly broken samples: {check.newly_broken}" if check.newly_broken else ""
-        ElementTree.SubElement(case, "system-out").text = _legal(check.message + every)
+        ElementTree.SubElement(case, "system-out").text = printable(check.message + every)
+    ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, verdict.warnings))
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

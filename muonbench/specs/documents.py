@@ -96,7 +96,10 @@ def validate(kind: type[Model], content: Mapping[str, Any], source: object) -> M
 
 
 class Document(BaseModel):
-    """A stored JSON file that names its format and version."""
+    """A stored JSON file that names its format and version.
+
+    A new version only adds fields, whose defaults say what their absence meant. So an older file is read as it is.
+    """
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1

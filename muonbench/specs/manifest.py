@@ -1,9 +1,10 @@
 """What a model folder and a run folder say about themselves."""
 
+import base64
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, field_validator, model_validator
 
 from muonbench.specs.documents import Document
 
@@ -13,6 +14,11 @@ MAX_SIDE = 4096
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Status = Literal["running", "finished", "diverged"]
+
+
+def _is_base64(text: str) -> str:
+    base64.b64decode(text, validate=True)
+    return text
 
 
 class Preprocessing(BaseModel):
@@ -63,6 +69,7 @@ class Training(BaseModel):
     steps: int
     seconds: float
     data_sha256: str
+    init_sha256: str | None = None
     parameter_split: dict[str, int]
     status: Status = "running"
     history: dict[str, list[float | None]] = {}
@@ -81,6 +88,7 @@ class Training(BaseModel):
 
 class Manifest(Document):
     FORMAT: ClassVar[str] = "muonbench.manifest"
+    VERSION: ClassVar[int] = 2
 
     name: str
     checkpoint: Literal["best", "last"] | None = None
@@ -99,14 +107,19 @@ class Manifest(Document):
     """Of the file `model.safetensors`."""
     training: Training | None = None
     environment: dict[str, Any] = {}
+    training_images: Annotated[str, AfterValidator(_is_base64)] | None = None
+    """The fingerprints of the images that trained or selected the model, those of its --init included."""
 
 
 class RunInfo(Document):
     FORMAT: ClassVar[str] = "muonbench.run"
+    VERSION: ClassVar[int] = 2
 
     recipe: dict[str, Any]
     data_sha256: str
     init_sha256: str | None = None
+    precision: Literal["fp32", "bf16"] | None = None
+    """At which the run began, and goes on. Version 1 has it only in the manifests of the run's models."""
     status: Status = "running"
     epoch: int = 0
     seconds: float = 0.0

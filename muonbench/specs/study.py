@@ -7,9 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from muonbench.specs.attack import AttackOptions
 from muonbench.specs.documents import Document, read_toml, validate
 from muonbench.specs.options import Options, listed, lower_keys
 from muonbench.specs.recipe import normalise
+from muonbench.specs.threat import format_radius, parse_norms, parse_threats
 
 MAX_RUNS = 10_000
 
@@ -29,13 +31,32 @@ class Tuning(Options):
     """For each optimizer, the values of its options to try in every combination."""
 
 
-class Evaluation(Options):
-    suite: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "fast"
-    samples: int | None = Field(None, ge=1)
-    norms: str | list[str] | None = None
+class Evaluation(AttackOptions):
+    """An `[[attack]]` table: the options of `muonbench attack`, and which models get that attack."""
+
     checkpoints: list[Literal["best", "last"]] = ["best", "last"]
     only: Axes = {}
     """Values of grid options, or of `seed`, that a run must have to be attacked."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_as_flags(cls, content: Any) -> Any:
+        plural = {"attack": "attacks", "surrogate": "surrogates"}
+        return {plural.get(k, k): v for k, v in lower_keys(content).items()} if isinstance(content, dict) else content
+
+    @model_validator(mode="after")
+    def _resolved(self) -> Self:
+        if self.overwrite:
+            raise ValueError("a study never overwrites its records: delete those that it should make again")
+        self.suite = self.suite or (None if self.attacks else "fast")
+        self.norms = None if self.norms is None else parse_norms(self.norms)
+        self.eps = [f"{threat.norm}={format_radius(threat.radius)}" for threat in parse_threats(self.eps)]
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that tells its records from those of another table."""
+        return self.model_dump(mode="json", exclude={"checkpoints", "only"}, exclude_defaults=True)
 
 
 class Study(Options):

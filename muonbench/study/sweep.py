@@ -12,13 +12,16 @@ from muonbench.evaluation.job import Job
 from muonbench.evaluation.suites import build_suite
 from muonbench.norms.base import get_norm
 from muonbench.records import Record
+from muonbench.reporting.sources import Sources, collect
 from muonbench.runtime.device import Runtime
 from muonbench.specs.attack import AttackOptions
-from muonbench.specs.manifest import RUN
+from muonbench.specs.manifest import RUN, RunInfo
 from muonbench.specs.recipe import gather_options, make_recipe, normalise
 from muonbench.specs.study import Evaluation, Study
 from muonbench.specs.threat import parse_norms
+from muonbench.store import digest
 from muonbench.study import tuning
+from muonbench.study.expected import Expected, refuse
 from muonbench.study.grid import Cell, cells
 from muonbench.study.tasks import Task
 from muonbench.training.folder import Run
@@ -28,6 +31,9 @@ from muonbench.training.preview import estimate_seconds
 from muonbench.training.run import train
 
 log = logging.getLogger(__name__)
+
+_FOLLOWS_FROM = {"norms": ("attack_steps", "select"), "arch": ("arch_opt",), "init": ("init_sha256",)}
+"""The settings whose defaults depend on an option."""
 
 
 @dataclass
@@ -43,12 +49,13 @@ class Sweep:
 
     def __post_init__(self) -> None:
         self.study = Study.load(self.path)
+        self.expected = Expected(self.data_dir)
         self.cells = cells(self.study, self.path)
         for cell in self.cells:
             for trial in cell.trials or [{}]:
                 complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
         for evaluation in self.study.attack:
-            build_suite(AttackOptions(suite=evaluation.suite), has_surrogates=False)
+            build_suite(evaluation, bool(self._attack_options(evaluation).surrogates))
             for norm in parse_norms(evaluation.norms or "none"):
                 get_norm(norm)
             if not any(cell.wanted_by(evaluation, seed) for cell in self.cells for seed in self.study.seeds):
@@ -56,10 +63,26 @@ class Sweep:
 
     def check_test_images(self) -> None:
         """So that an attack is not refused only after days of training."""
-        for dataset in {dataset_name(cell.recipe().dataset, self.data_dir) for cell in self.cells}:
-            split = open_split(dataset, self.data_dir, "test")
-            for evaluation in self.study.attack:
-                first_samples(split, evaluation.samples)
+        for attack in map(self._attack_options, self.study.attack):
+            for dataset in {dataset_name(attack.dataset or c.recipe().dataset, attack.data_dir) for c in self.cells}:
+                first_samples(open_split(dataset, attack.data_dir, "test"), attack.samples)
+
+    def check_out_folder(self) -> None:
+        """The report takes all that lies in `out`, so all of it must be this study's.
+
+        A record that the study no longer asks for may stay, if it differs only in its seed, its attack or the grid.
+        """
+        tuned = {"optimizer", "opt", "lr", *(name for own in self.study.options.values() for name in normalise(own))}
+        varied = {"seed", *self.study.grid, *(tuned if "optimizer" in self.study.grid else ())}
+        varied |= {"opt", "lr"} if self.study.tuning.trials else set()
+        varied |= {implied for axis in self.study.grid for implied in _FOLLOWS_FROM.get(axis, ())}
+        found = collect([self.out]) if self.out.is_dir() else Sources()
+        runs = {path: record.training for path, record in found.records.items()}
+        for path, run in (runs | {self.out / "diverged" / name: run for name, run in found.diverged.items()}).items():
+            if run is None:
+                refuse(path, ["a model that was not trained here"])
+            else:
+                refuse(path, min((self.expected.run_differences(run, c.options, varied) for c in self.cells), key=len))
 
     def tasks(self, attack: bool = True) -> list[Task]:
         """Seed by seed, so that a study stopped early has compared every cell alike."""
@@ -74,9 +97,8 @@ class Sweep:
                 for evaluation, checkpoint, record in self._records(cell, seed) if attack else ():
                     action = partial(self._attack, cell, seed, evaluation, checkpoint, record)
                     needs = [run, *(surrogate if evaluation.suite == "full" else ())]
-                    tasks.append(
-                        Task(f"attack {record.stem}", partial(self._judged, cell, seed, record), action, needs)
-                    )
+                    done = partial(self._judged, cell, seed, evaluation, checkpoint, record)
+                    tasks.append(Task(f"attack {record.stem}", done, action, needs))
         return tasks
 
     def warnings(self) -> list[str]:
@@ -93,18 +115,8 @@ class Sweep:
         if not (run.path / RUN).is_file():
             return False
         info = run.info
-        self._check_recipe(info.recipe, options, run.path)
+        refuse(run.path, self.expected.run_differences(info, options))
         return info.status != "running"
-
-    def _check_recipe(self, stored: dict[str, Any], options: dict[str, Any], where: Path) -> None:
-        wanted = complete_recipe(make_recipe(options)).model_dump(mode="json")
-        # A plan fills in the open sizes and radii from the data, and caps the batch at the training set.
-        for name, value in wanted.items():
-            same = stored.get(name, value) == value or value is None or name == "dataset"
-            same |= name == "batch_size" and stored[name] == stored["train_samples"] < value
-            same |= name == "arch_opt" and value.items() <= stored[name].items()
-            if not same:
-                raise MuonbenchError(f"{where} has {name} {stored[name]}, not this study's {value}; use another --out")
 
     def _estimate(self, options: dict[str, Any]) -> float:
         """Runs that differ only in their seed and rate share one timing."""
@@ -148,11 +160,11 @@ class Sweep:
         options |= gather_options(parent, given, self.path.parent) | {"norms": "none"}
         complete_recipe(make_recipe(options, f"{self.path}: surrogate"))
         users = [
-            (cell, seed, record)
+            (cell, seed, *wanted)
             for cell in self.cells
             for seed in self.study.seeds
-            for evaluation, _, record in self._records(cell, seed)
-            if evaluation.suite == "full"
+            for wanted in self._records(cell, seed)
+            if wanted[0].suite == "full"
         ]
 
         def done() -> bool:
@@ -173,35 +185,37 @@ class Sweep:
 
     def _abandoned(self, cell: Cell, seed: int) -> bool:
         untunable = self._tuning_path(cell).is_file() and self._options(cell, seed) is None
-        return untunable or self._divergence_path(cell, seed).is_file()
+        path, options = self._divergence_path(cell, seed), self._options(cell, seed)
+        if path.is_file() and options:
+            refuse(path, self.expected.run_differences(RunInfo.load(path), options))
+        return untunable or path.is_file()
 
     def _records(self, cell: Cell, seed: int) -> list[tuple[Evaluation, str, Path]]:
-        name = self._run(cell, seed).path.name
-        return [
-            (
-                evaluation,
-                checkpoint,
-                self.out / f"{name}-{checkpoint}-{evaluation.suite}-{evaluation.samples or 'all'}.json",
-            )
-            for evaluation in self.study.attack
-            if cell.wanted_by(evaluation, seed)
-            for checkpoint in evaluation.checkpoints
-        ]
+        """Where two tables would share a file's name, the later one adds a hash of its settings."""
+        found: dict[Path, tuple[Evaluation, str, Path]] = {}
+        for evaluation in (each for each in self.study.attack if cell.wanted_by(each, seed)):
+            for checkpoint in evaluation.checkpoints:
+                run, suite = self._run(cell, seed).path.name, evaluation.suite or "custom"
+                path = self.out / f"{run}-{checkpoint}-{suite}-{evaluation.samples or 'all'}.json"
+                if path in found and found[path][0].settings != evaluation.settings:
+                    path = path.with_stem(f"{path.stem}-{digest(evaluation.settings)[:6]}")
+                found[path] = (evaluation, checkpoint, path)
+        return list(found.values())
 
-    def _judged(self, cell: Cell, seed: int, path: Path) -> bool:
+    def _judged(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, path: Path) -> bool:
         options = self._options(cell, seed)
         if options is None or not path.is_file():
             return self._abandoned(cell, seed)
         record = Record.load(path)
-        self._check_recipe(record.training.recipe if record.training else {}, options, path)
+        refuse(path, self.expected.record_differences(record, options, checkpoint, self._attack_options(evaluation)))
         return record.complete
 
     def _run_task(self, cell: Cell, seed: int, after: list[Task]) -> Task:
-        run, records = self._run(cell, seed), [path for *_, path in self._records(cell, seed)]
+        run, records = self._run(cell, seed), self._records(cell, seed)
 
         def done() -> bool:
             options = self._options(cell, seed)
-            if self._abandoned(cell, seed) or (records and all(self._judged(cell, seed, path) for path in records)):
+            if self._abandoned(cell, seed) or (records and all(self._judged(cell, seed, *each) for each in records)):
                 return True
             return options is not None and self._ended(options, run) and run.info.status == "finished"
 
@@ -212,13 +226,12 @@ class Sweep:
 
         return Task(f"train {run.path.name}", done, action, after, partial(self._estimate, cell.options))
 
-    def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:
+    def _attack_options(self, evaluation: Evaluation) -> AttackOptions:
         transfers = self.study.surrogate is not None and evaluation.suite == "full"
-        options = AttackOptions(
-            suite=evaluation.suite,
-            surrogates=[self.runs / "surrogate" / "last"] if transfers else [],
-            data_dir=self.data_dir,
-            samples=evaluation.samples,
-            norms=evaluation.norms,
+        surrogates = [*evaluation.surrogates, *[self.runs / "surrogate" / "last"] * transfers]
+        return evaluation.model_copy(
+            update={"surrogates": surrogates, "data_dir": evaluation.data_dir or self.data_dir}
         )
-        Job(options, self.runtime).run([self._run(cell, seed).path / checkpoint], record)
+
+    def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:
+        Job(self._attack_options(evaluation), self.runtime).run([self._run(cell, seed).path / checkpoint], record)

@@ -8,29 +8,22 @@ from typing import Any
 from torch import nn
 
 from muonbench.errors import MuonbenchError
+from muonbench.identity import run_differences, run_folder_suffix
 from muonbench.models.folder import check_model, save_model
 from muonbench.specs.documents import read_text
 from muonbench.specs.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
 from muonbench.specs.recipe import Recipe
-from muonbench.store import CHECKPOINTS, digest, slug, write_atomic
+from muonbench.store import CHECKPOINTS, slug, write_atomic
 
 LOCK = ".lock"
-
-
-def _differences(stored: RunInfo, wanted: RunInfo) -> list[str]:
-    # An option that a later release adds is absent from an older run, and means its default there.
-    old = {name: field.default for name, field in Recipe.model_fields.items()} | stored.recipe
-    found = [f"{name} is {old[name]}, not {value}" for name, value in wanted.recipe.items() if old[name] != value]
-    found += ["its data are different"] * (stored.data_sha256 != wanted.data_sha256)
-    return found + ["its --init weights are different"] * (stored.init_sha256 != wanted.init_sha256)
 
 
 def default_path(recipe: Recipe, identity: RunInfo) -> Path:
     """A readable name, with a hash after it only where another configuration has that name."""
     parts = (Path(recipe.dataset).stem, recipe.arch, recipe.optimizer, "+".join(recipe.norms) or "clean")
     plain = CHECKPOINTS / slug(f"{'-'.join(parts)}-s{recipe.seed}")
-    hashed = plain.with_name(f"{plain.name}-{digest(identity.to_dict())[:6]}")
-    taken = (plain / RUN).is_file() and _differences(RunInfo.load(plain / RUN), identity)
+    hashed = plain.with_name(f"{plain.name}-{run_folder_suffix(identity)}")
+    taken = (plain / RUN).is_file() and run_differences(RunInfo.load(plain / RUN), identity)
     return hashed if taken or hashed.exists() else plain
 
 
@@ -63,6 +56,12 @@ class Run:
         except ValueError as error:
             raise MuonbenchError(f"{self.path / METRICS} is damaged: {error}") from error
 
+    @property
+    def precision(self) -> str | None:
+        """At which the run began; None if nothing says so."""
+        last = self.last / MANIFEST
+        return self.info.precision or (Manifest.load(last).environment.get("precision") if last.is_file() else None)
+
     def check_whole(self) -> None:
         """Of a finished run."""
         for folder in (self.best, self.last):
@@ -74,8 +73,8 @@ class Run:
         """What the folder holds of this run, if anything. Any other content is refused."""
         if (self.path / RUN).is_file():
             stored = self.info
-            if differences := _differences(stored, identity):
-                raise MuonbenchError(f"{self.path} holds another run: {'; '.join(differences)}. Use another --out")
+            if differences := run_differences(stored, identity):
+                raise MuonbenchError(f"{self.path} holds another run, with {'; '.join(differences)}. Use another --out")
             return stored
         if self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*")):
             raise MuonbenchError(f"{self.path} is not empty and is not a run; use another --out")

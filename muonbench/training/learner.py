@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from muonbench.attacks import losses
 from muonbench.diagnostics.dynamics import Ceilings
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError, located
 from muonbench.norms.base import get_norm
 from muonbench.optimizers.build import make_optimizer, parameter_groups, parameter_roles
 from muonbench.optimizers.sam import displaced
@@ -36,7 +36,7 @@ class Learner:
         try:
             self.roles = parameter_roles(self.model.network, example)
         except RuntimeError as error:
-            raise MuonbenchError(f"{plan.recipe.arch} cannot take these images: {brief(error)}") from error
+            raise MuonbenchError(f"{plan.recipe.arch} cannot take these images: {located(error)}") from error
         self.frozen = frozen_copy(self.model, example, subpixel=not runtime.compile)
         if self.frozen and self.frozen.channels_last:
             for module in self.model.modules():
@@ -147,7 +147,7 @@ class Learner:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise MuonbenchError(f"a step of the optimizer {self.recipe.optimizer} failed: {brief(error)}") from error
+            raise MuonbenchError(f"a step of the optimizer {self.recipe.optimizer} failed: {located(error)}") from error
         if not passes:
             raise MuonbenchError(
                 f"the optimizer {self.recipe.optimizer} must call the closure that its step() is given"

@@ -186,11 +186,16 @@ class Loop:
             steps=self.step,
             seconds=self.seconds,
             data_sha256=self.plan.identity.data_sha256,
+            init_sha256=self.plan.identity.init_sha256,
             parameter_split=self.split,
             history=self._history(),
             ceilings=self.learner.ceilings.peak if self.recipe.ema else self.learner.ceilings.now,
         )
-        facts = {"training": training, "clean_accuracy": self.rows[-1]["val_clean"]}
+        facts = {
+            "training": training,
+            "clean_accuracy": self.rows[-1]["val_clean"],
+            "training_images": self.plan.seen_images,
+        }
         manifest = self.plan.manifest.model_copy(update=facts | {"environment": self.runtime.describe()})
         self.run.publish(self.learner.published.network, manifest, self.rows, self._best_epoch() == len(self.rows))
         self._write_info("running")

@@ -1,6 +1,7 @@
 """From a user's options to everything that a run needs, with every refusal made before the work starts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 
 from muonbench.checkpoint import module_digest
 from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split
+from muonbench.data.fingerprints import pack
 from muonbench.data.images import Arrays, Images
+from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.models.classifier import Classifier, architecture_options, build_network
 from muonbench.models.folder import open_model
@@ -33,6 +36,13 @@ class Plan:
     model: Classifier
     manifest: Manifest
     identity: RunInfo
+    seen_by_init: set[bytes]
+    """The fingerprints of the images that trained the initial weights."""
+
+    @cached_property
+    def seen_images(self) -> str:
+        """As the manifest stores them."""
+        return pack([*self.training.fingerprints(), *self.validation.fingerprints(), *self.seen_by_init])
 
     @property
     def threats(self) -> list[Threat]:
@@ -65,19 +75,22 @@ def _resolve_threats(recipe: Recipe, radii: dict[str, str]) -> None:
         raise unknown("metric to select on", recipe.select, metrics)
 
 
-def _hold_out(recipe: Recipe, images: Images) -> tuple[Images, Images]:
-    """The split ignores the seed, so that every run of a study is validated on the same images."""
-    recipe.val_samples = recipe.val_samples or max(1, min(1000, len(images) // 10))
-    available = len(images) - recipe.val_samples
+def _resolve_sizes(recipe: Recipe, images: int) -> None:
+    recipe.val_samples = recipe.val_samples or max(1, min(1000, images // 10))
+    available = images - recipe.val_samples
     recipe.train_samples = recipe.train_samples or available
     if not 2 <= recipe.train_samples <= available:
         raise MuonbenchError(
-            f"{recipe.dataset} has {len(images):,} training images: too few for {max(recipe.train_samples, 2):,}"
+            f"{recipe.dataset} has {images:,} training images: too few for {max(recipe.train_samples, 2):,}"
             f" to train on and {recipe.val_samples:,} to validate on"
         )
     recipe.batch_size = min(recipe.batch_size, recipe.train_samples)
+
+
+def _hold_out(recipe: Recipe, images: Images) -> tuple[Images, Images]:
+    """The split ignores the seed, so that every run of a study is validated on the same images."""
     order = torch.randperm(len(images), generator=generator("split"))
-    return images.subset(order[: recipe.train_samples]), images.subset(order[available:])
+    return images.subset(order[: recipe.train_samples]), images.subset(order[-(recipe.val_samples or 1) :])
 
 
 def _preprocessing(recipe: Recipe, initial: Manifest | None) -> Preprocessing:
@@ -110,18 +123,26 @@ def complete_recipe(recipe: Recipe, data_dir: str | Path | None = None) -> Recip
     return recipe
 
 
+def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classifier | None) -> RunInfo:
+    """Of a completed `recipe`, on a training split of so many `images`. It fills in what was left open for the data."""
+    if initial and initial.manifest and initial.manifest.architecture == recipe.arch:
+        recipe.arch_opt = initial.manifest.architecture_options | recipe.arch_opt
+    recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
+    _resolve_sizes(recipe, images)
+    init_sha256 = module_digest(initial) if initial else None
+    return RunInfo(recipe=recipe.model_dump(mode="json"), data_sha256=data_sha256, init_sha256=init_sha256)
+
+
 def make_plan(recipe: Recipe, data_dir: str | Path | None = None) -> Plan:
     recipe = complete_recipe(recipe, data_dir)
     initial, source = open_model(recipe.init) if recipe.init else (None, None)
-    if source and source.architecture == recipe.arch:
-        recipe.arch_opt = source.architecture_options | recipe.arch_opt
-    recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
     preprocessing = _preprocessing(recipe, source)
     split = open_split(recipe.dataset, data_dir, "train", preprocessing)
     if isinstance(split.images, Arrays):
         preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
     if split.classes < 2:
         raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
+    identity = identify_run(recipe, len(split.images), split.images.digest(quick=True), initial)
     training, validation = _hold_out(recipe, split.images)
     with forked(torch.device("cpu"), recipe.seed, "initialisation"):
         network: nn.Module = build_network(recipe.arch, recipe.arch_opt, split.classes, preprocessing.shape)
@@ -138,9 +159,5 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None) -> Plan:
         radii=recipe.eps,
         extra_data=bool(source and (source.extra_data or source.dataset != recipe.dataset)),
     )
-    identity = RunInfo(
-        recipe=recipe.model_dump(mode="json"),
-        data_sha256=split.images.digest(quick=True),
-        init_sha256=module_digest(initial) if initial else None,
-    )
-    return Plan(recipe, training, validation, Classifier(network, preprocessing), manifest, identity)
+    inherited = seen_in_training(source, data_dir) if source else set()
+    return Plan(recipe, training, validation, Classifier(network, preprocessing), manifest, identity, inherited)

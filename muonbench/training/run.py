@@ -1,13 +1,14 @@
 """`muonbench.train`."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from muonbench.data.catalog import dataset_name
-from muonbench.errors import Diverged, MuonbenchError
+from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
 from muonbench.models.folder import model_folders
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
@@ -50,10 +51,10 @@ def train(
 ) -> Run:
     """Train a model, resume its run, or find that the run is done. `options` are the fields of a recipe.
 
-    The named keywords can't change the result, so a run may resume under other values of them.
+    A run may resume under other values of the named keywords, except that it keeps the precision that it began with.
     """
     resolved, runtime = resolve_recipe(recipe, options), Runtime.choose(device, precision, compile)
-    with ranks.joined(runtime.device):
+    with ranks.joined(runtime.device), blaming_user_code("training"):
         plan = make_plan(resolved, data_dir)
         if plan.recipe.batch_size % (ranks.count() * plan.recipe.accumulate):
             raise MuonbenchError(
@@ -78,6 +79,10 @@ def _carry_out(plan: Plan, run: Run, runtime: Runtime, workers: int, checkpoint_
         run.check_whole()
         log.info("%s is already done.", run.path)
         return
+    if stored and (precision := run.precision or runtime.precision) != runtime.precision:
+        log.warning("%s began in %s, and goes on in that precision.", run.path, precision)
+        runtime = replace(runtime, precision=precision)
+    plan.identity = plan.identity.model_copy(update={"precision": runtime.precision})
     loop = Loop(plan, run, runtime)
     ranks.on_first(lambda: remove_partials(run.path))
     if not stored:

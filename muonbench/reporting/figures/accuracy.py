@@ -2,10 +2,13 @@
 
 from textwrap import fill
 
+from muonbench.records import Record
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, colours, legend, panels
+from muonbench.reporting.leaderboard import flagged
 from muonbench.reporting.methods import grouped, optimizer_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.stats import wilson
+from muonbench.specs.manifest import Training
 from muonbench.specs.threat import label
 
 
@@ -19,7 +22,7 @@ def _against_radius(report: Report) -> Figures:
     ]
     if not curves:
         return
-    groups, palette = grouped(curves, lambda curve: curve[:2]), colours(row.name for _, _, row, _ in curves)
+    groups, palette = grouped(curves, lambda curve: curve[:2]), colours(row.flagged_name for _, _, row, _ in curves)
     figure, boxes = panels(min(len(groups), MAX_PANELS))
     for axes, ((title, norm), own) in zip(boxes, groups.items(), strict=False):
         handles = {}
@@ -27,11 +30,17 @@ def _against_radius(report: Report) -> Figures:
             radii, samples = [0.0, *(float(entry.threat.radius) for entry in entries)], row.record.samples
             counts = [mask.bit_count() for mask in (row.record.correct, *(entry.survived for entry in entries))]
             low, high = ([100 * wilson(count, samples)[side] for count in counts] for side in (0, 1))
-            axes.fill_between(radii, low, high, color=palette[row.name], alpha=0.15, linewidth=0)
-            (handles[row.name],) = axes.plot(radii, [100 * c / samples for c in counts], ".-", color=palette[row.name])
+            axes.fill_between(radii, low, high, color=palette[row.flagged_name], alpha=0.15, linewidth=0)
+            (handles[row.flagged_name],) = axes.plot(
+                radii, [100 * c / samples for c in counts], ".-", color=palette[row.flagged_name]
+            )
         axes.set(title=fill(title, 50), xlabel=f"{label(norm)} radius", ylabel="Accuracy (%)", ylim=(0, None))
         legend(axes, handles)
     yield "radius", "Accuracy against radius, with 95% intervals.", figure
+
+
+def _point_label(record: Record, training: Training) -> str:
+    return flagged(optimizer_label(training.recipe), [record])
 
 
 def _against_cost(report: Report) -> Figures:
@@ -40,11 +49,11 @@ def _against_cost(report: Report) -> Figures:
     }
     if not boards:
         return
-    palette = colours(optimizer_label(training.recipe) for own in boards.values() for _, training in own)
+    palette = colours(_point_label(*pair) for own in boards.values() for pair in own)
     figure, boxes = panels(min(len(boards), MAX_PANELS))
     for axes, (title, own) in zip(boxes, boards.items(), strict=False):
         handles = {}
-        for name, same in sorted(grouped(own, lambda pair: optimizer_label(pair[1].recipe)).items()):
+        for name, same in sorted(grouped(own, lambda pair: _point_label(*pair)).items()):
             minutes = [training.seconds / 60 for _, training in same]
             unions = [100 * record.robust_accuracy["union"] for record, _ in same]
             handles[name] = axes.scatter(minutes, unions, s=18, color=palette[name], alpha=0.8)

@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from muonbench.identity import method_key
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, colours, legend, panels
-from muonbench.reporting.methods import grouped, method_key, method_labels, setting_label
+from muonbench.reporting.methods import grouped, method_labels, setting_label
 from muonbench.reporting.report import Report
 from muonbench.specs.manifest import Training
 
@@ -61,8 +62,8 @@ def _plot(axes: Axes, runs: list[Training], across: str, up: str, colour: str) -
 def draw(report: Report) -> Figures:
     found = [*(record.training for record in report.sources.records.values()), *report.sources.runs.values()]
     longest_last = sorted(filter(None, found), key=lambda run: len(run.history.get("epoch", [])))
-    runs = list({(method_key(run.recipe), run.seed): run for run in longest_last}.values())
-    labels = method_labels(run.recipe for run in runs)
+    runs = list({(method_key(run), run.seed): run for run in longest_last}.values())
+    labels = method_labels(runs)
     palette, settings = colours(labels.values()), grouped(runs, lambda run: setting_label(run.recipe))
     for name, (caption, across, ups) in _FIGURES.items():
         wanted = [
@@ -79,7 +80,7 @@ def draw(report: Report) -> Figures:
             continue
         figure, boxes = panels(min(len(wanted), MAX_PANELS), len(ups) if len(ups) > 1 else 3)
         for axes, (setting, up, own) in zip(boxes, wanted, strict=False):
-            lines = sorted(grouped(own, lambda run: labels[method_key(run.recipe)]).items())
+            lines = sorted(grouped(own, lambda run: labels[method_key(run)]).items())
             legend(axes, {label: _plot(axes, same, across, up, palette[label]) for label, same in lines})
             axes.set(title=setting, xlabel=_AXES[across], ylabel=_AXES[up])
         cut = f" The first {MAX_PANELS} of {len(wanted)} panels." * (len(wanted) > MAX_PANELS)

@@ -2,14 +2,17 @@ import csv
 import io
 from typing import Any
 
+from muonbench.errors import printable
 from muonbench.reporting.formats.json import row_fields
 from muonbench.reporting.report import Report
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
+    """A spreadsheet runs a cell that starts like a formula, and a CI runner a line that starts with two colons."""
     text = " ".join(value) if isinstance(value, list) else value
-    return "'" + text if isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
+    if not isinstance(text, str):
+        return text
+    return "'" * printable(text).lstrip().startswith(("=", "+", "-", "@", "::")) + printable(text)
 
 
 def render(report: Report) -> str:

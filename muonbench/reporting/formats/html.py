@@ -4,11 +4,21 @@ import base64
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from muonbench.errors import printable
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.report import Report
 
 
+def templates() -> Environment:
+    """Whatever a template inserts is escaped, and loses its control characters."""
+    return Environment(
+        loader=PackageLoader("muonbench.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if isinstance(value, str) and not value.isprintable() else value,
+    )
+
+
 def render(report: Report) -> str:
     figures = [(figure.caption, base64.b64encode(figure.png).decode()) for figure in draw_all(report)]
-    environment = Environment(loader=PackageLoader("muonbench.reporting"), autoescape=True, undefined=StrictUndefined)
-    return environment.get_template("report.html").render(report=report, figures=figures)
+    return templates().get_template("report.html").render(report=report, figures=figures)

@@ -26,10 +26,12 @@ def row_fields(row: Row) -> dict[str, Any]:
         "p_against_leader": row.p_value,
         "best_known": row.best_known,
         "unreliable": record.unreliable,
+        "flags": record.flags,
         "extra_data": record.model.extra_data,
         "training_seconds": training and training.seconds,
         "training_status": training and training.status,
         "weights_sha256": record.model.weights_sha256,
+        "model_identity": record.model.identity,
         "warnings": record.warnings,
     }
 

@@ -1,5 +1,6 @@
 """Table floats for a document that loads booktabs."""
 
+from muonbench.errors import printable
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Table
 
@@ -12,7 +13,7 @@ _ESCAPES = str.maketrans(
 
 
 def escape(text: str) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split()).translate(_ESCAPES)
+    return " ".join(printable(text).split()).translate(_ESCAPES)
 
 
 def _float(table: Table) -> str:

@@ -3,6 +3,7 @@ from urllib.parse import quote
 
 from tabulate import tabulate
 
+from muonbench.errors import printable
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Table
 
@@ -11,13 +12,13 @@ _ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def escape(text: str) -> str:
-    text = _ACTIVE.sub(r"\\\g<0>", " ".join("".join(c if c.isprintable() else " " for c in text).split()))
+    text = _ACTIVE.sub(r"\\\g<0>", " ".join(printable(text).split()))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def paragraph(text: str) -> str:
-    """A name at the start of a line must not open a list."""
-    return re.sub(r"^(\d*)([-+.)=])", r"\1\\\2", escape(text))
+    """A name at the start of a line must not open a list, or be a command to a CI runner."""
+    return re.sub(r"^(\d*)([-+.)=:])", r"\1\\\2", escape(text))
 
 
 def grid(table: Table) -> str:
@@ -31,5 +32,7 @@ def section(table: Table, level: int = 2) -> str:
 
 
 def render(report: Report) -> str:
-    figures = [f"![{escape(caption)}]({quote(link)})" for link, caption in report.figures.items()]
+    figures = [
+        f"![{escape(caption)}]({quote(link, errors='surrogateescape')})" for link, caption in report.figures.items()
+    ]
     return "\n\n".join([*map(section, report.tables), *figures, *map(paragraph, report.remarks)]) + "\n"

@@ -1,14 +1,16 @@
 """`muonbench check` and `assert_robust`."""
 
 import shutil
+from fractions import Fraction
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.gate import failure_rate
-from muonbench import assert_robust
+from muonbench import MuonbenchError, assert_robust
 from muonbench.models.folder import open_model, save_model
 from tests.toys import record, saved, seeded
 
@@ -53,9 +55,100 @@ def test_clean_accuracy_is_held_too(check):
     assert "FAIL         Clean went" in check("--baseline", "base.json", code=1)
 
 
-def test_unchanged_weights_that_gain_fail(check):
-    saved("new.json", "old", 401)
+def test_an_unchanged_model_that_gains_beyond_chance_fails(check):
+    saved("new.json", "old", 410)
     assert "the attack got weaker" in check("--baseline", "base.json", code=1)
+
+
+@pytest.mark.parametrize("robust", [401, 399, [*range(2, 403)]])
+def test_an_unchanged_model_passes_with_a_few_borderline_samples(robust, check):
+    saved("new.json", "old", robust)
+    assert check("--baseline", "base.json", "--max-drop", "0", "--strict").endswith("pass\n")
+
+
+def test_an_unchanged_model_that_loses_is_told_how_to_renew_its_baseline(check):
+    saved("new.json", "old", 380)
+    text = check("--baseline", "base.json", code=1)
+    assert "the attack got stronger" in text and "--overwrite" in text
+
+
+def test_a_flagged_baseline_shows(check):
+    saved("new.json")
+    saved("base.json", "old", flags=["masking"])
+    assert "The baseline is unreliable (masking)" in check("--baseline", "base.json")
+
+
+def test_masking_is_only_ruled_out_where_it_was_tested(toy_run, cli, check):
+    for flags, tested in ((["--attack", "apgd:steps=2"], False), (["--attack", "square:queries=2"], False), ([], True)):
+        cli("attack", toy_run.best, *flags, "--norms", "linf", "--out", "new.json", "--overwrite")
+        assert ("No sign of gradient masking" in check()) == tested != ("was not tested" in check())
+
+
+def test_a_warning_is_never_printed_as_a_pass(check):
+    saved("new.json", flags=["clean"], warnings=["Near chance."])
+    assert [line for line in check("--min", "union=1").splitlines() if "chance" in line] == [
+        "WARNING      Near chance."
+    ]
+
+
+def test_without_thresholds_the_gate_says_so_first(check):
+    saved("new.json")
+    assert check().startswith("WARNING      No threshold is set") and "No threshold" not in check("--min", "union=1")
+
+
+def test_thresholds_are_found_above_a_nested_project(cli, monkeypatch):
+    saved("new.json")
+    Path("pyproject.toml").write_text("[tool.muonbench]\nmin = { union = 45 }\n[tool.mybench]\nx = 1")
+    Path("inner").mkdir()
+    Path("inner/pyproject.toml").write_text("[project]\nname = 'muonbench'\n[tool.mypy]\nstrict = true")
+    monkeypatch.chdir("inner")
+    assert "floor of 45%" in cli("check", "../new.json", code=1).stdout
+
+
+@pytest.mark.parametrize(
+    "table", ["tool.Muonbench", "tools.muonbench", "tool.muon-bench", "muonbench", "tool.muonbnech", "tool.muon"]
+)
+def test_a_misspelt_table_is_refused(table, refused):
+    Path("pyproject.toml").write_text(f"[{table}]\nmin = {{ union = 45 }}")
+    refused("name it [tool.muonbench]", "check", saved("new.json"))
+
+
+@pytest.mark.parametrize("floor", ["0.35", " .35", True, "true", np.float32(0.35), Fraction(7, 20), [35], None])
+def test_a_floor_that_is_no_percentage_is_refused(floor):
+    with pytest.raises(MuonbenchError, match="in percent|not a number"):
+        assert_robust(record(), union=floor)
+
+
+def test_a_small_floor_needs_its_percent_sign(check):
+    saved("new.json", robust=3)
+    assert "under the floor of 0.35%" in check("--min", "union=0.35%", code=1)
+
+
+@pytest.mark.parametrize("baseline", [None, ""])
+def test_an_allowed_drop_needs_a_baseline_even_beside_a_floor(baseline):
+    with pytest.raises(MuonbenchError, match="needs a baseline"):
+        assert_robust(record(), baseline, max_drop=1, clean=50)
+
+
+def curve(path, name, small):
+    own = record(name)
+    own.outcomes.insert(0, record(name, small, radius="2/255").outcomes[0])
+    own.save(path)
+
+
+def test_a_floor_names_its_radius_and_can_require_one(check, refused):
+    curve("new.json", "m", 900)
+    assert "Union (L∞ 8/255) accuracy is 40.00%" in check("--min", "union=35")
+    assert "L∞ 2/255 accuracy is 90.00%" in check("--min", "linf=85", "--eps", "Linf=2/255")
+    refused("requires L∞ 16/255", "check", "new.json", "--min", "union=35", "--eps", "linf=16/255")
+
+
+def test_every_radius_is_compared(check):
+    curve("base.json", "old", 900)
+    curve("new.json", "new", 410)
+    assert "FAIL         L∞ 2/255 went from 90.00% to 41.00%" in check("--baseline", "base.json", code=1)
+    saved("new.json")
+    assert "The baseline has L∞ 2/255" in check("--baseline", "base.json", "--strict", code=1)
 
 
 @pytest.mark.parametrize("flag", ["masking", "gradients", "saturated", "randomised", "leak"])

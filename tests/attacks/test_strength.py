@@ -10,9 +10,7 @@ from benchmarks import reference_models
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.norms.base import get_norm
-from tests.toys import THREATS, exactly_robust, labelled, linear
-
-RADII = {"linf": 0.06, "l2": 0.2, "l1": 0.5}
+from tests.toys import RADII, THREATS, exactly_robust, labelled, linear
 
 
 @pytest.mark.parametrize("norm", RADII)

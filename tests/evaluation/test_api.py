@@ -5,33 +5,12 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 
-from muonbench import MuonbenchError, Record, evaluate
-from tests.test_attacks import RADII
-from tests.toys import Wrapped, exactly_robust, labelled, linear, seeded
+from muonbench import MuonbenchError, evaluate
+from tests.evaluation.helpers import assert_counterexamples, convnet, run, suites
+from tests.toys import RADII, Wrapped, exactly_robust, labelled, linear
 
 pytestmark = pytest.mark.usefixtures("brief")
-suites = pytest.mark.parametrize("suite", ["fast", "apgd", "autoattack"])
-QUICK = {"fast": {}, "apgd": {"attacks": ["apgd:steps=10,restarts=1"]}, "autoattack": {"suite": "autoattack"}}
-
-
-def run(model, x, y, suite="fast", threats=RADII, **options):
-    return evaluate(model, x, y, threats, **QUICK[suite], **options)
-
-
-def convnet(channels=3, rows=8, columns=8):
-    layers = lambda: [nn.Conv2d(channels, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Flatten()]  # noqa: E731
-    return seeded(lambda: nn.Sequential(*layers(), nn.Linear(rows * columns, 5)))
-
-
-def assert_counterexamples(model, x, y, result, threats=RADII):
-    for norm, radius in threats.items():
-        points, order = result.adversarial[norm], {"linf": torch.inf, "l2": 2, "l1": 1}[norm]
-        assert points.shape == x.shape and points.dtype == x.dtype and points.min() >= 0 and points.max() <= 1
-        assert (points.double() - x.double()).flatten(1).norm(order, dim=1).max() <= radius + 1e-6
-        assert torch.equal(model(points).argmax(1) == y, result.robust[norm])
-        assert torch.equal(points[result.robust[norm]], x[result.robust[norm]])
 
 
 def test_classes_are_ranked_only_for_samples_that_withstand_the_likeliest():
@@ -72,17 +51,6 @@ def test_any_image_shape(shape, suite):
     result = run(model, x, y, suite, threats)
     assert result.record.complete
     assert_counterexamples(model, x, y, result, threats)
-
-
-def test_a_reference_attack_that_cannot_run_is_recorded_and_replaced():
-    model = linear()  # pyautoattack's L2 Square needs a side of at least 5 pixels.
-    record = run(model, *labelled(model), "autoattack", {"l2": 0.2}).record
-    assert [(s.attack, s.status) for s in record.outcomes[0].stages[-2:]] == [
-        ("autoattack", "not run"),
-        ("square", "ran"),
-    ]
-    assert not record.protocol.autoattack and "autoattack" not in record.outcomes[0].attacks
-    assert "was not run" in record.warnings[0]
 
 
 @suites
@@ -229,17 +197,3 @@ def test_several_radii_give_a_curve_and_reuse_the_breaks():
     assert [entry.survived.bit_count() for entry in result.record.outcomes] == counts
     assert [entry.stages[0].attacked for entry in result.record.outcomes] == [40, *counts[:2]]
     assert_counterexamples(model, x, y, result, {"linf": 0.1})
-
-
-def test_full_scores_each_attack_alone_and_takes_the_worst_case():
-    model = linear(5, (1, 6, 6))
-    x, y = labelled(model, 12, (1, 6, 6))
-    result = evaluate(model, x, y, RADII, "full", surrogates=[linear(5, (1, 6, 6), seed=1)])
-    result.save("result.json")
-    assert Record.load("result.json") == result.record and result.record.protocol.autoattack
-    for norm, outcomes in result.record.headline.items():
-        paper = set() if norm == "l1" else {"pgd", "cw", "transfer-pgd", "transfer-cw"}
-        assert set(outcomes.attacks) == {"apgd", "autoattack"} | paper
-        assert all(outcomes.survived & ~own == 0 for own in outcomes.attacks.values())
-        assert sum(stage.new_breaks for stage in outcomes.stages) == outcomes.fooled.bit_count()
-    assert result.record.headline["linf"].attacks["transfer-pgd"] != result.record.masks["linf"]

@@ -3,16 +3,15 @@
 import json
 import os
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from muonbench import MuonbenchError, Record, load_model
+from muonbench import MuonbenchError, load_model
 from muonbench.specs.manifest import Manifest
-from tests.toys import ROOT, image_folder, seeded, weights
+from tests.toys import ROOT, image_folder, weights
 
 CODE = """
 from torch import nn
@@ -118,7 +117,7 @@ def test_the_wrong_normalisation_brings_a_warning(toy, toy_run, cli):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "newer format version"),
+        ({"version": 99}, "newer format version"),
         ({"weights_sha256": "0" * 64}, "hash is not the one"),
         ({"architecture": "wrn-10-1"}, "unknown option"),
         ({"architecture": "timm:hf-hub:a/b"}, "unknown architecture"),
@@ -131,16 +130,6 @@ def test_a_bad_manifest_is_refused(change, cause, toy_run, refused):
     path = shutil.copytree(toy_run.best, Path("m")) / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     refused(cause, "attack", "m", "--trust-code")
-
-
-def test_a_torchvision_architecture_keeps_its_own_preprocessing(cli):
-    from torchvision.models import squeezenet1_1
-
-    network = seeded(squeezenet1_1).eval()
-    torch.save(network.state_dict(), "w.pt")
-    cli("import", "torchvision:squeezenet1_1", "--weights", "w.pt", "--out", "m")
-    x, mean, std = torch.rand(1, 3, 224, 224), torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-    torch.testing.assert_close(load_model("m")(x), network((x - mean[:, None, None]) / std[:, None, None]))
 
 
 def test_a_model_for_an_image_folder(toy, cli):
@@ -158,29 +147,3 @@ def test_the_published_clean_accuracy_to_the_digit(name, accuracy, shared, cli):
     data = ["--dataset", "cifar10", "--data-dir", shared / "data"]
     scaling = ["--mean", "0.4914", "0.4822", "0.4465", "--std", "0.2471,0.2435,0.2616"]
     assert f"Clean accuracy: {accuracy}%" in cli("import", source, *given, *data, *scaling).stdout
-
-
-@pytest.mark.slow
-def test_timms_resnet18_on_the_imagenet_sample(shared, cli):
-    """Downloads the weights."""
-    data = ["--data-dir", shared / "data" / "imagenet-sample"]
-    assert "(31 of 40)" in cli("import", "timm:resnet18.a1_in1k", *data, "--out", "m").stdout
-    cli("attack", "m", *data, "--norms", "linf", "--out", "r.json")
-    assert Record.load("r.json").robust_accuracy["union"] == 0
-
-
-@pytest.mark.skipif(not find_spec("robustbench"), reason="needs the extra zoo")
-def test_a_robustbench_model_from_its_checkpoint_folder(cli, refused, monkeypatch):
-    from muonbench.models import zoo
-
-    network = seeded(zoo.Entry("Wong2020Fast", "cifar10", "Linf").facts["model"]).eval()
-    state = {f"module.{name}": tensor for name, tensor in network.state_dict().items()}
-    words = ["import", "robustbench:Wong2020Fast", "--model-dir", "zoo", "--out"]
-    monkeypatch.setattr("robustbench.utils.download_gdrive_new", lambda _, path: path.write_text("<html>"))
-    refused("Put it at zoo/cifar10/Linf/Wong2020Fast.pt by hand", *words, "m")
-    torch.save({"state_dict": state}, "zoo/cifar10/Linf/Wong2020Fast.pt")
-    cli(*words, "m")
-    x = torch.rand(2, 3, 32, 32)
-    torch.testing.assert_close(load_model("m")(x), network(x))
-    torch.save(dict(list(state.items())[:-1]), "zoo/cifar10/Linf/Wong2020Fast.pt")
-    refused("missing keys", *words, "other")

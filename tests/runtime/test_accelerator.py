@@ -12,8 +12,7 @@ from muonbench.training.adversary import Adversary, Captured
 from muonbench.training.learner import Learner
 from muonbench.training.plan import make_plan
 from muonbench.training.run import resolve_recipe
-from tests.test_attacks import RADII
-from tests.toys import THREATS, TINY, exactly_robust, labelled, linear
+from tests.toys import RADII, THREATS, TINY, exactly_robust, labelled, linear
 
 norms = pytest.mark.parametrize("norm", THREATS)
 META = torch.device("meta")

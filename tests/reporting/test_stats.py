@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from benchmarks.ranking import behind_rate
 from muonbench.reporting.stats import Change, holm, p_methods_differ, wilson
 from tests.toys import first
 
@@ -39,3 +40,13 @@ def test_a_gap_between_methods_must_beat_both_seeds_and_images():
     assert p_methods_differ(list(map(first, ours)), list(map(first, theirs))) == pytest.approx(welch)
     assert p_methods_differ([first(400)] * 3, [first(399)] * 3) > 0.05
     assert p_methods_differ([first(400)], [first(100)]) == 1
+
+
+@pytest.mark.parametrize("rows", [4, 24])
+@pytest.mark.parametrize("over_seeds", [False, True])
+def test_equally_good_rows_are_seldom_called_behind(rows, over_seeds):
+    assert behind_rate(rows, 400, over_seeds) <= 0.05
+
+
+def test_a_worse_row_is_called_behind():
+    assert behind_rate(8, 100, gap=0.05) >= 0.85

@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -62,7 +63,7 @@ def test_a_study_tunes_trains_attacks_reports_and_resumes(study, cli, refused, m
     shutil.rmtree("checkpoints")
     monkeypatch.setattr(Learner, "step", None)
     assert cli("sweep", study("\n", "\r\n")).stdout == result.stdout and contents("results") == before
-    refused("has epochs 2, not this study's 3", "sweep", study("epochs = 2", "epochs = 3"))
+    refused("it has epochs 2, not 3", "sweep", study("epochs = 2", "epochs = 3"))
     refused("other tuning trials", "sweep", study("1e-6", "1e-5"))
 
 
@@ -133,3 +134,75 @@ def test_a_bad_study_is_refused_before_any_training(old, new, cause, study, refu
 def test_each_shipped_study_is_valid(path):
     names = [task.name for task in Sweep(path, Path("out"), Path("runs"), Runtime(torch.device("cpu"))).tasks()]
     assert len(set(names)) == len(names) > 3
+
+
+SMALL = """
+[recipe]
+dataset = "d.npz"
+arch = "small-cnn"
+optimizer = "sgd"
+norms = "linf"
+epochs = 1
+attack_steps = 1
+train_samples = 32
+eps = { linf = 0.02, l1 = 1 }
+[[attack]]
+samples = 4
+attack = "pgd:steps=1"
+checkpoints = ["last"]
+"""
+
+
+@pytest.fixture
+def small(toy_data):
+    shutil.copy(toy_data, "d.npz")
+
+    def write(text=SMALL, name="s.toml"):
+        Path(name).write_text(text)
+        return "sweep", name, "--out", "out"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("train_samples = 32\n", "", "train_samples 32, not 260"),
+        ("l1 = 1", "l1 = 2", "eps"),
+        ("samples = 4", 'samples = 4\nnorms = "l1"', "other threats"),
+        ("samples = 4", "samples = 4\nseed = 1", "another attack seed"),
+        ("steps=1", "steps=2", "other attacks"),
+        ("x_train", "", "other training images"),
+        ("x_test", "", "other test images"),
+    ],
+)
+def test_another_experiments_records_are_refused(old, new, cause, small, cli, refused):
+    cli(*small())
+    shutil.rmtree("checkpoints")
+    if old.startswith("x_"):
+        arrays = dict(np.load("d.npz"))
+        np.savez("d.npz", **arrays | {old: 255 - arrays[old]})
+    refused(cause, *small(SMALL.replace(old, new)))
+
+
+def test_records_under_other_names_are_refused_unless_the_study_only_changed_its_seeds(small, cli, refused):
+    cli(*small())
+    refused("epochs 1, not 2", *small(SMALL.replace("epochs = 1", "epochs = 2"), "other.toml"))
+    assert "s-s0" in cli(*small("seeds = [1]" + SMALL)).stdout
+
+
+def test_attack_tables_that_differ_in_any_key_each_run(small, cli):
+    table = SMALL[SMALL.index("[[attack]]") :]
+    more = ['norms = "l1"', 'norms = "L1"', "seed = 1", 'eps = { linf = ["1/255", 0.01] }']
+    for _ in range(2):
+        cli(*small(SMALL + "".join(f"{table}{line}\n" for line in more)))
+    records = [Record.load(path) for path in Path("out").glob("*.json")]
+    assert sorted((len(each.outcomes), each.protocol.seed) for each in records) == [(1, 0), (2, 0), (2, 1), (3, 0)]
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_the_committed_version_1_study_is_done(with_data, request, cli):
+    flags = ["--data-dir", request.getfixturevalue("shared") / "data"] if with_data else []
+    shutil.copytree(ROOT / "leaderboard" / "cpu-track", "out")
+    words = ["sweep", ROOT / "leaderboard" / "studies" / "cpu-track.toml", "--out", "out", *flags]
+    assert "25.70 ± 0.60" in cli(*words).stdout and not Path("checkpoints").exists()

@@ -1,23 +1,11 @@
-"""`muonbench report`: what is ranked with what, and text that stays text."""
+"""`muonbench report`: what is ranked with what."""
 
-import csv
-import io
-import json
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
 from muonbench.records import Outcomes
 from tests.toys import first, record, saved
-
-NAMES = ["a|b", "<script>alert(1)</script>", "50%_&#$x", "=SUM(A1)", "Crème brûlée", "[x](y) *z*", "two\nlines"]
-ENTRY = {"name": "A title", "dataset": "cifar10", "eps": "8/255", "clean_acc": "90.10", "autoattack_acc": "60.5"}
-
-
-@pytest.fixture
-def report(cli):
-    return lambda *words: json.loads(cli("report", "--format", "json", *words).stdout)
 
 
 def table(content, title):
@@ -104,77 +92,36 @@ def test_each_attacks_own_accuracy_gets_a_table(report):
     assert table(content, "Transfer alone")[0]["Best CW L∞"] == "60.00"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_published_figures_stand_apart_as_reported(encoding, report):
-    path = Path("model info/cifar10/Linf/Doe2020.JSON")
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps(ENTRY, indent=1), encoding, newline="\r\n")
-    content = report(saved("r.json"), "model info", "--paper", "1")
-    assert [row["method"] for board in content["leaderboards"] for row in board["rows"]] == ["m"]
-    theirs, paper = content["reported"]
-    assert theirs["title"].startswith("Reported") and "60.50" in theirs["rows"][0]
-    assert paper["title"].startswith("Reported") and paper["rows"][0][1:7:5] == ["SGD", "40.37"]
+def test_the_flag_of_any_record_of_a_row_shows(report):
+    saved("results/a.json", "m", 400)
+    saved("results/b.json", "m", 401, flags=["masking"], warnings=["The cause."])
+    content = report()
+    assert [(row["Union"], row["Unreliable"]) for row in table(content, "cifar10")] == [("40.00", "masking")]
+    assert content["leaderboards"][0]["rows"][0]["warnings"] == ["The cause."]
 
 
-def test_every_figure_of_the_papers_tables_is_in_the_paper(shared, report):
-    text, tables = (shared / "paper.txt").read_text(), report("--paper", "all")["reported"]
-    assert len(tables) >= 14
-    for each in tables:
-        assert all(
-            len(row) == len(each["columns"]) and all(cell.replace(":", "h") in text for cell in row[2:])
-            for row in each["rows"]
-        )
+@pytest.mark.parametrize("flag", ["masking", "leak"])
+def test_a_flag_shows_in_every_table(flag, report):
+    for optimizer in ("muon", "sgd"):
+        for seed in range(3):
+            flags = [flag] * (optimizer == "muon" and seed == 1)
+            own = record(
+                f"{optimizer}{seed}", 400 + seed, suite="autoattack", optimizer=optimizer, seed=seed, flags=flags
+            )
+            own.outcomes[0].attacks |= {"pgd": first(500), "transfer-cw": first(600)}
+            own.outcomes.insert(0, record(robust=700, radius="2/255").outcomes[0])
+            own.save(f"results/{optimizer}{seed}.json")
+    tables = report()["tables"]
+    assert len(tables) >= 8 and all(flag in str(each["rows"]) for each in tables)
 
 
-def test_robustbench_entries_claim_autoattack_only_where_it_ran(cli, report):
-    paths = saved("a.json", "quick"), saved("b.json", "real", 390, suite="autoattack")
-    cli("report", *paths, "--format", "robustbench", "--out", "site")
-    quick, real = (
-        json.loads(Path(f"site/model_info/cifar10/Linf/{name}.json").read_text()) for name in ("quick", "real")
-    )
-    assert (quick["autoattack_acc"], quick["external"], real["autoattack_acc"], real["eps"]) == (
-        "",
-        "40.00",
-        "39.00",
-        "8/255",
-    )
-    assert len(report("site")["reported"][0]["rows"]) == 2
-
-
-class Cells(HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.texts, self.tags = [], []
-        self.feed(page)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append(tag)
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-
-def test_names_stay_text_in_every_format(cli):
-    from markdown_it import MarkdownIt
-
-    for number, name in enumerate(NAMES):
-        saved(f"results/{number}.json", name, 400 - number, warnings=["careful"])
-    out = {form: cli("report", "--format", form).stdout for form in ("markdown", "html", "csv", "latex", "json")}
-    rendered = Cells(MarkdownIt().enable("table").render(out["markdown"]))
-    assert {" ".join(name.split()) for name in NAMES} <= set(rendered.texts)
-    assert set(rendered.tags) == {"h2", "table", "thead", "tbody", "tr", "th", "td", "p"}
-    assert set(NAMES) <= set(Cells(out["html"]).texts) and Cells(out["html"]).tags.count("script") == 1
-    assert [row["method"] for row in csv.DictReader(io.StringIO(out["csv"]))] == [
-        "'" * (n[0] == "=") + n for n in NAMES
+def test_runs_on_other_training_images_are_other_methods(report):
+    for seed in range(4):
+        own = record(f"m{seed}", 400 + seed, optimizer="muon", seed=seed)
+        own.training.data_sha256 = "ab"[seed // 2]
+        own.save(f"results/{seed}.json")
+    rows = table(report(), "Over seeds")
+    assert [(row["Optimizer"], row["Seeds"]) for row in rows] == [
+        ("Muon (data hash=b)", "2"),
+        ("Muon (data hash=a)", "2"),
     ]
-    assert [row["method"] for row in json.loads(out["json"])["leaderboards"][0]["rows"]] == NAMES
-    assert all(text in out["latex"] for text in (r"50\%\_\&\#\$x", r"a\textbar{}b", r"\textless{}script"))
-
-
-def test_the_figures(toy_run, cli):
-    cli("attack", toy_run.best, "--eps", "linf=0.04,0.08", "--norms", "linf", "--save-adversarial")
-    cli("report", "--figures", "site/my figures", "--out", "site/report.md")
-    names = {path.stem for path in Path("site/my figures").iterdir()}
-    curves = {"accuracy", "condition", "condition-robustness", "spectral-norm", "loss", "nuclear-norm"}
-    assert names == curves | {"radius", "cost", "counterexamples-1"}
-    assert "](my%20figures/radius.png)" in Path("site/report.md").read_text()

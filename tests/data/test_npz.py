@@ -1,0 +1,43 @@
+"""Arrays in an `.npz`."""
+
+import numpy as np
+import pytest
+
+from muonbench import MuonbenchError
+from muonbench.data.catalog import open_split
+from tests.toys import blobs
+
+
+def test_fashion_mini_is_part_of_the_package():
+    train, test = (open_split("fashion-mini", None, split) for split in ("train", "test"))
+    assert (len(train.images), len(test.images), test.images.shape, test.classes) == (5000, 1000, (1, 28, 28), 10)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: {"x": x[:, 0], "y": y},
+        lambda x, y: {"X": x.transpose(0, 2, 3, 1), "Y": y[:, None]},
+        lambda x, y: {"x": x.astype(np.float32) / 255, "y": y.astype(np.float64)},
+    ],
+)
+def test_an_npz_in_any_usual_layout(form):
+    x, y = blobs(6, 0)
+    np.savez("plain.npz", x=x, y=y)
+    np.savez("my données.npz", **form(x, y))
+    assert len({open_split(name, None, "test").images.digest() for name in ("plain.npz", "my données.npz")}) == 1
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"images": np.zeros((2, 1, 4, 4))}, "needs the arrays x and y"),
+        ({"x": np.full((2, 1, 4, 4), 200.0), "y": [0, 1]}, "divide them by 255"),
+        ({"x": np.array([None, 1]), "y": [0, 1]}, "not an .npz of numbers"),
+        ({"x": np.zeros((2, 1, 4, 4)), "y": ["cat", "dog"]}, "arrays of numbers"),
+    ],
+)
+def test_a_bad_npz_is_refused(arrays, cause):
+    np.savez("bad.npz", **arrays)
+    with pytest.raises(MuonbenchError, match=cause):
+        open_split("bad.npz", None, "test")
