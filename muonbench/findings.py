@@ -17,6 +17,11 @@ class Findings:
     def note(self, text: str) -> None:
         self.notes += [text] * (text not in self.notes)
 
+    def adopt(self, other: "Findings", prefix: str = "") -> None:
+        self.warnings += [prefix + text for text in other.warnings]
+        self.flags += [flag for flag in other.flags if flag not in self.flags]
+        self.notes += [prefix + text for text in other.notes]
+
     def check_clean_accuracy(self, accuracy: float, samples: int, classes: int, expected: float | None) -> None:
         chance, advice = 1 / classes, "Check the input normalisation (mean and std) and the label order."
         if expected is not None and accuracy < expected - 0.1 - samples**-0.5:

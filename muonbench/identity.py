@@ -28,10 +28,11 @@ def same_model(one: "ModelInfo", other: "ModelInfo") -> bool:
 def protocol_key(protocol: "Protocol") -> str:
     """Of the attacks with all their options, however they were labelled or ordered.
 
-    The seed, the revision and the code of plug-ins are left out: they change the answer, and not the question.
+    The seed, the revision, the code of plug-ins, a curve and the source of the gradients are left out: they can change
+    the answer, and not the question.
     """
     attacks = sorted(digest([name.split("#")[0].split(":")[0], options]) for name, options in protocol.attacks.items())
-    return digest([protocol.suite, attacks, protocol.surrogates])
+    return digest([protocol.suite, attacks, protocol.surrogates, *protocol.verdict_rule])
 
 
 def question(images_sha256: str, threats: Iterable[Threat], protocol: "Protocol") -> dict[str, Any]:
@@ -49,7 +50,9 @@ def request_key(model: str, images_sha256: str, surrogates: list[str], protocol:
 
     It names stored records, so it must stay the same from one release to the next.
     """
-    return digest([model, images_sha256, surrogates, [protocol.sha256, protocol.seed, 1, precision]])[:20]
+    later = {name: value for name in ("curve", "gradients_from") if (value := getattr(protocol, name))}
+    how = [protocol.sha256, protocol.seed, 1, precision, *later.items()]
+    return digest([model, images_sha256, surrogates, how])[:20]
 
 
 def evaluation_identity(request: str, threats: Iterable[Threat]) -> str:

@@ -1,10 +1,12 @@
 """The record of one evaluation. Per-sample outcomes are the stored truth; every accuracy derives from them."""
 
 import base64
+import struct
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from functools import reduce
-from itertools import pairwise
 from operator import and_
+from statistics import median_low
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
@@ -33,6 +35,31 @@ Mask = Annotated[
     int, Field(ge=0), BeforeValidator(_decode), PlainSerializer(_encode), WithJsonSchema({"type": "string"})
 ]
 """A set of samples: bit i stands for sample i. Stored as base64 of its little-endian bytes."""
+
+
+def _decode_floats(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    packed = base64.b64decode(value, validate=True)
+    if len(packed) % 4:
+        raise ValueError("its distances are cut short")
+    return struct.unpack(f"<{len(packed) // 4}f", packed)
+
+
+def _encode_floats(values: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+
+
+Distances = Annotated[
+    list[float], BeforeValidator(_decode_floats), PlainSerializer(_encode_floats), WithJsonSchema({"type": "string"})
+]
+"""One for each sample. Stored as base64 of little-endian float32 values."""
+
+
+def within(distances: Iterable[float], radius: float | Fraction) -> int:
+    """The mask of the distances that are at most `radius`, which is rounded to float32 as they are."""
+    (limit,) = struct.unpack("f", struct.pack("f", radius))
+    return to_mask(distance <= limit for distance in distances)
 
 
 def to_mask(flags: Iterable[bool]) -> int:
@@ -71,19 +98,25 @@ class Outcomes(BaseModel):
     attacks: dict[str, Mask] = {}
     """The survivors of each attack alone."""
     stages: list[StageSummary] = []
+    distance: Distances | None = None
+    """With --curve, at a norm's largest radius: 0 for a misclassified sample, and ∞ for one that was not fooled."""
 
     @property
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.radius)
 
-    def contradiction(self, correct: int, inherited: int) -> str | None:
-        """How the masks disagree with the stages, if they do. `inherited` were fooled at a smaller radius."""
+    def contradiction(self, correct: int, smaller: list["Outcomes"], distance: list[float] | None) -> str | None:
+        """How the masks disagree with the stages, the `smaller` radii of this norm or its distances, if they do."""
+        if distance is not None and within(distance, self.threat.radius) & correct != self.fooled:
+            return "its distances and its masks disagree"
         if not self.stages:
             return None
-        breaks = inherited.bit_count() + sum(stage.new_breaks for stage in self.stages)
-        if inherited & ~self.fooled:
+        if any(each.fooled & ~self.fooled for each in smaller):
             return "samples that were fooled at a smaller radius are not fooled"
-        if breaks != self.fooled.bit_count():
+        breaks = sum(stage.new_breaks for each in (*smaller, self) for stage in each.stages)
+        # A curve is made at the largest radius, and may then fool more samples at the smaller ones.
+        added_by_curve = distance is not None and self.distance is None and breaks < self.fooled.bit_count()
+        if breaks != self.fooled.bit_count() and not added_by_curve:
             return f"its stages broke {breaks} samples, but its masks have {self.fooled.bit_count()} fooled"
         for stage in self.stages:
             if not 0 <= stage.new_breaks <= stage.broken <= min(stage.attacked, breaks):
@@ -124,6 +157,12 @@ class Protocol(BaseModel):
     surrogates: list[str] = []
     seed: int = 0
     revision: int = 1
+    eot: int | None = None
+    """For a randomised model, the passes that each gradient averaged. Verdicts are then by majority."""
+    reject_class: int | None = None
+    gradients_from: str | None = None
+    """The identity of the model that gave the gradients, if it was another."""
+    curve: bool = False
     plugin_code: str | None = None
     """A hash of the code of the user's own attacks and norms; empty without any. Version 1 has none."""
     autoattack: bool = False
@@ -132,7 +171,12 @@ class Protocol(BaseModel):
     @property
     def sha256(self) -> str:
         """Leaves out the seed and the revision: neither changes the question that was asked."""
-        return digest([self.suite, self.attacks, self.surrogates])
+        return digest([self.suite, self.attacks, self.surrogates, *self.verdict_rule])
+
+    @property
+    def verdict_rule(self) -> tuple[int | None, ...]:
+        """Empty for the plain rule, under which any one wrong answer counts."""
+        return () if self.eot is None and self.reject_class is None else (self.eot, self.reject_class)
 
 
 class Cost(BaseModel):
@@ -169,6 +213,8 @@ class Record(Document):
             parts = (entry.survived, entry.fooled, entry.errored, entry.not_tried)
             if sum(parts) != self.correct or sum(part.bit_count() for part in parts) != self.correct.bit_count():
                 raise ValueError(f"the outcomes under {entry.threat} do not add up")
+            if entry.distance is not None and (len(entry.distance) != self.samples or not min(entry.distance) >= 0):
+                raise ValueError(f"the distances under {entry.threat} are not one length for each sample")
         norms = in_order(entry.norm for entry in self.outcomes)
         self.outcomes.sort(key=lambda entry: (norms.index(entry.norm), entry.threat.radius))
         return self
@@ -199,6 +245,16 @@ class Record(Document):
     @property
     def robust_accuracy(self) -> dict[str, float]:
         return {name: mask.bit_count() / self.samples for name, mask in self.masks.items() if name != "clean"}
+
+    @property
+    def distance(self) -> dict[str, list[float]]:
+        """By norm, each sample's smallest verified perturbation. Empty without --curve."""
+        return {norm: entry.distance for norm, entry in self.headline.items() if entry.distance is not None}
+
+    @property
+    def median_distance(self) -> dict[str, float]:
+        """Over all samples, so the radius at which accuracy falls to a half; ∞ if that is beyond the attacked one."""
+        return {norm: median_low(distances) for norm, distances in self.distance.items()}
 
     @property
     def complete(self) -> bool:
@@ -243,9 +299,8 @@ class Record(Document):
         for key, value in record._summary().items():
             if content.get(key) != value:
                 raise MuonbenchError(f"{source} is damaged: its {key} does not match its per-sample outcomes")
-        for smaller, entry in pairwise([None, *record.outcomes]):
-            assert entry is not None
-            inherited = smaller.fooled if smaller and smaller.norm == entry.norm else 0
-            if cause := entry.contradiction(record.correct, inherited):
+        for place, entry in enumerate(record.outcomes):
+            smaller = [each for each in record.outcomes[:place] if each.norm == entry.norm]
+            if cause := entry.contradiction(record.correct, smaller, record.distance.get(entry.norm)):
                 raise MuonbenchError(f"{source} is damaged: under {entry.threat}, {cause}")
         return record

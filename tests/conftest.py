@@ -99,7 +99,7 @@ def brief(monkeypatch):
     """Cuts the long searches short, for tests of what surrounds them."""
     import pyautoattack
 
-    from muonbench.attacks import square
+    from muonbench.attacks import rugged, square
 
     construct, search = pyautoattack.AutoAttack.__init__, square.random_search
 
@@ -111,4 +111,5 @@ def brief(monkeypatch):
 
     monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", shortened)
     monkeypatch.setattr(square, "random_search", lambda arena, rows, queries: search(arena, rows, min(queries, 200)))
-    monkeypatch.setattr("muonbench.attacks.sentinel.random_search", lambda arena, rows, _: search(arena, rows, 40))
+    monkeypatch.setattr(rugged, "random_search", lambda arena, rows, _, *key, together: search(arena, rows, 30, *key))
+    monkeypatch.setattr("muonbench.evaluation.widening._is_rugged", lambda ledger, probe: False)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.apgd_step import finite
-from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.attacks.attacked_model import AttackedModel, Look
 from muonbench.attacks.ledger import Ledger
-from muonbench.attacks.losses import Loss, rivals
+from muonbench.attacks.losses import Loss, margin, rivals
 from muonbench.attacks.verifier import Verifier
 from muonbench.norms.base import get_norm
 from muonbench.runtime.randomness import uniform_rows
@@ -59,17 +59,26 @@ class Arena:
         self.ledger = Ledger.blank(len(ids), labels.device)
         self._verifier = Verifier(target, threat, self.x, labels, self.ledger)
         self.counterexamples = self._verifier.counterexamples
+        self._best: dict[int, Tensor] = {}
         self.proposed = False
         """Whether the attack has offered the verifier anything. One that has not shows nothing about robustness."""
 
-    def clean_logits(self) -> Tensor:
+    def logits(self, rows: Tensor, points: Tensor) -> Tensor:
+        """As the losses see them, without gradients. Nothing is submitted."""
         with torch.no_grad():
-            return torch.cat([self.model.logits(part) for part in self.x.split(self.model.batch_size)])
+            logits = torch.cat([self.model.logits(part) for part in points.split(self.model.batch_size)])
+        return self.model.counting_rejects_as_right(logits, self.labels[rows])
+
+    def clean_logits(self) -> Tensor:
+        logits = self.logits(self.rows, self.x)
+        self.ledger.clean_margin = margin(logits, self.labels)
+        return logits
 
     def likely_targets(self, count: int) -> Tensor:
-        """For each sample, the wrong classes with the highest logits."""
+        """For each sample, the wrong classes with the highest logits. A reject class is not among them."""
         logits = self.clean_logits()
-        return rivals(logits, self.labels).topk(min(count, logits.shape[1] - 1)).indices
+        wrong_classes = logits.shape[1] - 1 - (self.model.reject_class is not None)
+        return rivals(logits, self.labels).topk(min(count, wrong_classes)).indices
 
     def noise(self, rows: Tensor, width: int, *key: int | str, salt: Tensor | int = 0) -> Tensor:
         """`width` uniform numbers a row. They depend on the seed, the key, the sample and its salt, not on the batch.
@@ -107,23 +116,43 @@ class Arena:
         the ball. A point whose logits are not finite is always submitted.
         """
         labels = self.labels[rows]
-        values, margins, slope = self.model.look(points, labels, loss, labels if extra is None else extra, gradient)
+        look = self.model.look(points, labels, loss, labels if extra is None else extra, gradient)
+        slope = look.gradient
         if gradient:
             steepness = torch.linalg.vector_norm(slope, 1, dim=1)
             useless = ~((steepness > 0) & steepness.isfinite())
             if useless.any():
                 self.no_gradient[rows[useless]] = True
-                slope = finite(values, slope)[1]
+                slope = finite(look.loss, slope)[1]
+        suspect = ~look.margin.isfinite()
         if inside:
             self.proposed = True
-            self.lowest_margin.scatter_reduce_(0, rows, margins.nan_to_num(0.0), "amin")
-            suspect = ~((margins > self.model.slack) & margins.isfinite())
-        else:
-            suspect = ~margins.isfinite()
-        self._verifier.verify(rows[suspect], points[suspect])
-        return values.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
+            self._note_lowest(rows, points, look)
+            suspect |= look.margin <= self.model.slack
+        self._verifier.verify(rows[suspect], points[suspect], clearly=True)
+        return look.loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
 
-    def submit(self, rows: Tensor, points: Tensor) -> None:
-        """Propose a point for each row. The verifier moves it into the ball and the box, and then judges it."""
+    def _note_lowest(self, rows: Tensor, points: Tensor, look: Look) -> None:
+        margins = look.margin.nan_to_num(0.0)
+        self.lowest_margin.scatter_reduce_(0, rows, margins, "amin")
+        lowest = (margins <= self.lowest_margin[rows]).nonzero()[:, 0]
+        self.ledger.rival[rows[lowest]] = look.rival[lowest]
+        if self.model.eot:
+            self._best.update(zip(rows[lowest].tolist(), points[lowest].detach(), strict=True))
+
+    def submit(self, rows: Tensor, points: Tensor, nearer: bool = False) -> Tensor:
+        """Propose a point for each row. The verifier moves it into the ball and the box, and then judges it.
+
+        Returns which points fool the model. Those of samples that are fooled already are not judged, unless a `nearer`
+        counterexample is wanted.
+        """
         self.proposed = True
-        self._verifier.verify(rows, points)
+        return self._verifier.verify(rows, points, nearer)
+
+    def finish(self) -> None:
+        """On a randomised model, `look` ends the attack on a sample only for a clear majority of errors.
+
+        So after the attack, each survivor's lowest-margin point gets one vote in which any majority counts.
+        """
+        if self._best:
+            self.submit(self.rows[list(self._best)], torch.stack(list(self._best.values())))

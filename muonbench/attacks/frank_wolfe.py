@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.linearisation import candidate_classes, linearised
 from muonbench.attacks.losses import targeted_margin
 
 RANKED_CLASSES = 100
@@ -31,26 +32,27 @@ class Pairs(NamedTuple):
         return -self.loss / (self.loss - self.clean_loss).clamp_min(1e-30)
 
 
-def _nearest_targets(arena: Arena, rows: Tensor, candidates: Tensor, count: int) -> Tensor:
-    """Those that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
-    x, reached = arena.x[rows], []
-    for targets in candidates.T:
-        value, gradient = arena.look(rows, x, targeted_margin, targets, inside=False)
-        reached.append(value + (gradient * (arena.norm.vertex(x, gradient, arena.radius) - x)).sum(1))
-    return candidates.gather(1, torch.stack(reached, 1).topk(count).indices)
-
-
 def frank_wolfe(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:
     """The pairs of each sample with its `targets` most promising classes, a batch at a time."""
-    rows, chosen = arena.rows, arena.likely_targets(max(RANKED_CLASSES, targets))
+    rows, chosen = arena.rows, arena.likely_targets(targets + 1)
     if chosen.shape[1] > targets:
         # Ranking takes a pass for each class, which a sample that falls to the likeliest one can do without.
         deque(_take_steps(arena, rows, chosen[:, :1], steps), maxlen=0)
         rows = rows[~arena.fooled]
         if not len(rows):
             return
-        chosen = _nearest_targets(arena, rows, chosen[rows], targets)
+        chosen = _nearest_targets(arena, rows, targets)
     yield from _take_steps(arena, rows, chosen, steps)
+
+
+def _nearest_targets(arena: Arena, rows: Tensor, count: int) -> Tensor:
+    """The classes that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
+    wanted = candidate_classes(arena, rows, max(RANKED_CLASSES, count), arena.radius)
+    reached = torch.full(wanted.shape, -torch.inf, device=wanted.device)
+    for places, classes, value, gradient in linearised(arena, rows, wanted):
+        x = arena.x[rows[places]]
+        reached[places, classes] = value + (gradient * (arena.norm.vertex(x, gradient, arena.radius) - x)).sum(1)
+    return reached.topk(count).indices
 
 
 def _take_steps(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def _column(initial: bool | float, merge: Callable[[Tensor, Tensor], Tensor] = torch.logical_or) -> Any:
+def _column(initial: bool | int | float, merge: Callable[[Tensor, Tensor], Tensor] = torch.logical_or) -> Any:
     """`initial` is the value before any attack, and `merge` combines what two attacks found."""
     return field(metadata={"initial": initial, "merge": merge})
 
@@ -26,9 +26,17 @@ class Ledger:
     no_gradient: Tensor = _column(False)
     """A gradient was zero or not finite."""
     masked: Tensor = _column(False)
-    """Random search did better than the gradients."""
+    """An attack found that the gradients mislead here, which brings a warning."""
     lowest_margin: Tensor = _column(torch.inf, torch.minimum)
     """The smallest lead of the true class's logit over the others that was seen inside the ball."""
+    rival: Tensor = _column(-1, lambda old, new: torch.where(new < 0, old, new))
+    """The wrong class that came nearest at that point, or −1."""
+    clean_margin: Tensor = _column(torch.inf, torch.minimum)
+    """The margin at the image itself, where an attack has asked for it."""
+    square_margin: Tensor = _column(torch.inf, torch.minimum)
+    """The lowest margin that random search reached without any gradient."""
+    distance: Tensor = _column(torch.inf, torch.minimum)
+    """From the image to its nearest verified counterexample."""
 
     @classmethod
     def blank(cls, samples: int, device: torch.device | None = None) -> Self:

@@ -36,26 +36,27 @@ def _patched(direction: Tensor, dice: Tensor, area: float) -> Tensor:
     return torch.lerp(direction / peak.clamp_min(1e-30), bump * heights[:, :, None, None], bump.sign())
 
 
-def random_search(arena: Arena, rows: Tensor, queries: int) -> Tensor:
-    """The best point found for each of `rows`."""
-    channels, height, width = arena.shape
-    stripes = arena.noise(rows, channels * width, "stripes").view(-1, channels, 1, width) - 0.5
+def random_search(arena: Arena, rows: Tensor, queries: int, *key: int | str, together: int = 1) -> Tensor:
+    """The best point found for each of `rows`. Each step tries so many patches `together`, and keeps the best."""
+    (channels, height, width), steps = arena.shape, max(1, queries // together)
+    stripes = arena.noise(rows, channels * width, "stripes", *key).view(-1, channels, 1, width) - 0.5
     direction = stripes.expand(-1, -1, height, -1).clone()
-    dice = arena.noise(rows, queries * (3 + channels), "square").view(len(rows), queries, -1)
+    dice = arena.noise(rows, steps * together * (3 + channels), "square", *key).view(len(rows), steps, together, -1)
     x, best = arena.x[rows], arena.x[rows]
     best_loss = torch.full_like(x[:, 0], -torch.inf)
-    for query in range(queries):
+    for step in range(steps):
         live = (~arena.fooled[rows]).nonzero()[:, 0]
         if not len(live):
             break
-        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query / queries)
-        candidate = _patched(direction[live], dice[live, query], area) if query else direction[live]
-        point = arena.norm.vertex(x[live], candidate.flatten(1), arena.radius)
-        loss, _ = arena.look(rows[live], point, carlini_wagner, gradient=False)
+        each, area = live.repeat_interleave(together), _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / steps)
+        candidate = _patched(direction[each], dice[live, step].flatten(0, 1), area) if step else direction[each]
+        point = arena.norm.vertex(x[each], candidate.flatten(1), arena.radius)
+        loss, chosen = arena.look(rows[each], point, carlini_wagner, gradient=False)[0].view(-1, together).max(1)
         # Equal counts as better, so that the search walks across the plateaus of a quantised model.
-        better = loss >= best_loss[live]
-        moved = live[better]
-        direction[moved], best[moved], best_loss[moved] = candidate[better], point[better], loss[better]
+        better = (loss >= best_loss[live]).nonzero()[:, 0]
+        moved, chosen = live[better], together * better + chosen[better]
+        direction[moved], best[moved], best_loss[moved] = candidate[chosen], point[chosen], loss[better]
+    arena.ledger.square_margin[rows] = -best_loss
     return best
 
 

@@ -10,6 +10,10 @@ from muonbench.specs.threat import Threat
 
 TOLERANCE = 1e-7
 """x + radius may round outwards in float32, by half of this."""
+VOTES = (15, 41, 101)
+"""After so many passes of a randomised model, its votes on a point are counted."""
+_CLEAR = 3.0
+"""A majority is clear when it is this many standard deviations from a tie."""
 
 
 def into_ball(norm: Norm, x: Tensor, points: Tensor, radius: float) -> Tensor:
@@ -35,23 +39,57 @@ class Verifier:
         """The rows of samples that are not fooled mean nothing."""
 
     @torch.no_grad()
-    def verify(self, rows: Tensor, points: Tensor) -> None:
-        """A point counts if, once it is put inside the ball and the box, the model as given misclassifies it."""
+    def classify(self) -> None:
+        """The clean verdicts: a sample is fooled by its own image if the model misclassifies it, or rejects it."""
+        rows = torch.arange(len(self.x), device=self.x.device)
+        self.ledger.fooled |= self._fools(rows, self.x, reject_class=None, clearly=False)
+
+    @torch.no_grad()
+    def verify(self, rows: Tensor, points: Tensor, nearer: bool = False, clearly: bool = False) -> Tensor:
+        """A point counts if, once it is put inside the ball and the box, the model as given misclassifies it.
+
+        A sample that is fooled already is skipped, unless a `nearer` counterexample is wanted and this would be one.
+        A randomised model must misclassify it in most passes, or `clearly` so. Returns which of the points counted.
+        """
+        counted, ledger = torch.zeros_like(rows, dtype=torch.bool), self.ledger
         if not len(rows):
-            return
-        points, ledger = points.detach().to(self.x).reshape(len(rows), -1), self.ledger
+            return counted
+        points = points.detach().to(self.x).reshape(len(rows), -1)
         finite = points.isfinite().all(1)
         ledger.errored[rows[~finite]] = True
-        wanted = finite & ~ledger.fooled[rows]
-        rows, points = rows[wanted], points[wanted]
-        if not len(rows):
-            return
-        points = into_ball(self.norm, self.x[rows], points, self.radius)
-        logits = self.model.true_logits(points)
-        finite = logits.isfinite().all(1)
-        ledger.errored[rows[~finite]] = True
-        wrong = finite & (logits.argmax(1) != self.labels[rows])
+        places = (finite & (nearer | ~ledger.fooled[rows])).nonzero()[:, 0]
+        if not len(places):
+            return counted
+        rows = rows[places]
+        points = into_ball(self.norm, self.x[rows], points[places], self.radius)
+        wrong = self._fools(rows, points, self.model.reject_class, clearly)
+        rows, points = rows[wrong], points[wrong]
+        distances = self.norm.size(points.double() - self.x[rows].double()).clamp_max(self.radius).float()
         # One by one: a sample may be here twice, and a batched write could mix two points.
-        for row, point in zip(rows[wrong].tolist(), points[wrong], strict=True):
-            self.counterexamples[row] = point
-        ledger.fooled[rows[wrong]] = True
+        for row, point, distance in zip(rows.tolist(), points, distances, strict=True):
+            if distance <= ledger.distance[row]:
+                self.counterexamples[row], ledger.distance[row] = point, distance
+        ledger.fooled[rows], counted[places[wrong]] = True, True
+        return counted
+
+    def _fools_once(self, rows: Tensor, points: Tensor, reject_class: int | None) -> Tensor:
+        logits = self.model.true_logits(points)
+        finite, predicted = logits.isfinite().all(1), logits.argmax(1)
+        self.ledger.errored[rows[~finite]] = True
+        return finite & (predicted != self.labels[rows]) & (predicted != (-1 if reject_class is None else reject_class))
+
+    def _fools(self, rows: Tensor, points: Tensor, reject_class: int | None, clearly: bool) -> Tensor:
+        """For a randomised model, fresh passes vote, until the majority is clear or all rounds are over."""
+        if not self.model.eot:
+            return self._fools_once(rows, points, reject_class)
+        lead, cast = torch.zeros_like(rows), 0
+        undecided = torch.arange(len(rows), device=rows.device)
+        for votes in VOTES:
+            for _ in range(votes - cast):
+                lead[undecided] += 2 * self._fools_once(rows[undecided], points[undecided], reject_class) - 1
+            cast, undecided = votes, undecided[lead[undecided].abs() <= _CLEAR * votes**0.5]
+            if not len(undecided):
+                break
+        fools = lead > 0
+        fools[undecided] &= not clearly
+        return fools

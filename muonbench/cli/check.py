@@ -28,7 +28,7 @@ def command(result: Path, junit: Path | None, summary: Path | None, **options: A
     project = project_thresholds(Path.cwd())
     pairs = parse_pairs(part for floor in options.get("min", ()) for part in floor.split(","))
     flags = validate(Thresholds, options | {"min": pairs}, "options")
-    merged = {"min": project.min | flags.min, "eps": project.eps | flags.eps}
+    merged = {name: getattr(project, name) | getattr(flags, name) for name in ("min", "min_distance", "eps")}
     thresholds = project.model_copy(update=flags.model_dump(exclude_unset=True) | merged)
     verdict = judge(Record.load(result), Record.load(thresholds.baseline) if thresholds.baseline else None, thresholds)
     click.echo(verdicts.as_text(verdict))

@@ -39,7 +39,9 @@ def _save_figures(report: "Report", folder: Path, home: Path) -> None:
     help="[default: by the suffix of --out, else markdown]",
 )
 @click.option("--out", type=PATH, help="A file; for robustbench, also a folder.  [default: stdout]")
-@click.option("--tables", default="", help="Some of leaderboard,seeds,grid,time,autoattack,white-box,transfer,radius.")
+@click.option(
+    "--tables", default="", help="Some of leaderboard,seeds,grid,time,autoattack,white-box,transfer,radius,distance."
+)
 @click.option("--paper", default="", metavar="1,10|all", help="Show these tables of the paper, marked as reported.")
 @click.option("--figures", type=PATH, metavar="FOLDER", help="Save the figures as PNG files.")
 def command(

@@ -47,6 +47,14 @@ class Result:
         return {name: torch.isin(everyone, torch.tensor(members(mask))) for name, mask in masks.items()}
 
     @property
+    def distance(self) -> dict[str, Tensor]:
+        """With `curve`, by norm: each sample's smallest verified perturbation.
+
+        It is 0 for a misclassified sample, and ∞ where none was found within the radius.
+        """
+        return {norm: torch.tensor(distances) for norm, distances in self.record.distance.items()}
+
+    @property
     def warnings(self) -> list[str]:
         return self.record.warnings
 
@@ -84,16 +92,25 @@ def evaluate(
     device: str | torch.device | None = None,
     precision: str = "auto",
     compile: bool = False,
+    curve: bool = False,
+    eot: int | None = None,
+    gradients_from: Model | None = None,
+    reject_class: int | None = None,
 ) -> Result:
     """Attack `model` on the images `x`, in [0,1], with the labels `y`.
 
     `threats` maps a norm to a radius or a list of radii. `suite` is `fast` unless it or `attacks` is given. The work
     runs on the model's own device unless `device` says otherwise. `name` and `dataset` label the record.
+
+    `curve` also finds each sample's smallest perturbation. For a defence, `eot` averages the gradients of a randomised
+    model over so many passes, `gradients_from` takes them from a differentiable twin, and `reject_class` names the
+    output that means "rejected".
     """
     images, chosen = checked_arrays(x, y), parse_threats(threats)
     weight = first_float(model) if isinstance(model, nn.Module) else None
     runtime = Runtime.choose(device or (images.pixels if weight is None else weight).device, precision, compile)
     options = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed}
+    options |= {"curve": curve, "eot": eot, "reject_class": reject_class}
     data, notices = Split(dataset, images, classes=0), Findings()
     if isinstance(model, Classifier) and model.manifest:
         check_for_leak(model.manifest, data, None, notices)
@@ -109,6 +126,7 @@ def evaluate(
         runtime,
         [subject(surrogate) for surrogate in surrogates],
         keep_points=True,
+        twin=None if gradients_from is None else subject(gradients_from),
     )
     with ranks.alone():  # A training script may call this on one rank of its own group.
         record = evaluation.run(notices=notices)

@@ -49,12 +49,12 @@ class BlockRunner:
         return Arena(self.model, threat, ids, *self._load(ids), self.seed, self.surrogates)
 
     def classify(self) -> list[Shard]:
-        """The clean pass, which verifies each image as its own counterexample: `fooled` means misclassified."""
+        """The clean pass. In its shards, `fooled` means misclassified."""
 
         def work(ids: Tensor) -> tuple[Ledger, None]:
             images, labels = self._load(ids)
             ledger, x = Ledger.blank(len(ids), labels.device), images.flatten(1)
-            Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).verify(torch.arange(len(x)).to(labels), x)
+            Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).classify()
             if ledger.errored.any():
                 raise MuonbenchError("the model gives NaN or infinite logits on clean images")
             return ledger, None
@@ -71,11 +71,12 @@ class BlockRunner:
 
     def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
         arena = self.arena(threat, ids)
-        arena.ledger.merge(arena.rows, known[ids].only("lowest_margin").to(arena.x.device))
+        arena.ledger.merge(arena.rows, known[ids].only("lowest_margin", "rival").to(arena.x.device))
         returned = stage.run(arena)
         for each in returned if isinstance(returned, tuple | list) else [returned]:
             if isinstance(each, Tensor | np.ndarray) and each.shape in (arena.x.shape, (len(ids), *arena.shape)):
                 arena.submit(arena.rows, torch.as_tensor(each))
+        arena.finish()
         arena.ledger.tried.fill_(arena.proposed)
         return arena.ledger, arena.counterexamples[arena.fooled].cpu() if self.keep_points else None
 

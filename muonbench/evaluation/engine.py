@@ -24,7 +24,7 @@ from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.models.adapter import untouched
 from muonbench.norms.base import get_norm
-from muonbench.records import Cost, DataInfo, Protocol, Record, to_mask
+from muonbench.records import Cost, DataInfo, Outcomes, Protocol, Record, to_mask
 from muonbench.runtime.code_digest import code_digest
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
@@ -32,7 +32,7 @@ from muonbench.runtime.randomness import forked
 from muonbench.specs.attack import SearchOptions
 from muonbench.specs.threat import Threat
 
-REVISION = 2
+REVISION = 3
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 
@@ -47,6 +47,9 @@ def describe_protocol(
         surrogates=sorted(surrogate.info.weights_sha256 for surrogate in surrogates),
         seed=options.seed,
         revision=REVISION,
+        eot=options.eot,
+        reject_class=options.reject_class,
+        curve=options.curve,
         plugin_code=code_digest(*plugins) if plugins else "",
     )
 
@@ -60,17 +63,21 @@ class Evaluation:
     runtime: Runtime
     surrogates: list[Subject] = field(default_factory=list)
     keep_points: bool = False
+    twin: Subject | None = None
+    """Gives the gradients."""
 
     def __post_init__(self) -> None:
         self.suite = build_suite(self.options, bool(self.surrogates))
         if not self.threats:
             raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
         for threat in self.threats:
-            get_norm(threat.norm)
+            if not get_norm(threat.norm).radius_by_row and self.options.curve:
+                raise MuonbenchError(f"a curve needs a norm with `radius_by_row`, which {threat.norm} is not")
             if not self.suite.covers(threat.norm):
                 raise MuonbenchError(f"none of the attacks {', '.join(self.suite.describe())} works in {threat.norm}")
         self.data_sha256 = self.data.images.digest()
         self.protocol = describe_protocol(self.suite, self.options, self.threats, self.surrogates)
+        self.protocol.gradients_from = self.twin.info.identity if self.twin else None
         surrogates = [each.key for each in self.surrogates]
         precision = self.runtime.precision
         self.request = identity.request_key(self.subject.key, self.data_sha256, surrogates, self.protocol, precision)
@@ -91,14 +98,21 @@ class Evaluation:
             stack.enter_context(forked(self.runtime.device, self.options.seed, "evaluation"))
             stack.enter_context(untouched(self.subject.model))
             runner, classes, findings = self._prepare(stack, work)
-            for flag, text in zip(notices.flags, notices.warnings, strict=True) if notices else ():
-                findings.warn(flag, text)
+            findings.adopt(notices or Findings())
             return self._attack(runner, classes, findings)
 
     def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
         images, device = self.data.images, self.runtime.device
         size = self.options.batch_size or default_batch_size(images.shape, device)
-        model, classes, findings = probe(self.subject.model, probed_images(images, device), self.runtime, size)
+        first, options, twin = probed_images(images, device), self.options, None
+        if self.twin:
+            stack.enter_context(untouched(self.twin.model))
+            twin = probe(self.twin.model, first, self.runtime, size)
+        model, classes, findings = probe(
+            self.subject.model, first, self.runtime, size, options.eot, options.reject_class, twin
+        )
+        if options.reject_class in images.labels.unique().tolist():
+            raise MuonbenchError(f"the reject class {options.reject_class} is the label of some of the images")
         if int(images.labels.max()) >= classes:
             raise MuonbenchError(
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
@@ -121,6 +135,8 @@ class Evaluation:
         expected = manifest.clean_accuracy if manifest else None
         findings.check_clean_accuracy(float(correct.float().mean()), len(correct), classes, expected)
         findings.notes += self.data.notes
+        if (reject := self.options.reject_class) is not None:
+            findings.note(f"Class {reject} means rejected: an error on a clean image, and no success for an attack.")
         if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
             findings.note(f"The DLR loss needs {DLR_CLASSES} classes; the targeted margin loss stood in for it.")
         self._ledgers = []
@@ -129,10 +145,11 @@ class Evaluation:
             self._ledgers.append(ThreatLedger(runner, threat, correct, findings, smaller))
             if threat.radius:
                 self.suite.run(self._ledgers[-1])
-        outcomes = [ledger.outcomes() for ledger in self._ledgers]
+        outcomes = self._outcomes(correct)
         stages = [stage for entry in outcomes for stage in entry.stages]
         parts: list[Any] = [*clean, *stages]
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
+        whole &= not (self.protocol.verdict_rule or self.twin)
         return Record(
             **vars(findings),
             identity=self.identity,
@@ -152,14 +169,22 @@ class Evaluation:
             training=manifest.training if manifest else None,
         )
 
+    def _outcomes(self, correct: Tensor) -> list[Outcomes]:
+        if not self.options.curve:
+            return [ledger.outcomes() for ledger in self._ledgers]
+        largest = {ledger.threat.norm: ledger for ledger in self._ledgers}
+        for ledger in largest.values():
+            ledger.minimise()
+        outcomes = []
+        for ledger in self._ledgers:
+            ledger.take_distances(largest[ledger.threat.norm])
+            outcomes.append(ledger.outcomes())
+            if ledger in largest.values():
+                outcomes[-1].distance = ledger.samples.distance.masked_fill(~correct, 0).tolist()
+        return outcomes
+
     def counterexamples(self) -> Iterator[tuple[Threat, Tensor, Tensor]]:
         """After `run`: sample ids and images, a block at a time, one for each fooled sample under each threat."""
         for ledger in self._ledgers:
-            wanted = ledger.correct & ledger.samples.fooled
-            for key in ledger.keys:
-                for shard in ledger.runner.store.shards(key, points=True):
-                    ids = shard.ids[shard.ledger.fooled]
-                    new = wanted[ids]
-                    wanted[ids] = False
-                    if new.any() and shard.points is not None:
-                        yield ledger.threat, ids[new], shard.points[new].view(-1, *self.data.images.shape)
+            for ids, points in ledger.counterexamples():
+                yield ledger.threat, ids, points.view(-1, *self.data.images.shape)

@@ -123,7 +123,8 @@ class Job:
         threats = threats_to_attack(options, suite, self._dataset(manifest), manifest.radii)
         data = self._data(manifest, notices)
         subject, *others = (self._subject(each, data) for each in (folder, *surrogates))
-        evaluation = Evaluation(subject, data, threats, options, self.runtime, others, options.save_adversarial)
+        twin = self._subject(options.gradients_from, data) if options.gradients_from else None
+        evaluation = Evaluation(subject, data, threats, options, self.runtime, others, options.save_adversarial, twin)
         path = path or home / f"{_title(manifest)}-{suite.name}-{evaluation.identity[:8]}.json"
         work = path.parent / WORK
         with (

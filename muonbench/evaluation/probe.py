@@ -1,4 +1,4 @@
-"""A first look at a model: what it returns, whether its gradients are usable, and how to search on it."""
+"""A first look at a model: whether its answers repeat, what its outputs mean, and so how to search on it."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,19 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from muonbench.attacks.attacked_model import AttackedModel
-from muonbench.attacks.losses import carlini_wagner, rivals
+from muonbench.attacks.attacked_model import MASKED_LOGIT, AttackedModel
 from muonbench.data.images import Images
+from muonbench.errors import MuonbenchError
+from muonbench.evaluation.gradient_checks import with_checked_gradients
 from muonbench.findings import Findings
 from muonbench.models.adapter import adapt, require_finite
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
-from muonbench.runtime.memory import is_out_of_memory
+from muonbench.runtime.randomness import forked
 
 PROBED = 16
-_LARGEST_SPREAD, _USUAL_SPREAD = 30.0, 3.0
-_BATCH_NOISE = 0.1
-"""Of the logits' spread: more than another batch size can change by rounding, even in half precision."""
+_LARGEST_GAP, _USUAL_GAP = 60.0, 5.0
+"""Between the two highest logits. Masked classes do not enter that gap, so it is the unit of all sizes here."""
+_REPEAT_NOISE, _PLACE_NOISE, _BATCH_NOISE = 1e-4, 0.01, 0.1
+"""In gaps: more than rounding can change in the same batch, at another place in it, and in a batch of another size."""
+_NOT_RANKED = "The figures are not to be trusted, and the model is not ranked."
 
 
 class Probed(NamedTuple):
@@ -31,90 +34,127 @@ def probed_images(images: Images, device: torch.device) -> Tensor:
     return images.take(torch.arange(min(PROBED, len(images)))).to(device)
 
 
-def probe(network: nn.Module, images: Tensor, runtime: Runtime, batch_size: int) -> Probed:
+def probe(
+    network: nn.Module,
+    images: Tensor,
+    runtime: Runtime,
+    batch_size: int,
+    eot: int | None = None,
+    reject_class: int | None = None,
+    twin: Probed | None = None,
+) -> Probed:
     """Decide from a few `images` how to search on `network`, and what a reader of its record should know."""
     adapter, classes = adapt(network, images[:1])
-    plain = AttackedModel(adapter, (images.shape[1], images.shape[2], images.shape[3]), runtime, batch_size)
+    _check_classes(classes, reject_class, twin)
+    shape = (images.shape[1], images.shape[2], images.shape[3])
+    plain = AttackedModel(adapter, shape, runtime, batch_size, eot, reject_class, twin and twin.model)
 
     def examine() -> Probed:
         x, found = images.flatten(1), Findings()
+        if adapter.convention.single_output:
+            found.note(
+                f"The model has one output, which was read as the {adapter.convention.single_output} of class 1."
+            )
         logits = require_finite(plain.true_logits(x)).float()
-        model = plain
-        if _is_deterministic(plain, x, logits, found) and not adapter.mutates_input:
-            frozen = frozen_copy(adapter, images[: min(2, plain.batch_size)], subpixel=not runtime.compile)
-            model = replace(model, stand_in=frozen)
-        model = _with_usable_scale(model, logits, found)
-        model = _with_usable_gradients(model, x, logits.argmax(1), found)
-        if runtime.compile:
+        repeats = _check_randomness(plain, x, logits, found)
+        model = _with_usable_scale(plain, logits, found)
+        if repeats and not twin:
+            sample = images[: min(2, plain.batch_size)]
+            model = replace(model, stand_in=frozen_copy(adapter, sample, subpixel=not runtime.compile))
+        if twin:
+            model = replace(
+                model, usable_gradients=twin.model.usable_gradients, gradient_error=twin.model.gradient_error
+            )
+            found.note("The attacks took their gradients from another model. Values and verdicts are this model's.")
+            found.adopt(twin.findings, "Of the model that gives the gradients: ")
+        else:
+            model = with_checked_gradients(model, x, logits.argmax(1), found)
+        if runtime.compile and not twin:
             model = replace(model, stand_in=torch.compile(model.stand_in or adapter, dynamic=True))
-        usable = {"gradients", "saturated"}.isdisjoint(found.flags)
-        return Probed(replace(model, usable_gradients=usable), classes, found)
+        return Probed(model, classes, found)
 
     return plain.with_enough_memory(examine)
 
 
-def _is_deterministic(model: AttackedModel, x: Tensor, logits: Tensor, found: Findings) -> bool:
-    def changes(count: int, share: float) -> bool:
-        """Whether the first `count` images get other logits in a second pass, by this share of their spread."""
-        gap = (model.true_logits(x[:count]) - logits[:count]).abs().max()
-        return bool(gap > share * logits.std(1).mean() + 1e-5 * logits.abs().max())
+def _check_classes(classes: int, reject_class: int | None, twin: Probed | None) -> None:
+    if reject_class is not None and not reject_class < classes > 2:
+        raise MuonbenchError(
+            f"the reject class {reject_class} must be one of the model's {classes} outputs, counted from 0, beside at"
+            " least two classes"
+        )
+    if twin and twin.classes not in (classes, classes - (reject_class == classes - 1)):
+        raise MuonbenchError(
+            f"the model of --gradients-from has {twin.classes} classes, and the attacked one {classes}"
+        )
 
-    if changes(len(x), 1e-4):
+
+def _gap(logits: Tensor) -> float:
+    highest = logits.topk(2).values
+    return float((highest[:, 0] - highest[:, 1]).mean())
+
+
+def _check_randomness(model: AttackedModel, x: Tensor, logits: Tensor, found: Findings) -> bool:
+    """Warns of answers that the attacks can't count on. Returns whether the model gives one answer to one input."""
+    rounding = 1e-5 * (logits.abs() + logits.amax(1).abs().max()).amax(0)
+
+    def differ(one: Tensor, other: Tensor, share: float) -> bool:
+        return bool(((one.float() - other.float()).abs() > share * _gap(logits) + rounding).any())
+
+    def seeded(points: Tensor) -> Tensor:
+        with forked(x.device, "probe"):
+            return model.true_logits(points)
+
+    repeats = not differ(model.true_logits(x), logits, _REPEAT_NOISE)
+    if not (repeats or model.eot):
+        advice = "Pass --eot 20 (eot=20 in Python) to attack it as such."
+        found.warn("randomised", f"The model is randomised: it gave two answers to one input. {_NOT_RANKED} {advice}")
+        return False
+    # With the same random numbers, an image's answer must stay when the other images change.
+    first = seeded(x)[:1]
+    depends = not differ(seeded(x)[:1], first, _REPEAT_NOISE)
+    depends = depends and differ(seeded(torch.cat([x[:1], (1 - x[1:]) / 2]))[:1], first, _PLACE_NOISE)
+    if repeats and not depends:
+        # A full batch, as an answer may change only at its far end.
+        places = torch.arange(model.batch_size, device=x.device) % len(x)
+        depends = differ(model.true_logits(x.roll(1, 0)), logits.roll(1, 0), _PLACE_NOISE) or any(
+            differ(model.true_logits(x[rows]), logits[rows], _BATCH_NOISE) for rows in (places[:1], places)
+        )
+    if depends:
         found.warn(
             "randomised",
-            "The model is randomised: it gave two answers to one input. These attacks assume that it is not, so the"
-            " figures are not to be trusted and the model is not ranked.",
+            "The model's answer for an image depends on its place in the batch or on the other images, as BatchNorm's"
+            f" does in train mode. {_NOT_RANKED} No option mends that: make each answer depend on its own image alone.",
         )
-    elif changes(1, _BATCH_NOISE):
-        found.warn(
-            "randomised",
-            "The model's answer for an image depends on the rest of its batch, as BatchNorm's does in train mode. The"
-            " figures are not to be trusted and the model is not ranked.",
-        )
-    return "randomised" not in found.flags
+    if model.eot:
+        found.note(f"The attacks averaged {model.eot} passes, and each verdict is the majority of fresh passes.")
+    return repeats and not depends
 
 
 def _with_usable_scale(model: AttackedModel, logits: Tensor, found: Findings) -> AttackedModel:
-    probabilities = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all())
+    probabilities, saturated = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all()), False
     if probabilities:
         found.note("The model returns probabilities; the attacks worked on their logarithms.")
-        if (rivals(logits, logits.argmax(1)).amax(1) < 1e-37).any():
+        if saturated := bool((logits.topk(2).values[:, 1] < 1e-37).any()) and not model.twin:
             found.warn(
                 "saturated",
                 "The model's probabilities are saturated at 0 and 1, which hides its gradients: the figures may be"
-                " too high. Return logits instead.",
+                " too high. Return logits instead, or give a model that does to --gradients-from.",
             )
         logits = logits.clamp_min(1e-37).log()
-    temperature, spread = 1.0, float(logits.std(1).mean())
-    if spread > _LARGEST_SPREAD:
-        temperature, spread = spread / _USUAL_SPREAD, _USUAL_SPREAD
+    temperature, gap = 1.0, _gap(logits)
+    if gap > _LARGEST_GAP:
+        temperature, gap = gap / _USUAL_GAP, _USUAL_GAP
         found.note(f"The logits are very large; the attacks divided them by {temperature:.3g}.")
-    slack = spread * (0.02 if model.runtime.precision == "bf16" else 1e-5)
-    return replace(model, probabilities=probabilities, temperature=temperature, slack=slack)
-
-
-def _without_gradient(model: AttackedModel, x: Tensor, classes: Tensor) -> int | None:
-    """On how many of the images the gradient is zero or not finite; None if asking for it raises an error."""
-    try:
-        steepness = model.look(x, classes, carlini_wagner, classes).gradient.abs().sum(1)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        return None
-    return int((~(steepness.isfinite() & (steepness > 0))).sum())
-
-
-def _with_usable_gradients(model: AttackedModel, x: Tensor, classes: Tensor, found: Findings) -> AttackedModel:
-    missing = _without_gradient(model, x, classes)
-    if missing == 0:
-        return model
-    found.warn(
-        "gradients",
-        f"Gradients are zero, absent or not finite on {missing or len(x)} of the first {len(x)} images, so gradient"
-        " attacks can't be trusted. Gradient-free search was added.",
+    masks = bool((logits < logits.amax(1, keepdim=True) - MASKED_LOGIT * temperature).any())
+    if masks:
+        found.note(
+            "Some classes are masked with very low logits; the attacks raised those to keep their losses finite."
+        )
+    return replace(
+        model,
+        probabilities=probabilities,
+        temperature=temperature,
+        masks_classes=masks,
+        slack=gap * (0.02 if model.runtime.precision == "bf16" else 5e-5),
+        usable_gradients=not saturated,
     )
-    if missing is None:  # Code outside autograd, such as `.numpy()`, raises on an input that requires a gradient.
-        return replace(model, stand_in=lambda images: model.model(images.detach()))
-    through = replace(model, straight_through=True)
-    remaining = _without_gradient(through, x, classes)
-    return through if remaining is not None and remaining < missing else model

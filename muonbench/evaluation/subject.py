@@ -9,7 +9,7 @@ from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.checkpoint import module_digest
 from muonbench.data.images import Images
 from muonbench.evaluation.probe import probed_images
-from muonbench.models.adapter import adapt, untouched
+from muonbench.models.adapter import adapt, materialise, untouched
 from muonbench.models.computation import computation_digest
 from muonbench.records import ModelInfo
 from muonbench.runtime.device import Runtime
@@ -32,6 +32,7 @@ class Subject:
     ) -> "Subject":
         """Runs `model`, which is on the runtime's device, to learn what it computes on images like these."""
         kind, first = type(model).__name__, probed_images(images, runtime.device)
+        materialise(model, images.shape, runtime.device)
         with untouched(model), forked(runtime.device, "identity"):
             adapter = adapt(model, first[:1]).model
             computation = computation_digest(adapter, images.shape, runtime.device)

@@ -8,7 +8,7 @@ from muonbench.attacks.base import Attack
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.evaluation.threat_ledger import ThreatLedger
-from muonbench.evaluation.widening import consult_sentinel, search_without_gradients
+from muonbench.evaluation.widening import search_without_gradients, widen
 from muonbench.plugins import ATTACKS
 from muonbench.specs.attack import SearchOptions
 from muonbench.specs.documents import parse_pairs, validate
@@ -98,7 +98,7 @@ _RACE, _APGD, _AUTOATTACK = _entry("race", alone=False), _entry("apgd"), _entry(
 SUITES = {
     suite.name: suite
     for suite in (
-        Suite("fast", [_RACE], further=[consult_sentinel, search_without_gradients]),
+        Suite("fast", [_RACE], further=[widen, search_without_gradients]),
         Suite("apgd", [_APGD]),
         Suite("autoattack", [_AUTOATTACK]),
         Suite("full", [_RACE, _APGD, _entry("pgd", _PAPER_NORMS), _entry("cw", _PAPER_NORMS), _AUTOATTACK]),

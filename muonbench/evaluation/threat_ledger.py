@@ -1,6 +1,7 @@
 """The account of one threat over all samples: which still stand, what broke the others, and at what cost."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from muonbench.attacks.base import Attack, Stage
 from muonbench.attacks.ledger import Ledger
+from muonbench.attacks.minimum_norm import MinimumNorm
 from muonbench.evaluation.blocks import BlockRunner
+from muonbench.evaluation.gradient_checks import ADVICE
 from muonbench.evaluation.shards import Shard
 from muonbench.findings import Findings
 from muonbench.records import Outcomes, StageSummary, to_mask
@@ -26,7 +29,9 @@ class ThreatLedger:
     ) -> None:
         """`smaller` is the same norm at its next smaller radius. What was fooled there is fooled here."""
         self.runner, self.threat, self.correct, self.findings = runner, threat, correct, findings
-        self.samples: Ledger = smaller.samples.only("fooled", "errored") if smaller else Ledger.blank(len(correct))
+        self.samples: Ledger = (
+            smaller.samples.only("fooled", "errored", "distance") if smaller else Ledger.blank(len(correct))
+        )
         self.own_survivors: dict[str, Tensor] = dict(smaller.own_survivors) if smaller else {}
         """By name, for each attack that is scored alone."""
         self.keys: list[Any] = list(smaller.keys) if smaller else []
@@ -41,18 +46,20 @@ class ThreatLedger:
         """The samples that are classified correctly and have no counterexample so far."""
         return self.correct & ~self.samples.fooled
 
-    def attack(self, name: str, attack: Attack, among: Tensor | None = None, alone: bool = False) -> None:
+    def attack(
+        self, name: str, attack: Attack, among: Tensor | None = None, alone: bool = False, watched: bool = True
+    ) -> None:
         """Attack the samples that stand, or those in the mask `among`.
 
         An attack that is scored `alone` also gets the samples that other attacks have fooled, so that it has an
-        accuracy of its own.
+        accuracy of its own. Breaks without gradients count as a sign of masking only in a `watched` attack.
         """
         wanted = self.own_survivors.get(name, self.correct) if alone else self.standing if among is None else among
         self._attacked.append((attack, wanted))
         found, whole = Ledger.blank(len(wanted)), True
         for stage in attack.stages():
             missed = torch.zeros_like(wanted)
-            for shard in self._run(name, attack, stage, wanted & ~found.fooled):
+            for shard in self._run(name, attack, stage, wanted & ~found.fooled, watched):
                 found.merge(shard.ids, shard.ledger)
                 missed[shard.ids] = shard.not_run
             if missed.any():
@@ -89,7 +96,7 @@ class ThreatLedger:
             among = among & ~samples if earlier == attack else among
         self.attack(name, attack, among & self.standing)
 
-    def _run(self, name: str, attack: Attack, stage: Stage, pending: Tensor) -> list[Shard]:
+    def _run(self, name: str, attack: Attack, stage: Stage, pending: Tensor, watched: bool) -> list[Shard]:
         if not pending.any():
             return []
         key = [self.radii, name, attack.model_dump(mode="json"), stage.name, hex(to_mask(pending.tolist()))]
@@ -100,7 +107,8 @@ class ThreatLedger:
             self._enter(shard, summary, title, stage)
         self.keys.append(key)
         self.stages.append(summary)
-        self._watch_for_masking(stage, summary)
+        if watched:
+            self._watch_for_masking(stage, summary)
         log.info(
             "%s: %d new breaks in %.1f s; %d of %d stand",
             *(title, summary.new_breaks, summary.seconds, int(self.standing.sum()), len(pending)),
@@ -136,8 +144,31 @@ class ThreatLedger:
                 self.findings.warn(
                     "masking",
                     f"Gradient masking under {self.threat}: {summary.attack} broke {summary.new_breaks} samples without"
-                    " gradients that the gradient attacks left standing. The true robustness may be lower.",
+                    " gradients that the gradient attacks left standing. The true robustness may be lower."
+                    f" {ADVICE}",
                 )
+
+    def minimise(self) -> None:
+        """Look for the nearest counterexample of each sample that has one."""
+        self._run("curve", MinimumNorm(), MinimumNorm().stages()[0], self.correct & self.samples.fooled, watched=False)
+
+    def take_distances(self, largest: "ThreatLedger") -> None:
+        """What was found within this radius, at the `largest` radius of this norm, is fooled here too."""
+        near = largest.samples.distance <= float(self.threat.radius)
+        self.samples.fooled |= near
+        self.samples.distance = torch.where(near, largest.samples.distance, self.samples.distance)
+        self.keys = largest.keys
+
+    def counterexamples(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Sample ids and flat points, a block at a time: the nearest counterexample of each fooled sample."""
+        wanted = self.correct & self.samples.fooled
+        for key in self.keys:
+            for shard in self.runner.store.shards(key, points=True):
+                ids, distance = shard.ids[shard.ledger.fooled], shard.ledger.distance[shard.ledger.fooled]
+                new = wanted[ids] & (distance <= self.samples.distance[ids])
+                wanted[ids[new]] = False
+                if new.any() and shard.points is not None:
+                    yield ids[new], shard.points[new]
 
     def outcomes(self) -> Outcomes:
         tried = self.samples.tried | (self.threat.radius == 0)

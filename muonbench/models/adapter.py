@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from muonbench.errors import MuonbenchError, located
+from muonbench.errors import MuonbenchError, blaming_user_code, located
+from muonbench.models.outputs import find_logits, finite_masks, two_classes
 from muonbench.runtime.device import first_float, true_fp32
 from muonbench.runtime.memory import is_out_of_memory
+from muonbench.runtime.randomness import generator
 
 Model = nn.Module | Callable[[Tensor], Any]
+fx.wrap("find_logits")  # Tracing, which finds the BatchNorm layers to fold, does not enter it.
 
 
 class Function(nn.Module):
@@ -29,15 +33,54 @@ def as_module(model: Model) -> nn.Module:
     return model if isinstance(model, nn.Module) else Function(model)
 
 
-class Adapter(nn.Module):
-    """`network` gets its images in `dtype`, and a copy of them if it `mutates_input`."""
+@dataclass(frozen=True)
+class Convention:
+    """How a network wants to be called, and what its output means. `adapt` finds it out."""
 
-    def __init__(self, network: nn.Module, dtype: torch.dtype = torch.float32, mutates_input: bool = False) -> None:
+    dtype: torch.dtype | None = None
+    mutates_input: bool = False
+    least_batch: int = 1
+    """Smaller batches are padded, as for a network with a bare `squeeze()`."""
+    largest_batch: int | None = None
+    """Larger batches are split, as for a network that was exported at one size."""
+    single_output: Literal["logit", "probability"] | None = None
+    masks_with_infinity: bool = False
+
+
+def set_training(model: nn.Module, mode: bool) -> None:
+    """An exported module refuses to switch, because its mode is part of its graph."""
+    try:
+        model.train(mode)
+    except NotImplementedError:
+        for module in model.modules():
+            module.training = mode
+
+
+class Adapter(nn.Module):
+    def __init__(self, network: nn.Module, convention: Convention | None = None) -> None:
         super().__init__()
-        self.network, self.dtype, self.mutates_input = network, dtype, mutates_input
+        self.network, self.convention = network, convention or Convention()
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        for child in self.children():
+            set_training(child, mode)
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network(x.to(self.dtype, copy=self.mutates_input))
+        own = self.convention
+        if own.dtype or own.mutates_input:
+            x = x.to(own.dtype or x.dtype, copy=own.mutates_input)
+        logits = torch.cat([*map(self._call, x.split(own.largest_batch))]) if own.largest_batch else self._call(x)
+        if own.single_output:
+            return two_classes(logits, own.single_output == "probability")
+        return finite_masks(logits) if own.masks_with_infinity else logits
+
+    def _call(self, x: Tensor) -> Tensor:
+        if self.convention.least_batch == 1 or len(x) >= self.convention.least_batch:
+            return find_logits(self.network(x), x, self.training)
+        padded = torch.cat([x, x[:1].detach().expand(self.convention.least_batch - len(x), -1, -1, -1)])
+        return find_logits(self.network(padded), padded, self.training)[: len(x)]
 
 
 class Adapted(NamedTuple):
@@ -45,23 +88,75 @@ class Adapted(NamedTuple):
     classes: int
 
 
+def _exported_batch_sizes(network: nn.Module) -> list[int]:
+    graphs = (module.graph for module in network.modules() if isinstance(module, fx.GraphModule))
+    inputs = (node.meta.get("val") for graph in graphs for node in graph.find_nodes(op="placeholder"))
+    return [each.shape[0] for each in inputs if isinstance(each, Tensor) and each.ndim and type(each.shape[0]) is int]
+
+
+def _batch_limits(network: nn.Module, image: Tensor) -> tuple[int, int | None]:
+    """The least and the largest batch for which `network` gives logits."""
+    failures: list[Exception] = []
+
+    def works(count: int) -> bool:
+        images = image.repeat(count, 1, 1, 1)
+        try:
+            find_logits(network(images), images, training=False)
+        except Exception as error:  # A user's model may raise anything.
+            if is_out_of_memory(error) and count == 1:
+                raise
+            failures.append(error)
+            return is_out_of_memory(error)
+        return True
+
+    if works(2) and works(3):
+        return 1 if works(1) else 2, None
+    if size := next(filter(works, (1, 2, *_exported_batch_sizes(network))), None):
+        return size, size
+    if isinstance(failures[0], MuonbenchError):
+        raise failures[0]
+    shape = tuple(image.shape[1:])
+    raise MuonbenchError(f"the model cannot take images of shape {shape}: {located(failures[0])}") from failures[0]
+
+
+def _is_probability(adapter: Adapter, image: Tensor) -> bool:
+    """A single output is one if it stays in [0,1] even for inputs far outside the box."""
+    noise = torch.randn(4, *image.shape[1:], generator=generator("single output")).to(image)
+    try:
+        values = torch.cat([adapter(image), *(adapter(scale * noise) for scale in (-100, -1, 1, 100))])
+    except Exception:  # It checks its input.
+        values = torch.cat([adapter(image), adapter(noise.clamp(0, 1)), adapter((-noise).clamp(0, 1))])
+    return not ((values < 0) | (values > 1)).any()
+
+
 @torch.no_grad()
 def adapt(network: nn.Module, image: Tensor) -> Adapted:
-    """Learn how to call `network`, which is in eval mode, by giving it a batch of one `image`. Or refuse it."""
+    """Learn how to call `network`, which is in eval mode, by giving it copies of one `image`. Or refuse it."""
     weight = first_float(network)
-    dtype = torch.float32 if weight is None else weight.dtype
-    given = image.to(dtype, copy=True)
-    try:
-        output: Any = network(given)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        shape = tuple(image.shape[1:])
-        raise MuonbenchError(f"the model cannot take images of shape {shape}: {located(error)}") from error
-    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 1 or output.shape[1] < 2:
-        found = f"the shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise MuonbenchError(f"the model must return (batch, classes) logits of at least 2 classes, not {found}")
-    return Adapted(Adapter(network, dtype, not torch.equal(given, image.to(dtype))).eval(), output.shape[1])
+    dtype = None if weight is None or weight.dtype == torch.float32 else weight.dtype
+    image = image.to(dtype or image.dtype)
+    least, largest = _batch_limits(network, image)
+    given = image.repeat(least, 1, 1, 1)
+    version, logits = given._version, find_logits(network(given), given, training=False)
+    # A write that changes no value, such as a clamp in place, still can't be made to an input that needs a gradient.
+    mutates = given._version != version or not torch.equal(given[:1], image)
+    adapter = Adapter(network, Convention(dtype, mutates, least, largest, None, bool(logits.isneginf().any())))
+    adapter.training = False
+    if logits.shape[1] == 1:
+        meaning: Any = "probability" if _is_probability(adapter, image) else "logit"
+        adapter.convention = replace(adapter.convention, single_output=meaning)
+    return Adapted(adapter, max(2, logits.shape[1]))
+
+
+def materialise(network: nn.Module, shape: tuple[int, int, int], device: torch.device | None = None) -> None:
+    """Lazy layers get their weights in their first pass."""
+    if any(map(nn.parameter.is_lazy, (*network.parameters(), *network.buffers()))):
+        modes = {module: module.training for module in network.modules()}
+        set_training(network, False)
+        with torch.no_grad(), blaming_user_code("the model's first pass"):
+            network(torch.zeros(2, *shape, device=device))
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def require_finite(logits: Tensor) -> Tensor:
@@ -83,7 +178,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     buffers = [(m, name, value, value.clone()) for m in modes for name, value in m.named_buffers(recurse=False)]
     try:
-        model.eval()
+        set_training(model, False)
         for parameter, _ in flags:
             parameter.requires_grad_(False)
         yield

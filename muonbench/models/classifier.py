@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.errors import MuonbenchError, located
+from muonbench.models.adapter import Adapter, adapt, materialise
 from muonbench.plugins import ARCHITECTURES, resolve_options
+from muonbench.runtime.device import first_float
+from muonbench.runtime.randomness import forked
 from muonbench.specs.manifest import Manifest, Preprocessing
 
 
@@ -24,15 +27,19 @@ class Normalize(nn.Module):
         return (x - self.mean) / self.std
 
 
-class Classifier(nn.Module):
+class Classifier(Adapter):
     def __init__(self, network: nn.Module, preprocessing: Preprocessing, manifest: Manifest | None = None) -> None:
-        super().__init__()
-        self.manifest = manifest
-        self.normalize = Normalize(preprocessing.mean, preprocessing.std)
-        self.network = network
+        """Puts `network` in eval mode, and runs it on a grey image to learn how to call it."""
+        super().__init__(network)
+        self.manifest, weight = manifest, first_float(network)
+        self.normalize = Normalize(preprocessing.mean, preprocessing.std).to(None if weight is None else weight.device)
+        grey = self.normalize(self.normalize.mean.new_full((1, *preprocessing.shape), 0.5))
+        with forked(grey.device, "adapt"):
+            adapter, self.classes = adapt(self.eval().network, grey)
+        self.convention = adapter.convention
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network(self.normalize(x))
+        return super().forward(self.normalize(x))
 
 
 def architecture_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +50,9 @@ def architecture_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
 def build_network(name: str, options: Mapping[str, Any], classes: int, shape: tuple[int, int, int]) -> nn.Module:
     builder, from_name = ARCHITECTURES.get(name)
     try:
-        return builder(classes=classes, shape=shape, **from_name, **architecture_options(name, options))
+        network = builder(classes=classes, shape=shape, **from_name, **architecture_options(name, options))
+        materialise(network, shape)
+        return network
     except MuonbenchError:
         raise
     except Exception as error:  # A plug-in may raise anything.

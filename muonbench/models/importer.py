@@ -12,7 +12,7 @@ from muonbench.data.images import Arrays, Split
 from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
 from muonbench.models import zoo
-from muonbench.models.adapter import adapt, clean_logits
+from muonbench.models.adapter import clean_logits
 from muonbench.models.classifier import Classifier, architecture_options, build_network
 from muonbench.models.folder import open_model, save_model
 from muonbench.models.libraries import own_preprocessing, pretrained
@@ -68,11 +68,10 @@ class Import:
         network, files = self._network(preprocessing, data)
         model = Classifier(network.float(), preprocessing).eval().to(self.runtime.device)
         grey = torch.full((1, *preprocessing.shape), 0.5, device=self.runtime.device)
-        adapter, classes = adapt(model, grey)
-        clean_logits(adapter, grey)
+        classes = clean_logits(model, grey).shape[1]
         if data and data.classes > classes:
             raise MuonbenchError(f"{self.dataset} has {data.classes} classes, but the model has {classes}")
-        findings, accuracy = Findings(), _accuracy(adapter, data, self.runtime.device) if data else None
+        findings, accuracy = Findings(), _accuracy(model, data, self.runtime.device) if data else None
         if data and accuracy is not None:
             findings.check_clean_accuracy(accuracy, len(data.images), classes, None)
         hashes = {name: file_digest(path) for name, path in files.items()}

@@ -1,12 +1,14 @@
 """What an attack may ask of a norm. Images are flattened: every tensor is (batch, pixels)."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from muonbench.plugins import NORMS
+
+Radius = float | Tensor
 
 
 class Norm(ABC):
@@ -14,6 +16,8 @@ class Norm(ABC):
     """What pyautoattack calls it."""
     sparse: ClassVar[bool] = False
     """Whether good perturbations touch few pixels, so that steps should too."""
+    radius_by_row: ClassVar[bool] = False
+    """Whether `project` and `vertex` also take a (batch, 1) tensor of radii in place of a float. Curves need that."""
 
     @abstractmethod
     def size(self, delta: Tensor) -> Tensor:
@@ -24,11 +28,11 @@ class Norm(ABC):
         """The most that a linear function with this gradient gains in the unit ball."""
 
     @abstractmethod
-    def project(self, x: Tensor, point: Tensor, radius: float) -> Tensor:
+    def project(self, x: Tensor, point: Tensor, radius: Any) -> Tensor:
         """The nearest point that is both in the ball around `x` and in the box [0,1]."""
 
     @abstractmethod
-    def vertex(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+    def vertex(self, x: Tensor, gradient: Tensor, radius: Any) -> Tensor:
         """The point of ball ∩ box at which a linear function with this gradient is largest."""
 
     @abstractmethod

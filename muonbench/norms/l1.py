@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from muonbench.norms.base import Norm, gaussian, may_stop_early, room, unit_peak
+from muonbench.norms.base import Norm, Radius, gaussian, may_stop_early, room, unit_peak
 from muonbench.plugins import register_norm
 
 _ROOT_STEPS = 32
 _RANK_STEPS = 9
 
 
-def _shrink(lengths: Tensor, limits: Tensor, radius: float) -> Tensor:
+def _shrink(lengths: Tensor, limits: Tensor, radius: Radius) -> Tensor:
     """clamp(lengths − λ, 0, limits) for the least λ ≥ 0 at which a row sums to at most `radius`.
 
     The sum is piecewise linear in λ, so a Newton step is exact once it starts on the right piece. The sum is
@@ -53,6 +53,7 @@ class L1(Norm):
     """The changes of all pixels add up to at most the radius."""
 
     reference_name = "L1"
+    radius_by_row = True
     sparse = True
 
     def size(self, delta: Tensor) -> Tensor:
@@ -61,22 +62,22 @@ class L1(Norm):
     def dual_size(self, gradient: Tensor) -> Tensor:
         return gradient.abs().amax(1)
 
-    def project(self, x: Tensor, point: Tensor, radius: float) -> Tensor:
+    def project(self, x: Tensor, point: Tensor, radius: Radius) -> Tensor:
         delta = point - x
         sign = delta.sign()
         return torch.addcmul(x, sign, _shrink(delta.abs_(), room(x, sign), radius)).clamp_(0, 1)
 
-    def vertex(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+    def vertex(self, x: Tensor, gradient: Tensor, radius: Radius) -> Tensor:
         """Spend the radius on the steepest pixels first, moving each to the wall of the box."""
         sign, pixels = gradient.sign(), x.shape[1]
         limits = room(x, sign)
         gains = gradient.abs().mul_(limits.sign())
-        count = min(pixels, int(4 * radius) + 16)
+        count = min(pixels, int(4 * torch.as_tensor(radius).max()) + 16)
         while True:
             top, order = gains.topk(count)
             lengths = limits.gather(1, order)
             spent = lengths.cumsum(1)
-            if count == pixels or bool(((spent[:, -1] >= radius) | (top[:, -1] == 0)).all()):
+            if count == pixels or bool(((spent[:, -1:] >= radius) | (top[:, -1:] == 0)).all()):
                 break
             count = min(pixels, 4 * count)
         lengths = torch.minimum(lengths, (radius - spent + lengths).clamp_min(0))

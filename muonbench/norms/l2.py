@@ -1,13 +1,13 @@
 import torch
 from torch import Tensor
 
-from muonbench.norms.base import Norm, gaussian, may_stop_early, room, unit_peak
+from muonbench.norms.base import Norm, Radius, gaussian, may_stop_early, room, unit_peak
 from muonbench.plugins import register_norm
 
 _NEWTON_STEPS = 12
 
 
-def _stretch(x: Tensor, direction: Tensor, radius: float, most: float) -> Tensor:
+def _stretch(x: Tensor, direction: Tensor, radius: Radius, most: float) -> Tensor:
     """clip(x + t·direction) for the largest t² ≤ `most` that keeps it in the ball.
 
     Its squared length is concave and piecewise linear in t², so Newton's method from 0 never leaves the ball and
@@ -31,6 +31,7 @@ class L2(Norm):
     """The Euclidean length of the change is at most the radius."""
 
     reference_name = "L2"
+    radius_by_row = True
 
     def size(self, delta: Tensor) -> Tensor:
         return torch.linalg.vector_norm(delta, dim=1)
@@ -38,10 +39,10 @@ class L2(Norm):
     def dual_size(self, gradient: Tensor) -> Tensor:
         return self.size(gradient)
 
-    def project(self, x: Tensor, point: Tensor, radius: float) -> Tensor:
+    def project(self, x: Tensor, point: Tensor, radius: Radius) -> Tensor:
         return _stretch(x, point - x, radius, most=1.0)
 
-    def vertex(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+    def vertex(self, x: Tensor, gradient: Tensor, radius: Radius) -> Tensor:
         return _stretch(x, unit_peak(gradient), radius, most=1e24)
 
     def ascent(self, gradient: Tensor, support: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from muonbench.norms.base import Norm
+from muonbench.norms.base import Norm, Radius
 from muonbench.plugins import register_norm
 
 
@@ -9,6 +9,7 @@ class Linf(Norm):
     """No pixel moves by more than the radius."""
 
     reference_name = "Linf"
+    radius_by_row = True
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().amax(1)
@@ -16,11 +17,11 @@ class Linf(Norm):
     def dual_size(self, gradient: Tensor) -> Tensor:
         return gradient.abs().sum(1)
 
-    def project(self, x: Tensor, point: Tensor, radius: float) -> Tensor:
-        return (point - x).clamp_(-radius, radius).add_(x).clamp_(0, 1)
+    def project(self, x: Tensor, point: Tensor, radius: Radius) -> Tensor:
+        return (point - x).clamp_(-radius, radius).add_(x).clamp_(0, 1)  # type: ignore[arg-type]
 
-    def vertex(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
-        return x.add(gradient.sign(), alpha=radius).clamp_(0, 1)
+    def vertex(self, x: Tensor, gradient: Tensor, radius: Radius) -> Tensor:
+        return gradient.sign().mul_(radius).add_(x).clamp_(0, 1)
 
     def ascent(self, gradient: Tensor, support: Tensor) -> Tensor:
         return gradient.sign()

@@ -1,5 +1,6 @@
 """Tables about one record or one run."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from muonbench.records import Record
@@ -8,7 +9,7 @@ from muonbench.reporting.methods import optimizer_label, setting_label
 from muonbench.reporting.stats import wilson
 from muonbench.reporting.table import NONE, Number, Table, percent, whole
 from muonbench.specs.manifest import RunInfo
-from muonbench.specs.threat import label
+from muonbench.specs.threat import Threat, format_radius, label
 
 
 def accuracy_table(record: Record) -> Table:
@@ -18,9 +19,13 @@ def accuracy_table(record: Record) -> Table:
     for name, mask in masks.items():
         low, high = wilson(mask.bit_count(), record.samples)
         rows.append([name, percent(mask.bit_count() / record.samples), f"{100 * low:.1f}–{100 * high:.1f}"])
+    medians = [
+        f"Median {label(norm)} distance: {distance_text(median, record.headline[norm].threat)}."
+        for norm, median in record.median_distance.items()
+    ]
     model = " ".join(filter(None, (record.model.name, record.model.checkpoint)))
     title = f"{flagged(model, [record])}: {record.data.name}, {record.samples:,} images, {protocol_label(record)}"
-    return Table(title, ["Threat", "Accuracy", "95% interval"], rows, record.notes)
+    return Table(title, ["Threat", "Accuracy", "95% interval"], rows, [*medians, *record.notes])
 
 
 def stage_table(record: Record) -> Table:
@@ -48,6 +53,27 @@ def radius_tables(board: Board) -> Iterator[Table]:
         rows.append([row.flagged_name, *(shares.get(threat, NONE) for threat in threats)])
     if rows:
         yield Table(f"Accuracy against radius: {board.title}", ["Method", *map(str, threats)], rows)
+
+
+def distance_text(distance: float, threat: Threat) -> Number:
+    """An infinite distance is one beyond the radius of `threat`."""
+    if distance == math.inf:
+        return Number(f"over {format_radius(threat.radius)}", float(threat.radius))
+    return Number(f"{distance:.4g}" + f" ({255 * distance:.3g}/255)" * (threat.norm == "linf"), distance)
+
+
+def distance_tables(board: Board) -> Iterator[Table]:
+    threats = board.rows[0].record.threats
+    rows = [
+        [row.flagged_name, *(distance_text(row.record.median_distance[each.norm], each) for each in threats)]
+        for row in board.rows
+        if row.record.distance
+    ]
+    if rows:
+        note = "The radius at which accuracy falls to 50%. A misclassified image has the distance 0."
+        yield Table(
+            f"Median distance: {board.title}", ["Method", *(label(each.norm) for each in threats)], rows, [note]
+        )
 
 
 def diverged_table(runs: Mapping[str, RunInfo]) -> Table:

@@ -11,10 +11,11 @@ from typing import Any, Literal, NamedTuple
 from muonbench.errors import MuonbenchError, printable, unknown
 from muonbench.identity import same_model
 from muonbench.records import Record, members
+from muonbench.reporting.details import distance_text
 from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.stats import Change
 from muonbench.specs.documents import validate
-from muonbench.specs.threat import Threat, format_radius
+from muonbench.specs.threat import Threat, format_radius, label, parse_threats
 from muonbench.specs.thresholds import Thresholds
 
 log = logging.getLogger(__name__)
@@ -117,6 +118,20 @@ def _floor(name: str, metrics: dict[str, Metric], floor: float, samples: int) ->
     return Check(f"{name} floor", "pass" if met else "fail", message)
 
 
+def _distance_floor(record: Record, floor: Threat) -> Check:
+    if floor.norm not in record.distance:
+        raise MuonbenchError(f"the record has no {label(floor.norm)} distances: attack again with --curve in that norm")
+    attacked, median = record.headline[floor.norm].threat, record.median_distance[floor.norm]
+    if floor.radius > attacked.radius:
+        raise MuonbenchError(
+            f"the floor {floor} lies beyond the attacked radius, {attacked}: attack with a larger --eps"
+        )
+    met = median >= float(floor.radius)
+    side = "at least" if met else "under"
+    message = f"The median distance is {distance_text(median, attacked)}, {side} the floor of {floor}."
+    return Check(f"{floor.norm} distance floor", "pass" if met else "fail", message)
+
+
 def _pairs(record: Record, baseline: Record) -> dict[str, tuple[str, int | None, int]]:
     """By the check's name: a title, the record's mask if it has one, and the baseline's, for every radius."""
     ours = {entry.threat: entry.survived for entry in record.outcomes}
@@ -166,7 +181,7 @@ def _compare(record: Record, baseline: Record, thresholds: Thresholds) -> Iterat
 
 
 def _warnings(record: Record, baseline: Record | None, thresholds: Thresholds) -> Iterator[str]:
-    if not (baseline or thresholds.min):
+    if not (baseline or thresholds.min or thresholds.min_distance):
         yield "No threshold is set, so any accuracy passes. Give --min or --baseline, or set them in [tool.muonbench]."
     yield from () if record.unreliable else record.warnings
     if baseline and baseline.unreliable:
@@ -185,6 +200,7 @@ def judge(record: Record, baseline: Record | None, thresholds: Thresholds) -> Ve
         raise MuonbenchError("an allowed drop needs a baseline to compare with: give --baseline")
     metrics = _metrics(record, thresholds.threats)
     checks = [_trust(record), *(_floor(name, metrics, floor, record.samples) for name, floor in thresholds.min.items())]
+    checks += [_distance_floor(record, floor) for floor in parse_threats(thresholds.min_distance)]
     if baseline:
         _require_comparable(record, baseline)
         checks += _compare(record, baseline, thresholds)
@@ -202,15 +218,18 @@ def assert_robust(
     max_drop: float | None = None,
     strict: bool = False,
     eps: Mapping[str, Any] | None = None,
+    min_distance: Mapping[str, Any] | None = None,
     **floors: float,
 ) -> None:
     """For a test: `assert_robust(result, "baseline.json", union=35)`, with floors in percent.
 
     `result` and `baseline` are each what `evaluate` returned, a record, or a record's path. `eps` names the radii at
-    which the floors hold. What `muonbench check` prints as a warning goes to the `muonbench` logger.
+    which the floors hold, and `min_distance` has a floor by norm for the median distance.
+    What `muonbench check` prints as a warning goes to the `muonbench` logger.
     """
     __tracebackhide__ = True
-    given = {"min": floors, "strict": strict, "eps": eps or {}} | ({} if max_drop is None else {"max_drop": max_drop})
+    given = {"min": floors, "strict": strict, "eps": eps or {}, "min_distance": min_distance or {}}
+    given |= {} if max_drop is None else {"max_drop": max_drop}
     thresholds = validate(Thresholds, given, "assert_robust")
     # An empty path is what an unset environment variable gives.
     verdict = judge(_record(result), None if baseline in (None, "") else _record(baseline), thresholds)

@@ -63,7 +63,9 @@ def protocol_label(record: Record) -> str:
     if protocol.autoattack and list(protocol.attacks) == ["autoattack"]:
         return "AutoAttack"
     name = ", ".join(protocol.attacks) if protocol.suite == "custom" else f"suite {protocol.suite}"
-    return name + (" with stand-ins" if "autoattack" in protocol.attacks and not protocol.autoattack else "")
+    name += " with stand-ins" * ("autoattack" in protocol.attacks and not protocol.autoattack)
+    name += f", EOT {protocol.eot}" * (protocol.eot is not None)
+    return name + f", reject class {protocol.reject_class}" * (protocol.reject_class is not None)
 
 
 def _title(record: Record) -> str:
@@ -114,7 +116,7 @@ def _repeats(records: list[Record]) -> list[list[Record]]:
 
 def boards(records: Iterable[Record]) -> list[Board]:
     def setting(record: Record) -> tuple[object, ...]:
-        return record.data.sha256, record.threats
+        return record.data.sha256, record.threats, bool(record.protocol.eot), record.protocol.reject_class
 
     records = list(records)
     settings, found = grouped(records, setting), {}

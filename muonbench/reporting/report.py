@@ -6,7 +6,7 @@ from functools import cached_property
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.reporting import grids
-from muonbench.reporting.details import diverged_table, radius_tables
+from muonbench.reporting.details import distance_tables, diverged_table, radius_tables
 from muonbench.reporting.leaderboard import Board, boards, leaderboard_table
 from muonbench.reporting.published import model_info_tables, paper_tables
 from muonbench.reporting.seeds import methods, seeds_table
@@ -20,6 +20,7 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "white-box": grids.white_box_tables,
     "transfer": grids.transfer_tables,
     "radius": radius_tables,
+    "distance": distance_tables,
 }
 KINDS = ("leaderboard", "seeds", *_SHAPES)
 

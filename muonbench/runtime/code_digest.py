@@ -83,7 +83,8 @@ def _parts(value: Any, own: set[str]) -> Iterable[Any]:
 
 def code_digest(*roots: Any) -> str:
     """Follows classes, attributes, closures and globals from `roots`. It depends on Python's version."""
-    sha, waiting, seen = hashlib.sha256(), list(roots), {}
+    sha, waiting = hashlib.sha256(), list(roots)
+    seen: dict[int, Any] = {}
     own = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots}
     while waiting and len(seen) < _MOST_OBJECTS:
         value = waiting.pop()

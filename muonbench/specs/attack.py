@@ -18,6 +18,12 @@ class SearchOptions(Options):
     batch_size: int | None = None
     """[default: from the image size and the device]"""
     seed: int = Field(0, ge=0, lt=2**63)
+    curve: bool = False
+    """Also find each sample's smallest perturbation, up to the radius."""
+    eot: Annotated[int | None, Flag("N")] = Field(None, ge=1, le=10_000)
+    """For a randomised model: average each gradient over N passes, and take verdicts by majority."""
+    reject_class: Annotated[int | None, Flag("K")] = Field(None, ge=0)
+    """The output that means "rejected". An attack must avoid it, and a rejected clean image is an error."""
 
     @field_validator("suite")
     @classmethod
@@ -37,6 +43,8 @@ class AttackOptions(SearchOptions):
 
     surrogates: Annotated[list[Path], BeforeValidator(listed), Flag("MODEL", "surrogate", repeats=True)] = []
     """Transfer from this model."""
+    gradients_from: Annotated[Path | None, Flag("MODEL")] = None
+    """For a model without usable gradients: take them from this differentiable twin."""
     dataset: str | None = None
     """A name from `muonbench list datasets`, a folder of class folders, or an .npz.  [default: the model's]"""
     data_dir: Path | None = None

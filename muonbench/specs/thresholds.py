@@ -19,6 +19,8 @@ class Thresholds(Options):
     """Compare with this record, sample by sample."""
     min: Annotated[dict[str, Annotated[float, Field(ge=0, le=100)]], Flag("METRIC=PERCENT", repeats=True)] = {}
     """A floor for clean, a norm or union."""
+    min_distance: Annotated[dict[str, str], Flag("NORM=DISTANCE", repeats=True)] = {}
+    """A floor for the median of the samples' smallest perturbations, from `attack --curve`."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
     """Require this radius, and hold the floors at it.  [default: the record's largest]"""
     max_drop: Annotated[float, Flag("POINTS")] = Field(1.0, ge=0, le=100)
@@ -40,12 +42,12 @@ class Thresholds(Options):
     def _not_a_switch(cls, value: Any) -> Any:
         return _number(value)
 
-    @field_validator("eps", mode="before")
+    @field_validator("eps", "min_distance", mode="before")
     @classmethod
     def _one_radius_a_norm(cls, radii: Any) -> Any:
         threats = parse_threats(radii if isinstance(radii, Mapping | list | tuple) else str(radii))
         if len({threat.norm for threat in threats}) < len(threats):
-            raise ValueError("floors hold at one radius in each norm")
+            raise ValueError("give one value for each norm")
         return {threat.norm: format_radius(threat.radius) for threat in threats}
 
     @property

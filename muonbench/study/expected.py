@@ -80,6 +80,8 @@ class Expected:
             "other test images": record.data.sha256 == sha and count in (None, record.samples),
             "other threats": [entry.threat for entry in record.outcomes] == threats,
             "other attacks": identity.protocol_key(record.protocol) == identity.protocol_key(protocol),
+            "another --curve": record.protocol.curve == attack.curve,
+            "another --gradients-from": bool(record.protocol.gradients_from) == bool(attack.gradients_from),
             "another attack seed": record.protocol.seed == protocol.seed,
         }
         return [difference for difference, holds in same.items() if not holds]

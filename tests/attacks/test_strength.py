@@ -1,16 +1,17 @@
 """The attacks against independent truth: exact optima, and pyautoattack."""
 
-import json
-
 import pytest
 import torch
 from pyautoattack import AutoAttack
 
-from benchmarks import reference_models
+from benchmarks.strength import RUGGED, SMOOTH
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.norms.base import get_norm
-from tests.toys import RADII, THREATS, exactly_robust, labelled, linear
+from tests.toys import RADII, ROOT, THREATS, exactly_robust, labelled, linear, seeded
+
+CERTIFIED = {"cifar10_mmr": 354, "fashion_mmr": 471, "fashion_wong_kolter": 676}
+"""Of the first 1,000 test images, as published."""
 
 
 @pytest.mark.parametrize("norm", RADII)
@@ -51,20 +52,33 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
         assert evaluate(model, x, y, {norm: THREATS[norm]}, attacks=[attack]).robust[norm].sum() <= theirs.sum()
 
 
-@pytest.mark.parametrize(
-    ("row", "count"),
-    [
-        pytest.param(0, 500, id="resnet2b-linf"),
-        pytest.param(1, 200, id="resnet2b-l1"),
-        pytest.param(2, 200, id="resnet4b-linf"),
-        pytest.param(3, 60, id="mnist_fgsm-part"),  # Its escalation runs Square on every survivor.
-        pytest.param(3, 200, id="mnist_fgsm", marks=pytest.mark.slow),
-    ],
-)
-def test_fast_is_within_a_fifth_of_a_point_of_autoattack(row, count, shared):
-    reference = json.loads((shared / "models" / "autoattack.json").read_text())[row]
-    name, norm = reference["model"], reference["norm"]
-    result = evaluate(reference_models.load(name), *reference_models.images(name, count), {norm: reference["eps"]})
-    assert result.robust_accuracy[norm] <= sum(map(int, reference["robust_mask"][:count])) / count + 0.002
-    assert result.record.flags == (["masking"] if name == "mnist_fgsm" else [])
-    assert not result.record.protocol.autoattack
+def _marked(case):
+    cheap = case.model not in ("mnist_trades", "cifar10_resnet4b") and case.radii.count("=") == 1
+    return pytest.param(case, id=f"{case.model}-{case.radii}", marks=[] if cheap else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("case", [_marked(case) for case in (*RUGGED, *SMOOTH)])
+def test_fast_reaches_the_best_known_attack(case, shared, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    record = case.run()
+    assert CERTIFIED.get(case.model, 0) * (case.samples == 1000) <= record.masks["union"].bit_count()
+    assert record.masks["union"].bit_count() <= case.best_known + case.slack
+    assert not case.fewer or record.cost.forwards + record.cost.backwards <= case.most_passes
+    assert not record.flags and not record.protocol.autoattack
+
+
+@pytest.mark.parametrize("norm", RADII)
+@pytest.mark.parametrize("attack", ["race", "apgd:steps=1,restarts=1"])
+def test_the_nearest_class_may_rank_last_of_hundreds(attack, norm):
+    model, radius = linear(300, (1, 6, 6)), RADII[norm] / 20
+    x = 0.5 + 0.002 * seeded(lambda: torch.randn(12, 1, 6, 6))
+    with torch.no_grad():
+        steep = 40 * torch.eye(36)[3] if norm == "l1" else seeded(lambda: torch.randn(36)).sign()
+        steep *= 12 / (radius * get_norm(norm).dual_size(steep[None]))
+        model[1].bias[0] += 4
+        model[1].weight[-1], model[1].bias[-1] = steep, -8 - steep.sum() / 2
+    logits = model(x)
+    x, y = x[logits.argmin(1) == 299], logits.argmax(1)[logits.argmin(1) == 299]
+    best = get_norm(norm).vertex(x.flatten(1), model[1].weight[-1] - model[1].weight[y], radius)
+    truth = model(best).argmax(1) == y
+    assert not truth.all() and torch.equal(evaluate(model, x, y, {norm: radius}, attacks=[attack]).robust[norm], truth)

@@ -64,7 +64,7 @@ def test_saturated_probabilities_bring_a_warning():
 def test_a_randomised_model_is_not_ranked():
     noisy = run(Wrapped(MODEL, lambda x: x + 0.01 * torch.randn_like(x)), X, Y, threats={"linf": 0.06}, name="noisy")
     plain = run(MODEL, X, Y, threats={"linf": 0.06}, name="plain")
-    assert "randomised" in noisy.warnings[0]
+    assert "randomised" in noisy.warnings[0] and "--eot" in noisy.warnings[0]
     (board,) = boards([noisy.record, plain.record])
     assert [(row.name, row.rank) for row in board.rows] == [("plain", 1), ("noisy", None)]
 
@@ -77,3 +77,33 @@ def test_a_function_that_hides_batchnorm_in_train_mode_is_unreliable(training, b
     # One image at a time, it is a model like any other.
     assert ("randomised" in result.record.flags) == (training and batch_size > 1)
     assert any("train mode" in warning for warning in result.warnings) == (training and batch_size > 1)
+
+
+def masked(model, value):
+    return lambda x: torch.nn.functional.pad(model(x), (0, 2), value=value)
+
+
+LOW = [-50, -1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf]
+
+
+@suites
+@pytest.mark.parametrize("value", LOW)
+def test_masked_classes_change_nothing(value, suite):
+    plain, result = (run(model, X, Y, suite, {"linf": 0.06}).record for model in (MODEL, masked(MODEL, value)))
+    assert result.masks == plain.masks and not result.flags
+
+
+@pytest.mark.parametrize("value", [None, *LOW])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x + 0.01 * torch.randn_like(x),
+        lambda x: x - x.mean(0) + 0.5,
+        lambda x: x + 0.02 * (torch.arange(len(x)) % 2).view(-1, 1, 1, 1),
+        lambda x: x * (torch.arange(len(x)) < 100).view(-1, 1, 1, 1),
+    ],
+    ids=["noise", "batch mean", "odd places", "late places"],
+)
+def test_answers_that_do_not_repeat_are_flagged_beside_masked_classes_too(fault, value):
+    model = Wrapped(MODEL, fault) if value is None else masked(Wrapped(MODEL, fault), value)
+    assert "randomised" in evaluate(model, X, Y, {"linf": 0.01}, attacks=["pgd:steps=1"]).record.flags

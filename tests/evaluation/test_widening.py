@@ -1,52 +1,68 @@
 """When the search goes further, and when it reports gradient masking."""
 
 import pytest
+import torch
 
-from muonbench import evaluate
-from muonbench.attacks.sentinel import Sentinel
-from muonbench.evaluation.threat_ledger import ThreatLedger
+from muonbench import Attack, evaluate
+from muonbench.evaluation import widening
 from tests.evaluation.helpers import MODEL, Backward, X, Y
-from tests.toys import RADII, Wrapped, exactly_robust
+from tests.toys import RADII, Wrapped, exactly_robust, labelled
 
-pytestmark = pytest.mark.usefixtures("brief")
+REVERSED = Wrapped(MODEL, lambda x: Backward.apply(x, -1.0))
+
+
+def stages(record):
+    return {stage.name.split()[0] for stage in record.outcomes[0].stages}
 
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"suite": "fast"},
-        {"attacks": ["pgd:steps=10", "square"]},
-        {"attacks": ["pgd:steps=10"], "surrogates": [MODEL]},
-    ],
+    [{"suite": "fast"}, {"attacks": ["pgd:steps=10", "square"]}, {"attacks": ["pgd:steps=10"], "surrogates": [MODEL]}],
 )
-def test_misleading_gradients_are_reported_as_masking(options):
-    result = evaluate(Wrapped(MODEL, lambda x: Backward.apply(x, -1.0)), X, Y, {"linf": 0.06}, **options)
-    assert "masking" in result.record.flags and "masking" in result.warnings[0]
+def test_misleading_gradients_are_reported_as_masking(options, brief):
+    result = evaluate(REVERSED, X, Y, {"linf": 0.06}, **options)
+    assert result.record.flags == ["masking"] and all("--gradients-from" in each for each in result.warnings)
     assert result.robust["linf"].sum() <= exactly_robust(MODEL, X, Y, "linf", 0.06).sum() + 1
 
 
-def test_misleading_gradients_are_reported_as_masking_in_l1():
-    result = evaluate(Wrapped(MODEL, lambda x: Backward.apply(x, -1.0)), X, Y, {"l1": RADII["l1"]})
-    assert "masking" in result.record.flags
+def test_misleading_gradients_are_reported_as_masking_in_l1(brief):
+    assert "masking" in evaluate(REVERSED, X, Y, {"l1": RADII["l1"]}).record.flags
 
 
-def test_a_lone_lead_warns_once_square_breaks_what_apgd_left(monkeypatch):
-    monkeypatch.setattr(Sentinel, "run", lambda self, arena: arena.masked[:1].fill_(True))
-    record = evaluate(Wrapped(MODEL, lambda x: Backward.apply(x, -1.0)), X, Y, {"linf": 0.03}).record
-    assert "1 of the 16" in record.notes[0] and record.flags == ["masking"] and "square broke" in record.warnings[0]
+@pytest.mark.parametrize("norm", RADII)
+def test_a_smooth_model_gets_only_the_probe(norm):
+    record = evaluate(MODEL, X, Y, {norm: RADII[norm]}).record
+    assert stages(record) == {"race", "probe"} and record.tested_for_masking and not record.notes
 
 
-@pytest.mark.parametrize(
-    ("samples", "leads", "falls", "warns"),
-    [(20, 1, False, False), (20, 1, True, True), (20, 2, False, True), (4, 1, False, True)],
-)
-def test_any_lead_of_the_sentinel_escalates_and_only_a_lone_one_is_excused(samples, leads, falls, warns, monkeypatch):
-    def lead(self, arena):
-        arena.masked[:leads], arena.fooled[:leads] = True, falls
+def hidden_units(x):
+    """Each pixel has a unit that is off at the image, so no gradient shows that it can outweigh the margin."""
+    flat = x.flatten(1)
+    lead = 0.2 + flat[:, 0] + 0.01 * flat[:, 1:].sum(1) - 8 * (flat[:, 1:] - 0.595).relu().sum(1)
+    return torch.stack([lead, 0 * lead], 1)
 
-    escalated = []
-    monkeypatch.setattr(Sentinel, "run", lead)
-    monkeypatch.setattr(ThreatLedger, "top_up", lambda self, name, attack, among: escalated.append(name))
-    record = evaluate(MODEL, X[:samples], Y[:samples], {"linf": 1e-4}).record
-    assert escalated == ["apgd", "square", "reference-square"]
-    assert record.unreliable == warns and "escalated" in (record.warnings if warns else record.notes)[0]
+
+def test_what_the_race_cannot_see_is_found_and_settled():
+    x = torch.full((60, 1, 4, 4), 0.5)
+    x[:, 0, 0, 0] = torch.linspace(0, 0.6, 60)
+    y = torch.zeros(60, dtype=torch.long)
+    worst = x + 0.1 * torch.tensor([-1.0] + [1.0] * 15).view(1, 1, 4, 4)
+    truth = hidden_units(worst.clamp(0, 1)).argmax(1) == y
+    race, fast = (evaluate(hidden_units, x, y, {"linf": 0.1}, **how) for how in ({"attacks": ["race"]}, {}))
+    assert race.robust["linf"].sum() >= truth.sum() + 20 and torch.equal(fast.robust["linf"], truth)
+    assert "deep" in stages(fast.record) and not fast.record.flags and "rugged" in fast.record.notes[0]
+
+
+def test_a_search_that_still_breaks_samples_in_its_last_round_is_flagged(monkeypatch):
+    class BreaksTwo(Attack):
+        number: int
+
+        def run(self, arena):
+            arena.submit(arena.rows[:0], arena.x[:0])
+            arena.fooled[:2] = len(arena.rows) > 4
+
+    monkeypatch.setattr(widening, "_is_rugged", lambda ledger, probe: True)
+    monkeypatch.setattr(widening, "WIDE", widening.Degree("wide", [], 1))
+    monkeypatch.setattr(widening, "DEEP", [widening.Degree("deep", [BreaksTwo(number=n)], 1, 0) for n in range(3)])
+    record = evaluate(MODEL, *labelled(MODEL, 60), {"linf": 0.01}).record
+    assert record.flags == ["masking"] and "last round still broke" in record.warnings[0]

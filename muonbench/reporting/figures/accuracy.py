@@ -2,6 +2,8 @@
 
 from textwrap import fill
 
+import numpy as np
+
 from muonbench.records import Record
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, colours, legend, panels
 from muonbench.reporting.leaderboard import flagged
@@ -11,29 +13,38 @@ from muonbench.reporting.stats import wilson
 from muonbench.specs.manifest import Training
 from muonbench.specs.threat import label
 
+_POINTS = 129
+
+
+def _curve(record: Record, norm: str) -> tuple[np.ndarray, np.ndarray]:
+    """Radii, and the robust samples at each: from the distances if the record has them, else from its threats."""
+    entries = [entry for entry in record.outcomes if entry.norm == norm]
+    if norm in record.distance:
+        radii = np.linspace(0, float(entries[-1].threat.radius), _POINTS, dtype=np.float32)
+        return radii, record.samples - np.searchsorted(np.sort(record.distance[norm]), radii, side="right")
+    counts = [mask.bit_count() for mask in (record.correct, *(entry.survived for entry in entries))]
+    return np.array([0, *(float(entry.threat.radius) for entry in entries)]), np.array(counts)
+
 
 def _against_radius(report: Report) -> Figures:
     curves = [
-        (board.title, norm, row, entries)
+        (board.title, norm, row)
         for board in report.boards
         for row in board.rows
-        for norm, entries in grouped(row.record.outcomes, lambda entry: entry.norm).items()
-        if len(entries) > 1
+        for norm in row.record.headline
+        if len(_curve(row.record, norm)[0]) > 2
     ]
     if not curves:
         return
-    groups, palette = grouped(curves, lambda curve: curve[:2]), colours(row.flagged_name for _, _, row, _ in curves)
+    groups, palette = grouped(curves, lambda curve: curve[:2]), colours(row.flagged_name for *_, row in curves)
     figure, boxes = panels(min(len(groups), MAX_PANELS))
     for axes, ((title, norm), own) in zip(boxes, groups.items(), strict=False):
         handles = {}
-        for _, _, row, entries in own:
-            radii, samples = [0.0, *(float(entry.threat.radius) for entry in entries)], row.record.samples
-            counts = [mask.bit_count() for mask in (row.record.correct, *(entry.survived for entry in entries))]
+        for *_, row in own:
+            (radii, counts), samples, name = _curve(row.record, norm), row.record.samples, row.flagged_name
             low, high = ([100 * wilson(count, samples)[side] for count in counts] for side in (0, 1))
-            axes.fill_between(radii, low, high, color=palette[row.flagged_name], alpha=0.15, linewidth=0)
-            (handles[row.flagged_name],) = axes.plot(
-                radii, [100 * c / samples for c in counts], ".-", color=palette[row.flagged_name]
-            )
+            axes.fill_between(radii, low, high, color=palette[name], alpha=0.15, linewidth=0)
+            (handles[name],) = axes.plot(radii, 100 * counts / samples, color=palette[name])
         axes.set(title=fill(title, 50), xlabel=f"{label(norm)} radius", ylabel="Accuracy (%)", ylim=(0, None))
         legend(axes, handles)
     yield "radius", "Accuracy against radius, with 95% intervals.", figure

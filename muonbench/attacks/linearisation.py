@@ -1,0 +1,49 @@
+"""A linear model of the network around each image, for the classes that could be within reach."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from muonbench.attacks.arena import Arena
+from muonbench.attacks.losses import targeted_margin
+
+_DIRECTIONS, _STEP = 24, 0.01
+_ALLOWANCE = 2.0
+"""So many directions give less than half of a gradient's true length once in 14,000 times."""
+
+
+def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, radius: float | Tensor) -> Tensor:
+    """A mask (rows, classes) of the `likeliest` wrong classes, and of any other that may be within `radius`.
+
+    A class with a low logit can still be near, if that logit is steep. One step in a random direction shows the slope
+    of every class at once, and a few of them estimate the length of each gradient, which bounds how far it can rise.
+    """
+    x, labels = arena.x[rows], arena.labels[rows, None]
+    logits = arena.logits(rows, x)
+    wrong = torch.ones_like(logits, dtype=torch.bool).scatter_(1, labels, False)
+    if arena.model.reject_class is not None:
+        wrong[:, arena.model.reject_class] = False
+    if likeliest >= int(wrong[0].sum()):
+        return wrong
+    top = logits.masked_fill(~wrong, -torch.inf).topk(likeliest).indices
+
+    def leads(points: Tensor) -> Tensor:
+        own = arena.logits(rows, points)
+        return own - own.gather(1, labels)
+
+    centre = x.clamp(_STEP, 1 - _STEP)
+    base, squares = leads(centre), torch.zeros_like(logits)
+    for number in range(_DIRECTIONS):
+        direction = (arena.noise(rows, x.shape[1], "slopes", number) - 0.5).sign()
+        squares += ((leads(centre + _STEP * direction) - base) / _STEP).square()
+    rise = _ALLOWANCE * radius * arena.norm.l2_bound(x.shape[1]) * (squares / _DIRECTIONS).sqrt()
+    return (wrong & (logits - logits.gather(1, labels) + rise > 0)).scatter_(1, top, True)
+
+
+def linearised(arena: Arena, rows: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """For the pairs in the mask `wanted`, a batch at a time: places in `rows`, classes, and the value and the
+    gradient of the class's lead over the true one at the image."""
+    for pairs in wanted.nonzero().split(arena.model.batch_size):
+        places, classes = pairs.T
+        yield places, classes, *arena.look(rows[places], arena.x[rows[places]], targeted_margin, classes, inside=False)
