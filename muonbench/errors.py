@@ -34,13 +34,13 @@ class Busy(MuonbenchError):
     """Another process holds the lock on this work."""
 
 
-def unknown(kind: str, name: str, valid: Iterable[str]) -> MuonbenchError:
+def unknown(kind: str, name: str, valid: Iterable[str], advice: str = "") -> MuonbenchError:
     """The refusal of a name that is not among `valid`, with the nearest one that is."""
     names = sorted(valid)
     nearest = get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     choices = f" Choose from: {', '.join(names) or 'none'}." if len(names) <= 20 else ""
-    return MuonbenchError(f"unknown {kind} {name!r}.{hint}{choices}")
+    return MuonbenchError(f"unknown {kind} {name!r}.{hint}{choices} {advice}".strip())
 
 
 def brief(error: BaseException) -> str:

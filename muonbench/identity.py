@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from muonbench.records import ModelInfo, Protocol, Record
 
 _RECIPE_DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
+_HASHES = {
+    "data_sha256": "other training images",
+    "init_sha256": "other --init weights",
+    "code_sha256": "other code for its --arch",
+}
 
 
 def same_model(one: "ModelInfo", other: "ModelInfo") -> bool:
@@ -42,7 +47,10 @@ def question(images_sha256: str, threats: Iterable[Threat], protocol: "Protocol"
 def declared_model_key(weights_sha256: str, manifest: Manifest | None) -> str:
     """Of the weights, and of all that a model folder says about how they are used."""
     parts = {"architecture", "architecture_options", "code", "preprocessing"}
-    return digest([weights_sha256, manifest and manifest.model_dump(mode="json", include=parts)])
+    declared = manifest.model_dump(mode="json", include=parts) if manifest else None
+    if declared and declared["code"] and not declared["code"]["arguments"]:
+        del declared["code"]["arguments"]  # Version 1 had none, and its keys must stay as they were.
+    return digest([weights_sha256, declared])
 
 
 def request_key(model: str, images_sha256: str, surrogates: list[str], protocol: "Protocol", precision: str) -> str:
@@ -76,7 +84,7 @@ def evaluation_differences(stored: "Record", identity: str, model: "ModelInfo", 
 
 def run_settings(run: RunInfo | Training) -> dict[str, Any]:
     """An option that a later release added is absent from an older run, and has its default there."""
-    return _RECIPE_DEFAULTS | run.recipe | {"data_sha256": run.data_sha256, "init_sha256": run.init_sha256}
+    return _RECIPE_DEFAULTS | run.recipe | run.model_dump(include=set(_HASHES))
 
 
 def run_differences(stored: RunInfo | Training, wanted: RunInfo, ignored: Iterable[str] = ()) -> list[str]:
@@ -84,9 +92,8 @@ def run_differences(stored: RunInfo | Training, wanted: RunInfo, ignored: Iterab
     old, new, skipped = run_settings(stored), run_settings(wanted), set(ignored)
     if stored.init_sha256 is None:  # Older records do not hold it.
         skipped.add("init_sha256")
-    hashes = {"data_sha256": "other training images", "init_sha256": "other --init weights"}
     return [
-        hashes.get(name) or f"{name} {old.get(name)}, not {value}"
+        _HASHES.get(name) or f"{name} {old.get(name)}, not {value}"
         for name, value in new.items()
         if old.get(name) != value and name not in skipped
     ]
@@ -103,4 +110,5 @@ def method_key(run: RunInfo | Training) -> str:
 def run_folder_suffix(run: RunInfo) -> str:
     """Tells apart the default folders of runs with one name. It must stay the same from one release to the next."""
     fixed = {"format": run.FORMAT, "version": 1, "status": "running", "epoch": 0, "seconds": 0.0}
-    return digest(fixed | run.model_dump(mode="json", include={"recipe", "data_sha256", "init_sha256"}))[:6]
+    parts = {"recipe", "data_sha256", "init_sha256", *["code_sha256"] * bool(run.code_sha256)}
+    return digest(fixed | run.model_dump(mode="json", include=parts))[:6]

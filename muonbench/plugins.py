@@ -18,6 +18,8 @@ class Registry:
 
     def __init__(self, kind: str, package: str, group: str) -> None:
         self.kind, self._package, self._group = kind, package, group
+        own_file = ", or give FILE.py:FUNCTION" * (kind == "architecture")
+        self.advice = f"For one of your own, pass --plugin FILE.py{own_file}."
         self._entries: dict[str, Callable[..., Any]] = {}
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._loaded = False
@@ -67,7 +69,7 @@ class Registry:
     def get(self, name: str) -> tuple[Callable[..., Any], dict[str, str]]:
         found = self.find(name)
         if found is None:
-            raise unknown(self.kind, name, self.names())
+            raise unknown(self.kind, name, self.names(), self.advice)
         return found
 
     def _is_ours(self, entry: object) -> bool:

@@ -14,11 +14,13 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, WithJso
 from muonbench.errors import MuonbenchError
 from muonbench.identity import question
 from muonbench.specs.documents import Document
-from muonbench.specs.manifest import Training
+from muonbench.specs.manifest import Citation, Training
 from muonbench.specs.threat import Threat, in_order
 from muonbench.store import digest
 
 MAX_SAMPLES = 10**7
+MAX_LISTED = 200_000
+"""A record of more samples has no labels or file names, which would make it too large to read."""
 UNRELIABLE = frozenset({"masking", "gradients", "saturated", "randomised", "leak"})
 """The flags that say that a figure may be above the truth."""
 
@@ -141,6 +143,9 @@ class ModelInfo(BaseModel):
     checkpoint: str | None = None
     parameters: int = 0
     extra_data: bool = False
+    citation: Citation | None = None
+    source: str | None = None
+    """The model's folder as it was given, by which `show` finds it again."""
 
 
 class DataInfo(BaseModel):
@@ -149,6 +154,28 @@ class DataInfo(BaseModel):
     sha256: str
     samples: int = Field(ge=1, le=MAX_SAMPLES)
     classes: int
+    source: str | None = None
+    """What --dataset named, by which `show` and `verify` find the images again."""
+    class_names: list[str] | None = None
+    labels: list[int] | None = None
+    files: list[str] | None = None
+    """The file of each sample, relative to the data set."""
+
+    @model_validator(mode="after")
+    def _one_for_each_sample(self) -> Self:
+        if any(each is not None and len(each) != self.samples for each in (self.labels, self.files)):
+            raise ValueError("its labels or file names are not one for each sample")
+        if self.labels and not 0 <= min(self.labels) <= max(self.labels) < self.classes:
+            raise ValueError("it has a label that is out of range")
+        return self
+
+    def class_name(self, label: int) -> str:
+        return self.class_names[label] if self.class_names and label < len(self.class_names) else f"class {label}"
+
+    def sample_name(self, sample: int) -> str:
+        """Its file or its number, with its class, as far as they are known."""
+        name = self.files[sample] if self.files else str(sample)
+        return f"{name} ({self.class_name(self.labels[sample])})" if self.labels else name
 
 
 class Protocol(BaseModel):

@@ -142,3 +142,31 @@ def test_an_error_in_a_plug_in_names_its_file_and_line(flag, name, line, toy_dat
 def test_an_error_in_an_attack_names_its_file_and_line(toy_run, cli):
     exec(compile(FAULTY, "lab.py", "exec"), {"__name__": "lab"})
     assert "at lab.py, line 15" in cli("attack", toy_run.best, "--attack", "stumbles", code=2).stderr
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_a_plug_in_file_joins_any_command(before, toy_data, cli, refused):
+    lines = [f"muonbench.register_{kind}" for kind in ("optimizer('signum')(Signum)", "architecture('mlp')(mlp)")]
+    Path("lab.py").write_text("\n".join([PACKAGE, *lines]))
+    Path("faulty.py").write_text("import torch\ntorch.zeros(-1)")
+
+    def with_plugin(command, *words, file="lab.py"):
+        return ["--plugin", file, command, *words] if before else [command, *words, "--plugin", file]
+
+    words = [
+        "--dataset",
+        toy_data,
+        *TINY_FLAGS,
+        "--arch",
+        "mlp",
+        "--optimizer",
+        "signum",
+        "--epochs",
+        "1",
+        "--out",
+        "run",
+    ]
+    refused("--plugin FILE.py", "train", *words)
+    refused("FILE.py:FUNCTION", "train", *words, "--optimizer", "sgd")
+    refused("faulty.py, line 2", *with_plugin("list", file="faulty.py"))
+    assert "signum" in cli(*with_plugin("list")).stdout and cli(*with_plugin("train", *words)).stdout == "run\n"

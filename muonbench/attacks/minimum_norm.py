@@ -28,7 +28,7 @@ _FIRST_SHRINK, _LAST_SHRINK = 0.1, 0.001
 _MOMENTUM = 0.5
 _SOFT_WIDTH, _SOFT_SHARE = 0.3, 0.6
 """ReLUs start with the gradient of a softplus this wide, and have their own after this share of the steps."""
-_FIRST_STEP, _LAST_STEP = 0.5, 0.01
+_FIRST_STEP, _LAST_STEP = 1.0, 0.01
 """As shares of the ball's radius."""
 
 
@@ -89,13 +89,13 @@ def _linear_solution(arena: Arena, rows: Tensor, targets: Tensor) -> _Pairs:
     return _Pairs(rows, targets, value, radius, arena.norm.vertex(x, gradient, radius))
 
 
-def _descend(arena: Arena, pairs: _Pairs, steps: int) -> _Pairs:
+def _descend(arena: Arena, pairs: _Pairs, steps: int, soft: bool) -> _Pairs:
     """Returns each pair at its nearest adversarial point or, if it found none, at its last."""
     rows, targets, clean_loss, radius, point = pairs
     x, direction, norm = arena.x[rows], torch.zeros_like(point), arena.norm
     best, best_radius = point, torch.full_like(radius, torch.inf)
     for step in range(steps):
-        width = _SOFT_WIDTH * max(0.0, 1 - step / (_SOFT_SHARE * steps)) ** 2
+        width = soft * _SOFT_WIDTH * max(0.0, 1 - step / (_SOFT_SHARE * steps)) ** 2
         with arena.model.within(partial(SoftReLU, width)) if width else nullcontext():
             loss, gradient = arena.look(rows, point, targeted_margin, targets, inside=False)
         size, adversarial = norm.size(point - x)[:, None], (loss > arena.model.slack)[:, None]
@@ -126,7 +126,7 @@ class MinimumNorm(Attack):
     targets: Count = 3
     first_steps: Count = 15
     """For each of the `targets` nearest classes."""
-    steps: Count = 80
+    steps: Count = 60
     """For the one of them that came nearest."""
 
     def run(self, arena: Arena) -> None:
@@ -136,10 +136,12 @@ class MinimumNorm(Attack):
             for targets in chosen[rows].T:
                 start = _linear_solution(arena, rows, targets)
                 arena.submit(rows, start.point, nearer=True)
-                tried.append(_descend(arena, start, self.first_steps))
+                tried.append(_descend(arena, start, self.first_steps, soft=False))
             pairs = _Pairs(*map(torch.cat, zip(*tried, strict=True)))
             nearest = pairs.radius.view(len(tried), -1).argmin(0) * len(rows) + torch.arange(len(rows)).to(rows)
-            _descend(arena, pairs.select(nearest), self.steps)
+            # Softened ReLUs find better optima on some models and worse on others, so both kinds get a run.
+            for soft in (True, False):
+                _descend(arena, pairs.select(nearest), self.steps, soft)
         self._pull_in(arena)
 
     def _pull_in(self, arena: Arena) -> None:

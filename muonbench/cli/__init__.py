@@ -8,7 +8,7 @@ import click
 
 from muonbench import __version__
 from muonbench.cli import attack, check, demo, import_model, inspect, listing, report, sweep, train
-from muonbench.cli.flags import is_first_rank
+from muonbench.cli.flags import is_first_rank, plugin_flag
 from muonbench.errors import Interrupted, MuonbenchError, printable
 
 _RESUMES = "Finished work is kept; the same command goes on"
@@ -53,7 +53,11 @@ class _Group(click.Group):
         ctx.exit(code)
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=_Group,
+    params=[plugin_flag()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__)
 def main() -> None:
     """Train image classifiers against L-inf, L2 and L1 attacks, and measure how robust they are.

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from muonbench.cli import flags as shared
-from muonbench.cli.declared import DeclaredCommand
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import MuonbenchError
 
 log = logging.getLogger(__name__)
 
 
-@click.command("attack", cls=DeclaredCommand, options="muonbench.specs.attack:AttackOptions")
+@click.command("attack", cls=Command, options="muonbench.specs.attack:AttackOptions")
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
 @click.option("--out", type=PATH, metavar="RESULT.json|FOLDER", help="[default: results]")
 @click.option("--json", "as_json", is_flag=True, help="Print each record on stdout, one a line.")

@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from muonbench.cli.declared import DeclaredCommand
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 
-@click.command("check", cls=DeclaredCommand, options="muonbench.specs.thresholds:Thresholds")
+@click.command("check", cls=Command, options="muonbench.specs.thresholds:Thresholds")
 @click.argument("result", type=PATH, metavar="RESULT.json")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
 @click.option(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import click
 
-from muonbench.cli.flags import PATH
+from muonbench.cli.flags import PATH, plugin_flag
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
@@ -33,20 +33,22 @@ def _flag(name: str, field: "FieldInfo") -> click.Option:
     )
 
 
-class DeclaredCommand(click.Command):
-    """Has a flag for each field of `options`, which is `module:Class` and is imported only when it is needed.
+class Command(click.Command):
+    """Every command takes --plugin. With `options`, it also has a flag for each field of that class.
 
-    A flag that is not given is not passed on, so the field's default, or a file's value, holds.
+    `options` is `module:Class`, and is imported only when it is needed. A flag that is not given is not passed on, so
+    the field's default, or a file's value, holds.
     """
 
-    def __init__(self, *args: Any, options: str, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, options: str | None = None, **kwargs: Any) -> None:
         self._options = options
         self._declared: list[click.Parameter] = []
         super().__init__(*args, **kwargs)
+        self._params.append(plugin_flag())
 
     @property
     def params(self) -> list[click.Parameter]:
-        if not self._declared:
+        if self._options and not self._declared:
             self._declared = [_flag(*item) for item in resolve_name(self._options).model_fields.items()]
             self._params[:0] = self._declared
         return self._params

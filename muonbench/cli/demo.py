@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from muonbench.cli import flags as shared
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-@click.command("demo")
+@click.command("demo", cls=Command)
 @click.option("--out", type=PATH, default="muonbench-demo", show_default=True)
 @shared.device
 def command(out: Path, **options: Any) -> None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from muonbench.errors import MuonbenchError, printable
+
 if TYPE_CHECKING:
     from muonbench.runtime.device import Runtime
 
@@ -14,7 +16,7 @@ PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 
 dataset = click.option(
-    "--dataset", help="A name from `muonbench list datasets`, a folder of class folders, or an .npz."
+    "--dataset", help="A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."
 )
 data_dir = click.option("--data-dir", type=PATH, help="The data set's folder or its parent.  [default: data]")
 trust_code = click.option("--trust-code", is_flag=True, help="Run the Python code that a model needs.")
@@ -44,3 +46,23 @@ def take_runtime(options: dict[str, Any]) -> "Runtime":
 def is_first_rank() -> bool:
     """Under torchrun, only this process prints."""
     return os.environ.get("RANK", "0") == "0"
+
+
+def _load_plugins(ctx: click.Context, option: click.Parameter, files: tuple[Path, ...]) -> None:
+    if files:
+        from muonbench.models.user_code import load_plugin
+
+        try:
+            for file in files:
+                load_plugin(file)
+        except MuonbenchError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(error.exit_code)
+
+
+def plugin_flag() -> click.Option:
+    """It may stand before the command's name or after it."""
+    text = "Run this file first, for the optimizers, architectures, attacks and norms that it registers."
+    return click.Option(
+        ["--plugin"], multiple=True, type=PATH, metavar="FILE.py", expose_value=False, callback=_load_plugins, help=text
+    )

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from muonbench.cli import flags as shared
-from muonbench.cli.declared import DeclaredCommand
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 log = logging.getLogger(__name__)
 
 
-class _Command(DeclaredCommand):
+class _Command(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """`--mean 0.5 0.5 0.5` is `--mean 0.5,0.5,0.5`."""
         joined: list[str] = []
@@ -33,20 +33,22 @@ def command(source: str, out: Path, **options: Any) -> None:
     """Turn anyone's model into a model folder.
 
     SOURCE is an architecture from `muonbench list archs` with --weights, timm:NAME, torchvision:NAME,
-    robustbench:NAME, or file.py:function.
+    robustbench:NAME, hf:NAME, a Hugging Face folder, a torch.export or TorchScript file, or FILE.py:FUNCTION.
     """
     from muonbench.models.importer import Import
     from muonbench.specs.documents import validate
     from muonbench.specs.importing import ImportOptions
 
     runtime = shared.take_runtime(options)
-    manifest, samples, warnings = Import(source, validate(ImportOptions, options, "options"), runtime).run(out)
+    work = Import(source, validate(ImportOptions, options, "options"), runtime)
+    _, manifest, _, samples = work.run(out)
     spec = manifest.preprocessing
     facts = f"{manifest.classes} classes, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}"
-    click.echo(printable(f"{out}: {facts}"))
+    for line in (f"{out}: {facts}", *work.findings.notes):
+        click.echo(printable(line))
     if (accuracy := manifest.clean_accuracy) is None:
         click.echo("Clean accuracy was not measured: give --dataset and --data-dir for it.")
     else:
         click.echo(f"Clean accuracy: {100 * accuracy:.2f}% ({round(accuracy * samples)} of {samples})")
-    for warning in warnings:
+    for warning in work.findings.warnings:
         log.warning("%s", warning)

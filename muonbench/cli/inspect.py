@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from muonbench.cli import flags as shared
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import COUNT, PATH
 
 
@@ -36,7 +37,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
     yield f"Medians over the correct ones of {found['samples']} test images. The estimate is not a certificate."
 
 
-@click.command("inspect")
+@click.command("inspect", cls=Command)
 @click.argument("model", type=PATH)
 @shared.dataset
 @shared.data_dir

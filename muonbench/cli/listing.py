@@ -1,5 +1,7 @@
 import click
 
+from muonbench.cli.declared import Command
+
 _KINDS = ("optimizers", "archs", "attacks", "datasets", "recipes")
 
 
@@ -12,7 +14,7 @@ def _entries(kind: str) -> dict[str, str]:
     if kind == "datasets":
         from muonbench.data.catalog import DATASETS
 
-        own = {"FOLDER": "A folder of class folders", "FILE.npz": "Arrays x and y"}
+        own = {"FOLDER": "A folder of class folders", "FILE.csv": "File names and labels", "FILE.npz": "Arrays x and y"}
         return {name: each.summary for name, each in DATASETS.items()} | own
     registry = {"optimizers": plugins.OPTIMIZERS, "archs": plugins.ARCHITECTURES, "attacks": plugins.ATTACKS}[kind]
     more = {
@@ -22,7 +24,7 @@ def _entries(kind: str) -> dict[str, str]:
     return registry.summaries() | more.get(kind, {})
 
 
-@click.command("list")
+@click.command("list", cls=Command)
 @click.argument("kind", required=False, type=click.Choice(_KINDS, case_sensitive=False))
 def command(kind: str | None) -> None:
     """List the names that the other commands take."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _save_figures(report: "Report", folder: Path, home: Path) -> None:
         report.figures[Path(os.path.relpath(folder / f"{name}.png", home)).as_posix()] = caption
 
 
-@click.command("report")
+@click.command("report", cls=Command)
 @click.argument("paths", nargs=-1, type=PATH, metavar="[PATH...]")
 @click.option(
     "--format",

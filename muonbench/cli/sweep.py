@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from muonbench.cli import flags as shared
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
@@ -30,7 +31,7 @@ def _preview(tasks: list["Task"]) -> None:
     )
 
 
-@click.command("sweep")
+@click.command("sweep", cls=Command)
 @click.argument("study", type=PATH, metavar="STUDY.toml")
 @click.option("--out", type=PATH, help="For the records.  [default: results/STUDY]")
 @click.option("--runs", type=PATH, help="For the runs.  [default: checkpoints/STUDY]")
@@ -38,6 +39,7 @@ def _preview(tasks: list["Task"]) -> None:
 @click.option("--dry-run", is_flag=True, help="List the tasks that are left, with an estimate of their time.")
 @click.option("--attack/--no-attack", default=True, help="Without, stop after training.")
 @click.option("--time-limit", type=click.FloatRange(min=0), metavar="SECONDS", help="Then save, and exit with 143.")
+@shared.trust_code
 @shared.workers
 @shared.runtime
 def command(

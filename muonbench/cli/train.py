@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 from muonbench.cli import flags as shared
-from muonbench.cli.declared import DeclaredCommand
+from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 
-@click.command("train", cls=DeclaredCommand, options="muonbench.specs.recipe:Recipe")
+@click.command("train", cls=Command, options="muonbench.specs.recipe:Recipe")
 @click.option(
     "--recipe", metavar="NAME|FILE.toml", help="Defaults for the other options; see `muonbench list recipes`."
 )
@@ -16,6 +16,7 @@ from muonbench.errors import printable
 @click.option("--out", type=PATH, metavar="RUN", help="[default: a new folder under checkpoints]")
 @click.option("--checkpoint-seconds", type=click.FloatRange(min=0), default=600, help="Save the state this often.")
 @click.option("--dry-run", is_flag=True, help="Print the recipe, the parameter split and a time; train nothing.")
+@shared.trust_code
 @shared.workers
 @shared.runtime
 def command(**options: Any) -> None:

@@ -24,11 +24,13 @@ class Conventions:
     preprocessing: Preprocessing | None = None
     radii: dict[str, str] = field(default_factory=dict)
     attack_steps: dict[str, int] = field(default_factory=dict)
+    class_names: list[str] | None = None
     splits_overlap: bool = False
     """Its official test split repeats a few training images, and everyone reports on it as it is."""
 
 
 _CIFAR_RADII = {"linf": "8/255", "l2": "0.5", "l1": "12"}
+_CLOTHES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 PHOTOS = Preprocessing(shape=(3, 224, 224), mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225], crop_fraction=0.875)
 DATASETS = {
     "cifar10": Conventions(
@@ -36,6 +38,7 @@ DATASETS = {
         10,
         Preprocessing(shape=(3, 32, 32), mean=[0.4914, 0.4822, 0.4465], std=[0.2471, 0.2435, 0.2616]),
         _CIFAR_RADII,
+        class_names=["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
     ),
     "cifar100": Conventions(
         "CIFAR-100; downloaded when absent",
@@ -49,6 +52,7 @@ DATASETS = {
         10,
         Preprocessing(shape=(1, 28, 28), mean=[0.286], std=[0.353]),
         {"linf": "0.1", "l2": "1", "l1": "8"},
+        class_names=_CLOTHES,
     ),
     "imagenet": Conventions(
         "ImageNet-1k, as train/ and val/ folders of synsets",
@@ -67,7 +71,7 @@ def dataset_name(dataset: str | Path, data_dir: str | Path | None = None) -> str
     plain = re.sub(r"[-_\s]", "", str(dataset).lower())
     if plain in spellings:
         return spellings[plain]
-    if plain in ("folder", "npz") and data_dir is not None:
+    if plain in ("folder", "npz", "csv") and data_dir is not None:
         return Path(data_dir).as_posix()
     return Path(dataset).as_posix()
 
@@ -80,7 +84,9 @@ def _user_path(dataset: str, data_dir: str | Path | None) -> Path:
     """`data_dir` may be the data itself, which has moved, or the folder that holds it."""
     path = Path(dataset).expanduser()
     if not (path.exists() or path.suffix or "/" in dataset or (data_dir and Path(data_dir, path).exists())):
-        raise MuonbenchError(f"{unknown('data set', dataset, DATASETS)} Or give the path of a folder or an .npz file.")
+        raise MuonbenchError(
+            f"{unknown('data set', dataset, DATASETS)} Or give the path of a folder, a .csv or an .npz."
+        )
     if data_dir is not None:
         home = Path(data_dir).expanduser()
         path = home / path.name if (home / path.name).exists() or (path.suffix and home.is_dir()) else home
@@ -103,10 +109,13 @@ def open_split(
     if dataset in ("cifar10", "cifar100"):
         return (CIFAR10 if dataset == "cifar10" else CIFAR100).read(home, split)
     path = home if dataset == "imagenet" else _user_path(dataset, data_dir)
-    if dataset != "imagenet" and path.is_file():
+    is_table = path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file()
+    if dataset != "imagenet" and path.is_file() and not is_table:
         return read_npz(path, split)
-    from muonbench.data import folders  # torchvision takes a second to load.
+    from muonbench.data import folders, label_table  # torchvision takes a second to load.
 
+    if is_table:
+        return label_table.read_label_table(path, split, preprocessing or PHOTOS, class_names)
     if dataset == "imagenet":
         return folders.read_imagenet(path, split, preprocessing or PHOTOS)
     return folders.read_folder(path, split, preprocessing or PHOTOS, class_names)

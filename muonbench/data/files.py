@@ -1,6 +1,7 @@
 """Images that stay in their files until a batch needs them."""
 
 import hashlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,36 +18,77 @@ from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
 from muonbench.runtime.randomness import forked
 from muonbench.specs.manifest import Preprocessing
+from muonbench.store import digest
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's `convert` would clip deeper grey at 255."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image, np.float64)
+    # Pillow opens 16-bit PGM files, and in older versions PNG files, in its 32-bit mode.
+    sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
+    if sixteen_bits or (image.mode == "F" and 0 <= values.min() <= values.max() <= 1):
+        return Image.fromarray((values / 257 if sixteen_bits else (255 * values).round()).astype(np.uint8))
+    raise ValueError(
+        "its 32-bit pixels do not say which value is white; save it with 8 or 16 bits, or as floats in [0,1]"
+    )
 
 
 def _decode(path: Path, channels: int) -> Image.Image:
     try:
         with Image.open(path) as image:
-            if image.mode.startswith("I;16"):  # `convert` would clip 16-bit grey at 255.
-                return image.point(lambda value: value / 257).convert("L").convert("L" if channels == 1 else "RGB")
-            return image.convert("L" if channels == 1 else "RGB")
+            return _to_eight_bits(image).convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise MuonbenchError(f"cannot read the image {path} ({brief(error)})") from error
 
 
+def _covering(image: Image.Image, size: list[int]) -> list[int]:
+    """The least height and width, in the image's own proportions, that cover `size`."""
+    (width, height), (rows, columns) = image.size, size
+    if rows * width >= columns * height:
+        return [rows, rows * width // height]
+    return [columns * height // width, columns]
+
+
+def prepared(image: Image.Image, spec: Preprocessing) -> Tensor:
+    """Resized, and cropped at its centre."""
+    size = list(spec.shape[1:])
+    if spec.resize != "none":
+        scaled = [int(side / spec.crop_fraction + 1e-6) for side in size]
+        scaled = scaled if spec.resize == "squash" else _covering(image, scaled)
+        image = transform.resize(image, scaled, InterpolationMode(spec.interpolation))
+    return transform.to_tensor(transform.center_crop(image, size))
+
+
 class Files(Images):
-    def __init__(self, paths: list[Path], labels: Tensor, preprocessing: Preprocessing) -> None:
-        self.paths, self.labels, self.preprocessing, self.shape = paths, labels, preprocessing, preprocessing.shape
+    names: list[str]
+
+    def __init__(self, paths: list[Path], names: list[str], labels: Tensor, preprocessing: Preprocessing) -> None:
+        self.paths, self.names, self.labels = paths, names, labels
+        self.preprocessing, self.shape = preprocessing, preprocessing.shape
         self.resizing = preprocessing.model_dump(exclude={"mean", "std"})
+
+    @classmethod
+    def shuffled(cls, found: Mapping[str, tuple[Path, int]], preprocessing: Preprocessing) -> "Files":
+        """From each name's file and label, in a fixed shuffled order: the first N must not all be one class."""
+        return cls.in_order(found, sorted(found, key=digest), preprocessing)
+
+    @classmethod
+    def in_order(cls, found: Mapping[str, tuple[Path, int]], names: list[str], preprocessing: Preprocessing) -> "Files":
+        paths, labels = zip(*(found[name] for name in names), strict=True)
+        return cls(list(paths), names, torch.tensor(labels), preprocessing)
 
     def load(self, index: int, seed: int | None = None) -> Tensor:
         """One image: resized and cropped at its centre or, with a seed, cropped at random and perhaps mirrored."""
-        spec, (channels, *size) = self.preprocessing, self.shape
-        image, mode = _decode(self.paths[index], channels), InterpolationMode(spec.interpolation)
-        if seed is not None:
-            with forked(torch.device("cpu"), seed, index):
-                box = RandomResizedCrop.get_params(image, [0.08, 1.0], [3 / 4, 4 / 3])
-                image = transform.resized_crop(image, *box, size, mode)
-                image = transform.hflip(image) if torch.rand(()) < 0.5 else image
-        elif spec.resize != "none":
-            scaled = [int(side / spec.crop_fraction + 1e-6) for side in size]
-            image = transform.resize(image, scaled if spec.resize == "squash" else max(scaled), mode)
-        return transform.to_tensor(transform.center_crop(image, size))
+        (channels, *size), spec = self.shape, self.preprocessing
+        image = _decode(self.paths[index], channels)
+        if seed is None:
+            return prepared(image, spec)
+        with forked(torch.device("cpu"), seed, index):
+            box = RandomResizedCrop.get_params(image, [0.08, 1.0], [3 / 4, 4 / 3])
+            image = transform.resized_crop(image, *box, size, InterpolationMode(spec.interpolation))
+            return transform.to_tensor(transform.hflip(image) if torch.rand(()) < 0.5 else image)
 
     def stored_size(self) -> tuple[int, int] | None:
         """The height and width of the first few files, if they agree."""
@@ -58,7 +100,8 @@ class Files(Images):
             return torch.stack(list(pool.map(self.load, ids.tolist())))
 
     def subset(self, ids: Tensor) -> "Files":
-        return Files([self.paths[index] for index in ids.tolist()], self.labels[ids], self.preprocessing)
+        paths, names = ([each[index] for index in ids.tolist()] for each in (self.paths, self.names))
+        return Files(paths, names, self.labels[ids], self.preprocessing)  # type: ignore[arg-type]
 
     def digest(self, quick: bool = False) -> str:
         """Of the files, not of the crops, so that models with different preprocessing stay comparable."""

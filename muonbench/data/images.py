@@ -1,11 +1,13 @@
 """The one interface through which training and evaluation read images."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +16,10 @@ from muonbench.data.augment import crop_and_flip
 from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError
 from muonbench.runtime.randomness import generator
+from muonbench.specs.manifest import MAX_CLASSES
 
+_ROUNDING = 1e-5
+"""Undoing a normalisation can leave a pixel this far outside [0,1]."""
 Batches = Iterator[tuple[Tensor, Tensor]]
 
 
@@ -23,6 +28,8 @@ class Images(ABC):
     shape: tuple[int, int, int]
     resizing: dict[str, Any] | None = None
     """How stored images become the model's input, if they are not used as they are."""
+    names: list[str] | None = None
+    """The file of each image, relative to the data set."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,6 +54,14 @@ class Images(ABC):
         """The images and labels of each row of ids, on `device`, augmented from `seed` unless it is None."""
 
 
+def digest_of_pixels(images: Images) -> str:
+    sha = hashlib.sha256(str(images.shape).encode())
+    for ids in torch.arange(len(images)).split(64):
+        sha.update(raw_bytes(images.take(ids)))
+    sha.update(raw_bytes(images.labels))
+    return sha.hexdigest()
+
+
 class Arrays(Images):
     """Images in memory, as uint8 or as floats in [0,1]."""
 
@@ -61,11 +76,7 @@ class Arrays(Images):
         return Arrays(self.pixels[ids.to(self.pixels.device)], self.labels[ids])
 
     def digest(self, quick: bool = False) -> str:
-        sha = hashlib.sha256(str(self.shape).encode())
-        for ids in torch.arange(len(self)).split(256):
-            sha.update(raw_bytes(self.take(ids)))
-        sha.update(raw_bytes(self.labels))
-        return sha.hexdigest()
+        return digest_of_pixels(self)
 
     def fingerprints(self) -> list[bytes]:
         parts = (part if part.dtype == torch.uint8 else (255 * part.float()).round() for part in self.pixels.split(256))
@@ -95,12 +106,51 @@ class Split:
     """`train`, `test`, or `all` for data that has no splits."""
     class_names: list[str] | None = None
     notes: list[str] = field(default_factory=list)
+    sorted_classes: bool = False
+    """Whether the labels are just the places of `class_names` in text order, which a model need not share."""
+    source: str | None = None
+    """What --dataset named."""
+
+    def doubt_about_labels(self, classes: int) -> str | None:
+        """Why the labels may not be those of a model with so many classes, if there is a reason."""
+        names = self.class_names if self.sorted_classes and self.class_names else []
+        numbers = [[int(part) for part in re.findall(r"\d+", name)] for name in names]
+        one_pattern = len({re.sub(r"\d+", "0", name) for name in names}) == 1
+        advice = "Give `muonbench import` the names in the order of the model's outputs, with --class-names."
+        if names and len(names) < classes:
+            return f"The data has {len(names)} classes and the model {classes}, so labels may be shifted. {advice}"
+        if one_pattern and numbers != sorted(numbers):
+            return (
+                f"The classes are numbered, but labels follow their text order ({', '.join(names[:4])}, ...). {advice}"
+            )
+        return None
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        # torch takes no reversed, read-only or byte-swapped view.
+        values = np.require(values, values.dtype.newbyteorder("="), ["C", "W"])
+    return torch.as_tensor(values).detach()
+
+
+def _in_the_box(pixels: Tensor) -> Tensor:
+    pixels = pixels if pixels.is_floating_point() else pixels.float()
+    low, high = map(float, torch.aminmax(pixels))
+    if 0 <= low <= high <= 1:
+        return pixels
+    rounding = max(_ROUNDING, 2 * torch.finfo(pixels.dtype).eps)
+    if -rounding <= low <= high <= 1 + rounding:
+        return pixels.clamp(0, 1)
+    cause = "they hold NaN" if low != low else f"they run from {low:.3g} to {high:.3g}"
+    scale = "divide them by 255" if high <= 255 else "divide them by the largest value that a pixel can take"
+    advice = scale if low >= 0 and high > 8 else "leave normalisation to the model"
+    raise MuonbenchError(f"pixels must be in [0,1], but {cause}: {advice}")
 
 
 def checked_arrays(x: Any, y: Any, bytes_allowed: bool = False) -> Arrays:
     """A caller's arrays, or the reason why they can't be images with labels."""
     try:
-        pixels, labels = torch.as_tensor(x).detach(), torch.as_tensor(y).detach()
+        pixels, labels = _as_tensor(x), _as_tensor(y)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MuonbenchError(f"x and y must be tensors or arrays of numbers: {error}") from error
     if pixels.numel() == 0:
@@ -111,13 +161,14 @@ def checked_arrays(x: Any, y: Any, bytes_allowed: bool = False) -> Arrays:
         raise MuonbenchError(f"y must hold one class index for each of {len(pixels)} images, not {tuple(labels.shape)}")
     if labels.is_floating_point() and not bool((labels.isfinite() & (labels == labels.round())).all()):
         raise MuonbenchError("the labels must be whole numbers")
-    if int(labels.long().min()) < 0:
-        raise MuonbenchError(f"the label {int(labels.long().min())} is out of range: labels start at 0")
-    if not (bytes_allowed and pixels.dtype == torch.uint8):
-        low, high = map(float, torch.aminmax(pixels if pixels.is_floating_point() else pixels.float()))
-        if not 0 <= low <= high <= 1:
-            cause = "they hold NaN" if low != low else f"they run from {low:.3g} to {high:.3g}"
-            advice = "divide them by 255" if low >= 0 and high > 8 else "leave normalisation to the model"
-            raise MuonbenchError(f"pixels must be in [0,1], but {cause}: {advice}")
-        pixels = pixels if pixels.is_floating_point() else pixels.float()
-    return Arrays(pixels, labels.reshape(-1))
+    check_labels(*map(int, torch.aminmax(labels.double())))
+    return Arrays(pixels if bytes_allowed and pixels.dtype == torch.uint8 else _in_the_box(pixels), labels.reshape(-1))
+
+
+def check_labels(lowest: int, highest: int) -> None:
+    if lowest < 0:
+        raise MuonbenchError(f"the label {lowest} is out of range: labels start at 0")
+    if highest >= MAX_CLASSES:
+        raise MuonbenchError(
+            f"the label {highest} is out of range: the limit is {MAX_CLASSES:,} classes, counted from 0"
+        )

@@ -40,7 +40,7 @@ def inspect_model(
     """Radii are medians over the correctly classified images, and are left out when no data is at hand."""
     model, manifest = open_model(path, trust_code)
     image = torch.rand(1, *manifest.preprocessing.shape, generator=torch.Generator().manual_seed(0))
-    roles = parameter_roles(model.network, image)
+    roles = parameter_roles(model.network, image, model)
     matrices = {name: p for name, p in model.network.named_parameters() if roles[name] != "vector"}
     layers, ceilings = layer_spectra(matrices), manifest.training.ceilings if manifest.training else {}
     found: dict[str, Any] = {"name": manifest.name, "checkpoint": manifest.checkpoint, **summarise(layers)}

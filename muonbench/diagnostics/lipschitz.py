@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from muonbench.diagnostics.spectra import singular_values
 from muonbench.errors import brief
+from muonbench.models.outputs import find_logits
 from muonbench.norms.base import get_norm
 
 _SLOPES: dict[Any, float] = {
@@ -88,6 +89,8 @@ class _Walk(fx.Interpreter):
         first = moving[0]
         if node.op == "call_module":
             return self.bounds[first] * _module_bound(self.fetch_attr(str(node.target)), self.env[first], value)
+        if node.target is find_logits and isinstance(self.env[first], Tensor):
+            return self.bounds[first]
         if node.target in _SLOPES:
             return self.bounds[first] * _SLOPES[node.target]
         if isinstance(value, Tensor) and all(self.env[source].shape == value.shape for source in moving):

@@ -1,7 +1,9 @@
 """`muonbench.evaluate`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.attacks.base import Attack
-from muonbench.data.images import Split, checked_arrays
+from muonbench.data.images import Arrays, Split, checked_arrays
 from muonbench.data.leaks import check_for_leak
+from muonbench.data.loaders import read_loader
+from muonbench.errors import MuonbenchError, brief
 from muonbench.evaluation.engine import Evaluation
 from muonbench.evaluation.subject import Subject
 from muonbench.findings import Findings
 from muonbench.models.adapter import Model, as_module
 from muonbench.models.classifier import Classifier
+from muonbench.models.importer import open_source
 from muonbench.records import Record, members
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
@@ -28,7 +33,7 @@ from muonbench.specs.threat import parse_threats
 @dataclass(frozen=True)
 class Result:
     record: Record
-    adversarial: dict[str, Tensor]
+    adversarial: Mapping[str, Tensor]
     """By norm, shaped like x: the counterexample where one was found, else the input."""
 
     @property
@@ -66,21 +71,49 @@ class Result:
         return f"Result({shown})"
 
 
+class _Adversarial(Mapping[str, Tensor]):
+    """Builds a norm's images from the shards, which lie in `scratch` if there is one."""
+
+    def __init__(self, evaluation: Evaluation, scratch: object) -> None:
+        self._evaluation, self._scratch = evaluation, scratch
+        self._threats = {threat.norm: threat for threat in evaluation.threats}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._threats)
+
+    def __len__(self) -> int:
+        return len(self._threats)
+
+    def __getitem__(self, norm: str) -> Tensor:
+        images = self._evaluation.data.images
+        pixels = images.pixels.clone() if isinstance(images, Arrays) else images.take(torch.arange(len(images)))
+        for _, ids, points in self._evaluation.counterexamples(self._threats[norm]):
+            own, points = pixels[ids], points.to(pixels.device)
+            # The attack saw float64 images rounded to float32. Its change, not its point, is what lies in the ball.
+            moved = (own + (points.double() - own.float())).clamp(0, 1) if own.dtype == torch.float64 else points
+            pixels[ids] = moved.to(own.dtype)
+        return pixels
+
+
 def _placed(model: Model, device: torch.device) -> nn.Module:
     """The model on `device`; a copy if the caller's would have to move, or was made in inference mode."""
     module = as_module(model)
     weight = first_float(module)
-    if weight is not None and (weight.device != device or weight.is_inference()):
-        return copy.deepcopy(module).to(device)
+    if weight is not None and (weight.device != device or (not nn.parameter.is_lazy(weight) and weight.is_inference())):
+        try:
+            return copy.deepcopy(module).to(device)
+        except Exception as error:  # Any object may be among a module's attributes.
+            advice = f"Build it outside inference mode, and move it to {device} yourself"
+            raise MuonbenchError(f"the model cannot be copied ({brief(error)}). {advice}") from error
     return module
 
 
 @torch.inference_mode(False)
 def evaluate(
-    model: Model,
+    model: Model | str | os.PathLike[str],
     x: Any,
-    y: Any,
-    threats: Mapping[str, Any],
+    y: Any = None,
+    threats: Mapping[str, Any] | None = None,
     suite: str | None = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -96,8 +129,11 @@ def evaluate(
     eot: int | None = None,
     gradients_from: Model | None = None,
     reject_class: int | None = None,
+    trust_code: bool = False,
 ) -> Result:
-    """Attack `model` on the images `x`, in [0,1], with the labels `y`.
+    """Attack `model` on the images `x`, in [0,1], with the labels `y`; or on a DataLoader or Dataset `x`.
+
+    `model` is a module, a function, a model folder, or a source that `muonbench import` takes, such as `hf:NAME`.
 
     `threats` maps a norm to a radius or a list of radii. `suite` is `fast` unless it or `attacks` is given. The work
     runs on the model's own device unless `device` says otherwise. `name` and `dataset` label the record.
@@ -106,35 +142,32 @@ def evaluate(
     model over so many passes, `gradients_from` takes them from a differentiable twin, and `reject_class` names the
     output that means "rejected".
     """
-    images, chosen = checked_arrays(x, y), parse_threats(threats)
-    weight = first_float(model) if isinstance(model, nn.Module) else None
-    runtime = Runtime.choose(device or (images.pixels if weight is None else weight).device, precision, compile)
+    if threats is None and isinstance(y, Mapping):
+        y, threats = None, y
     options = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed}
     options |= {"curve": curve, "eot": eot, "reject_class": reject_class}
-    data, notices = Split(dataset, images, classes=0), Findings()
+    search, chosen = validate(SearchOptions, options, "evaluate"), parse_threats(threats or {})
+    if y is None and hasattr(x, "ndim"):
+        raise MuonbenchError("give the labels y, or a DataLoader or a Dataset in place of x")
+    data = read_loader(x, dataset, seed) if y is None else Split(dataset, checked_arrays(x, y), classes=0)
+    images, notices = data.images, Findings()
+    if isinstance(model, str | os.PathLike):
+        model = open_source(os.fspath(model), images.shape, trust_code, notices)
+        name = name or (model.manifest.name if model.manifest else None)
+    weight = first_float(model) if isinstance(model, nn.Module) else None
+    home = weight if weight is not None else images.pixels if isinstance(images, Arrays) else images.labels
+    runtime = Runtime.choose(device or home.device, precision, compile)
     if isinstance(model, Classifier) and model.manifest:
         check_for_leak(model.manifest, data, None, notices)
 
     def subject(each: Model, name: str | None = None) -> Subject:
         return Subject.identify(_placed(each, runtime.device), images, runtime, None, name)
 
-    evaluation = Evaluation(
-        subject(model, name),
-        data,
-        chosen,
-        validate(SearchOptions, options, "evaluate"),
-        runtime,
-        [subject(surrogate) for surrogate in surrogates],
-        keep_points=True,
-        twin=None if gradients_from is None else subject(gradients_from),
-    )
+    attacked, twin = subject(model, name), None if gradients_from is None else subject(gradients_from)
+    evaluation = Evaluation(attacked, data, chosen, search, runtime, [*map(subject, surrogates)], True, twin)
+    # The counterexamples of streamed images stay on disk too, until they are asked for.
+    scratch = None if isinstance(images, Arrays) else tempfile.TemporaryDirectory(prefix="muonbench-")
     with ranks.alone():  # A training script may call this on one rank of its own group.
-        record = evaluation.run(notices=notices)
-    adversarial = {threat.norm: images.pixels.clone() for threat in record.threats}
-    for threat, ids, points in evaluation.counterexamples():
-        if threat in record.threats:
-            own, points = images.pixels[ids], points.to(images.pixels.device)
-            # The attack saw float64 images rounded to float32. Its change, not its point, is what lies in the ball.
-            moved = (own + (points.double() - own.float())).clamp(0, 1) if own.dtype == torch.float64 else points
-            adversarial[threat.norm][ids] = moved.to(own.dtype)
-    return Result(record, adversarial)
+        record = evaluation.run(Path(scratch.name) if scratch else None, notices)
+    adversarial = _Adversarial(evaluation, scratch)
+    return Result(record, adversarial if scratch else dict(adversarial))

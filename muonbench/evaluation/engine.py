@@ -12,6 +12,7 @@ from torch import Tensor
 from muonbench import identity
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
+from muonbench.data.catalog import conventions
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError, blaming_user_code, is_library
 from muonbench.evaluation.blocks import BlockRunner
@@ -24,7 +25,7 @@ from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.models.adapter import untouched
 from muonbench.norms.base import get_norm
-from muonbench.records import Cost, DataInfo, Outcomes, Protocol, Record, to_mask
+from muonbench.records import MAX_LISTED, MAX_SAMPLES, Cost, DataInfo, Outcomes, Protocol, Record, to_mask
 from muonbench.runtime.code_digest import code_digest
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
@@ -75,6 +76,8 @@ class Evaluation:
                 raise MuonbenchError(f"a curve needs a norm with `radius_by_row`, which {threat.norm} is not")
             if not self.suite.covers(threat.norm):
                 raise MuonbenchError(f"none of the attacks {', '.join(self.suite.describe())} works in {threat.norm}")
+        if len(self.data.images) > MAX_SAMPLES:
+            raise MuonbenchError(f"a record holds at most {MAX_SAMPLES:,} samples: attack a part of them")
         self.data_sha256 = self.data.images.digest()
         self.protocol = describe_protocol(self.suite, self.options, self.threats, self.surrogates)
         self.protocol.gradients_from = self.twin.info.identity if self.twin else None
@@ -135,6 +138,8 @@ class Evaluation:
         expected = manifest.clean_accuracy if manifest else None
         findings.check_clean_accuracy(float(correct.float().mean()), len(correct), classes, expected)
         findings.notes += self.data.notes
+        if doubt := self.data.doubt_about_labels(classes - (self.options.reject_class == classes - 1)):
+            findings.warn("labels", doubt)
         if (reject := self.options.reject_class) is not None:
             findings.note(f"Class {reject} means rejected: an error on a clean image, and no success for an attack.")
         if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
@@ -154,19 +159,28 @@ class Evaluation:
             **vars(findings),
             identity=self.identity,
             model=self.subject.info,
-            data=DataInfo(
-                name=self.data.name,
-                split=self.data.split,
-                sha256=self.data_sha256,
-                samples=len(correct),
-                classes=classes,
-            ),
+            data=self._data_info(classes),
             protocol=self.protocol.model_copy(update={"autoattack": "autoattack" in self.protocol.attacks and whole}),
             cost=Cost(**{name: round(sum(getattr(part, name) for part in parts), 3) for name in Cost.model_fields}),
             environment=self.runtime.describe() | {"frozen_copy": runner.model.stand_in is not None},
             correct=to_mask(correct.tolist()),
             outcomes=outcomes,
             training=manifest.training if manifest else None,
+        )
+
+    def _data_info(self, classes: int) -> DataInfo:
+        data, manifest, listed = self.data, self.subject.manifest, len(self.data.images) <= MAX_LISTED
+        names = (manifest and manifest.class_names) or data.class_names or conventions(data.source).class_names
+        return DataInfo(
+            name=data.name,
+            split=data.split,
+            sha256=self.data_sha256,
+            samples=len(data.images),
+            classes=classes,
+            source=data.source,
+            class_names=names,
+            labels=data.images.labels.tolist() if listed else None,
+            files=data.images.names if listed else None,
         )
 
     def _outcomes(self, correct: Tensor) -> list[Outcomes]:
@@ -183,8 +197,8 @@ class Evaluation:
                 outcomes[-1].distance = ledger.samples.distance.masked_fill(~correct, 0).tolist()
         return outcomes
 
-    def counterexamples(self) -> Iterator[tuple[Threat, Tensor, Tensor]]:
+    def counterexamples(self, only: Threat | None = None) -> Iterator[tuple[Threat, Tensor, Tensor]]:
         """After `run`: sample ids and images, a block at a time, one for each fooled sample under each threat."""
         for ledger in self._ledgers:
-            for ids, points in ledger.counterexamples():
+            for ids, points in ledger.counterexamples() if only in (None, ledger.threat) else ():
                 yield ledger.threat, ids, points.view(-1, *self.data.images.shape)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from muonbench.checkpoint import save_tensors
@@ -82,7 +82,9 @@ class Job:
 
     def _subject(self, path: Path, data: Split) -> Subject:
         model, manifest = open_model(path, self.options.trust_code)
-        return Subject.identify(model.to(self.runtime.device), data.images, self.runtime, manifest)
+        subject = Subject.identify(model.to(self.runtime.device), data.images, self.runtime, manifest)
+        subject.info.source = path.as_posix()
+        return subject
 
     def _dataset(self, manifest: Manifest) -> str:
         if not (self.options.dataset or manifest.dataset):
@@ -97,7 +99,7 @@ class Job:
                 f"{manifest.name} takes images of shape {manifest.preprocessing.shape}, but {dataset} has"
                 f" {split.images.shape}"
             )
-        split = first_samples(split, self.options.samples)
+        split = replace(first_samples(split, self.options.samples), source=dataset)
         check_for_leak(manifest, split, self.options.data_dir, notices)
         return split
 

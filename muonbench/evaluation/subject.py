@@ -48,5 +48,6 @@ class Subject:
             checkpoint=manifest.checkpoint if manifest else None,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             extra_data=bool(manifest and manifest.extra_data),
+            citation=manifest.citation if manifest else None,
         )
         return cls(model, manifest, info, identity.declared_model_key(declared, manifest))

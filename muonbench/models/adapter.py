@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from muonbench.errors import MuonbenchError, blaming_user_code, located
+from muonbench.models.exported import example_inputs
 from muonbench.models.outputs import find_logits, finite_masks, two_classes
 from muonbench.runtime.device import first_float, true_fp32
 from muonbench.runtime.memory import is_out_of_memory
@@ -88,12 +89,6 @@ class Adapted(NamedTuple):
     classes: int
 
 
-def _exported_batch_sizes(network: nn.Module) -> list[int]:
-    graphs = (module.graph for module in network.modules() if isinstance(module, fx.GraphModule))
-    inputs = (node.meta.get("val") for graph in graphs for node in graph.find_nodes(op="placeholder"))
-    return [each.shape[0] for each in inputs if isinstance(each, Tensor) and each.ndim and type(each.shape[0]) is int]
-
-
 def _batch_limits(network: nn.Module, image: Tensor) -> tuple[int, int | None]:
     """The least and the largest batch for which `network` gives logits."""
     failures: list[Exception] = []
@@ -111,7 +106,8 @@ def _batch_limits(network: nn.Module, image: Tensor) -> tuple[int, int | None]:
 
     if works(2) and works(3):
         return 1 if works(1) else 2, None
-    if size := next(filter(works, (1, 2, *_exported_batch_sizes(network))), None):
+    exported = [each.shape[0] for each in example_inputs(network) if type(each.shape[0]) is int]
+    if size := next(filter(works, (1, 2, *exported)), None):
         return size, size
     if isinstance(failures[0], MuonbenchError):
         raise failures[0]

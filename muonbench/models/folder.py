@@ -8,7 +8,9 @@ from torch import nn
 
 from muonbench.checkpoint import load_tensors, save_tensors
 from muonbench.errors import MuonbenchError
+from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, build_network
+from muonbench.models.exported import load_exported
 from muonbench.models.user_code import run_factory
 from muonbench.models.weights import load_strictly
 from muonbench.runtime.randomness import forked
@@ -44,6 +46,11 @@ def model_folders(path: str | Path) -> list[Path]:
     raise MuonbenchError(f"{path} is not a model folder: it has no {MANIFEST}. `muonbench import` makes one")
 
 
+def is_model_or_run(path: Path) -> bool:
+    folder = path.parent if path.name in (MANIFEST, WEIGHTS) else path
+    return any((folder / name).exists() for name in (MANIFEST, RUN, "best", "last"))
+
+
 def check_model(folder: Path, trust_code: bool) -> Manifest:
     """The manifest, once the folder's files match it and the user has allowed any code that it names."""
     manifest = Manifest.load(folder / MANIFEST)
@@ -51,7 +58,7 @@ def check_model(folder: Path, trust_code: bool) -> Manifest:
     if manifest.code:
         if not trust_code:
             raise MuonbenchError(
-                f"{folder} runs the Python code in {folder / CODE}. If you trust it, pass --trust-code"
+                f"{folder} runs the code in {folder / CODE}. If you trust it, pass --trust-code"
                 " (trust_code=True in Python)"
             )
         hashes |= {f"{CODE}/{name}": sha for name, sha in manifest.code.files.items()}
@@ -67,10 +74,13 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
     folder = model_folders(path)[0]
     manifest = check_model(folder, trust_code)
     with forked(torch.device("cpu"), "load"):
-        if manifest.code:
-            network, _ = run_factory(folder / CODE / manifest.code.entry, manifest.code.function)
+        code, shape = manifest.code, manifest.preprocessing.shape
+        if code and code.function:
+            network = run_factory(folder / CODE / code.entry, code.function, code.arguments).network
+            materialise(network, shape)
+        elif code:
+            network = load_exported(folder / CODE / code.entry)
         else:
-            shape = manifest.preprocessing.shape
             network = build_network(manifest.architecture, manifest.architecture_options, manifest.classes, shape)
     load_strictly(network, load_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
     return Classifier(network, manifest.preprocessing, manifest).eval(), manifest

@@ -1,17 +1,47 @@
-"""Networks defined in a user's own Python file. Callers check `trust_code` before they come here."""
+"""Networks and plug-ins defined in a user's own Python file. Callers check `trust_code` before they come here."""
 
+import hashlib
 import importlib.util
 import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import signature
 from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from muonbench.errors import MuonbenchError, located, unknown
+from muonbench.plugins import resolve_options
+from muonbench.specs.manifest import Code
 from muonbench.store import digest
 
 
-def run_factory(file: Path, function: str) -> tuple[nn.Module, list[Path]]:
-    """Call `function` of `file`. Also returns the files of its folder that it imported, itself among them."""
+class OwnNetwork(NamedTuple):
+    network: nn.Module
+    code: Code
+    files: dict[str, bytes]
+    """The contents of the files that `code` names."""
+
+
+def split_factory(source: str) -> tuple[Path, str] | None:
+    """The file and the function of `FILE.py:FUNCTION`; None for any other name."""
+    if source.lower().endswith(".py"):
+        raise MuonbenchError(f"name the function that builds the model, as in {source}:build")
+    file, _, function = source.rpartition(":")
+    return (Path(file), function) if file.lower().endswith(".py") else None
+
+
+def require_trust(source: object, trust_code: bool) -> None:
+    if not trust_code:
+        raise MuonbenchError(f"opening {source} runs its code. If you trust it, pass --trust-code (trust_code=True)")
+
+
+@contextmanager
+def _running(file: Path, siblings: list[Path] | None) -> Iterator[ModuleType]:
+    """The module of `file`, which can import from its own folder. Given `siblings`, those imports are listed there and
+    then forgotten, so that the next model's `layers.py` is its own."""
     folder, before = file.resolve().parent, set(sys.modules)
     spec = importlib.util.spec_from_file_location(f"muonbench_user_{digest(str(file.resolve()))[:12]}", file)
     if spec is None or spec.loader is None or not file.is_file():
@@ -21,24 +51,60 @@ def run_factory(file: Path, function: str) -> tuple[nn.Module, list[Path]]:
     bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         spec.loader.exec_module(module)
-        if not hasattr(module, function):
-            raise unknown(f"function in {file}", function, [k for k, v in vars(module).items() if callable(v)])
-        network = getattr(module, function)()
+        yield module
     except MuonbenchError:
         raise
     except (Exception, SystemExit) as error:
-        raise MuonbenchError(f"{file}:{function} failed: {located(error)}") from error
+        raise MuonbenchError(f"{file} failed: {located(error)}") from error
     finally:
         sys.dont_write_bytecode = bytecode
         sys.path.remove(str(folder))
-        siblings = _forget_siblings(folder, set(sys.modules) - before)
+        if siblings is not None:
+            siblings += _forget_siblings(folder, set(sys.modules) - before)
+
+
+def load_plugin(file: Path) -> None:
+    """Run `file` for what it registers."""
+    with _running(file, None):
+        pass
+
+
+def run_factory(
+    file: Path,
+    function: str,
+    arguments: Mapping[str, Any],
+    offered: Mapping[str, Any] | None = None,
+    keep_defaults: bool = False,
+) -> OwnNetwork:
+    """Call `function` of `file` with `arguments`, and with those of `offered` that it has a parameter for.
+
+    With `keep_defaults`, a parameter that has a default is not offered anything.
+    """
+    siblings: list[Path] = []
+    with _running(file, siblings) as module:
+        if not hasattr(module, function):
+            raise unknown(f"function in {file}", function, [k for k, v in vars(module).items() if callable(v)])
+        factory = getattr(module, function)
+        takes = [p.name for p in signature(factory).parameters.values() if p.default is p.empty or not keep_defaults]
+        wanted = {name: value for name, value in (offered or {}).items() if name in takes}
+        resolve_options(factory, arguments, f"{file}:{function}")
+        keywords = wanted | dict(arguments)
+        network = factory(**{k: tuple(v) if k == "shape" else v for k, v in keywords.items()})
     if not isinstance(network, nn.Module):
         raise MuonbenchError(f"{file}:{function} returned a {type(network).__name__}, not a torch.nn.Module")
-    return network, sorted({folder / file.resolve().name, *siblings})
+    return own_network(network, file, function, keywords, siblings)
+
+
+def own_network(
+    network: nn.Module, file: Path, function: str, arguments: dict[str, Any], siblings: Iterable[Path] = ()
+) -> OwnNetwork:
+    file = file.resolve()
+    files = {each.relative_to(file.parent).as_posix(): each.read_bytes() for each in sorted({file, *siblings})}
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return OwnNetwork(network, Code(entry=file.name, function=function, files=hashes, arguments=arguments), files)
 
 
 def _forget_siblings(folder: Path, imported: set[str]) -> list[Path]:
-    """Drop the modules that came from `folder`, so that the next model's `layers.py` is its own."""
     files = []
     for name in imported:
         stem = folder.joinpath(*name.split("."))

@@ -6,23 +6,33 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from muonbench.checkpoint import load_tensors
 from muonbench.errors import MuonbenchError, brief
+from muonbench.models.exported import export_format
 
 _WRAPPERS = ("module.", "model.", "_orig_mod.")
-_CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "weights")
+_HARMLESS: list[Any] = [argparse.Namespace, np.dtype, np.float64(0).__reduce__()[0]]
+_HARMLESS += [type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64)]
+"""What checkpoints often hold beside their weights: the arguments of a run, and NumPy scalars."""
 
 
 def _unpickle(path: Path, trust_code: bool) -> Any:
     with path.open("rb") as file:
         if file.read(64).lstrip().startswith((b"<", b"\xef\xbb\xbf<", b"version https://git-lfs")):
             raise MuonbenchError(f"{path} is a web page or a Git LFS pointer, not weights: download the file itself")
+    if (kind := export_format(path)) and (kind != "TorchScript" or not trust_code):
+        raise MuonbenchError(f"{path} is a whole {kind} model: give it as the source, as in `muonbench import {path}`")
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, map_location="cpu", weights_only=not trust_code)
+    except (ModuleNotFoundError, AttributeError) as error:
+        raise MuonbenchError(
+            f"{path} needs code that is not here ({brief(error)}). Install it, or save the model's state_dict() alone"
+        ) from error
     except Exception as error:  # A damaged pickle can raise anything.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise MuonbenchError(
@@ -31,46 +41,42 @@ def _unpickle(path: Path, trust_code: bool) -> Any:
         raise MuonbenchError(f"{path} is truncated or is not a PyTorch weights file ({brief(error)})") from error
 
 
-def read_weights(path: Path, trust_code: bool = False) -> dict[str, Tensor]:
+def read_checkpoint(path: Path, trust_code: bool = False) -> Any:
     if not path.is_file():
         raise MuonbenchError(f"there is no weights file at {path}")
-    content = load_tensors(path)[0] if path.suffix.lower() == ".safetensors" else _unpickle(path, trust_code)
-    while True:
-        if isinstance(content, nn.Module):
-            content = content.state_dict()
-        if not isinstance(content, Mapping):
-            raise MuonbenchError(f"{path} holds a {type(content).__name__}, not named weights")
-        if content and all(isinstance(value, Tensor) for value in content.values()):
-            return dict(content)
-        inner = next((key for key in _CONTAINERS if isinstance(content.get(key), Mapping | nn.Module)), None)
-        if inner is None:
-            raise MuonbenchError(f"cannot tell which entry of {path} holds the weights: {_some(list(content))}")
-        content = content[inner]
+    return load_tensors(path)[0] if path.suffix.lower() == ".safetensors" else _unpickle(path, trust_code)
 
 
-def _some(names: list[Any]) -> str:
+def some(names: list[Any]) -> str:
     return ", ".join(map(str, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
+    """Without the prefixes that DataParallel, torch.compile and common wrappers add."""
     name = name.replace("._orig_mod.", ".")
     while name.startswith(_WRAPPERS):
         name = name.partition(".")[2]
     return name
 
 
-def load_strictly(
-    network: nn.Module, weights: Mapping[str, Tensor], source: object, optional: Iterable[str] = ()
-) -> None:
-    """The `optional` keys keep the network's own values where `weights` lacks them."""
-    expected = network.state_dict()
+def fitted(
+    network: nn.Module, weights: Mapping[str, Tensor], optional: Iterable[str] = ()
+) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
+    """`weights` under the network's own names, and by kind the names that do not fit.
+
+    The `optional` keys keep the network's own values where `weights` lacks them.
+    """
+    expected = network.state_dict(keep_vars=True)
     if set(weights) != set(expected):
-        own = {_bare(name): name for name in expected}
-        renamed = {own.get(_bare(name), name): tensor for name, tensor in weights.items()}
+        own = {bare(name): name for name in expected}
+        renamed = {own.get(bare(name), name): tensor for name, tensor in weights.items()}
         weights = renamed if len(renamed) == len(weights) else weights
     # Files from before PyTorch 0.4.1 lack BatchNorm's step counter, which eval mode never reads.
     counters = (name for name in expected if name.endswith("num_batches_tracked"))
-    weights = {name: expected[name] for name in (*counters, *optional)} | dict(weights)
+    # safetensors stores a tied weight under only one of its names.
+    tied = {id(tensor): weights[name] for name, tensor in expected.items() if name in weights}
+    filled = {name: tied[id(tensor)] for name, tensor in expected.items() if id(tensor) in tied}
+    weights = {name: expected[name].detach() for name in (*counters, *optional)} | filled | dict(weights)
     faults = {
         "missing keys": [name for name in expected if name not in weights],
         "unexpected keys": [name for name in weights if name not in expected],
@@ -80,7 +86,16 @@ def load_strictly(
             if name in weights and weights[name].shape != tensor.shape
         ],
     }
-    if any(faults.values()):
-        causes = "; ".join(f"{kind}: {_some(names)}" for kind, names in faults.items() if names)
-        raise MuonbenchError(f"{source} does not fit the architecture. {causes}")
+    return weights, {kind: names for kind, names in faults.items() if names}
+
+
+def load_strictly(
+    network: nn.Module, weights: Mapping[str, Tensor], source: object, optional: Iterable[str] = ()
+) -> None:
+    weights, faults = fitted(network, weights, optional)
+    if faults:
+        causes = "; ".join(f"{kind}: {some(names)}" for kind, names in faults.items())
+        raise MuonbenchError(
+            f"{source} does not fit the architecture. {causes}. Check the architecture, its options and its classes"
+        )
     network.load_state_dict(weights)

@@ -7,15 +7,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from muonbench.errors import MuonbenchError, brief, unknown
-from muonbench.models.weights import read_weights
+from muonbench.models.weights import bare, read_checkpoint
 from muonbench.plugins import register_architecture
 from muonbench.specs.manifest import Preprocessing
 from muonbench.specs.threat import norm_name
 
 _CONSTANTS = ("mu", "sigma", "mean", "std")
+_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenet": 1000}
 _PREPROCESSING: dict[str | None, dict[str, Any]] = {
     None: {"shape": (3, 32, 32)},
     "Res256Crop224": {"shape": (3, 224, 224), "crop_fraction": 0.875},
@@ -51,16 +53,66 @@ class Entry:
         names = {known.lower(): known for known in models}
         if name.lower() not in names:
             raise unknown(f"RobustBench model for {dataset} {folder}", name, names)
-        self.facts = models[names[name.lower()]]
-        self.checkpoint = Path(dataset, folder, f"{names[name.lower()]}.pt")
+        self.name = names[name.lower()]
+        self.facts = models[self.name]
+        self.checkpoint = Path(dataset, folder, f"{self.name}.pt")
         if not isinstance(self.facts["gdrive_id"], str | None):
             raise MuonbenchError(f"{name} is an ensemble of several checkpoints; import it through a file.py:function")
+        if not (self.facts["gdrive_id"] or self._timm_name() or self.name == "Standard_R50"):
+            raise MuonbenchError(f"robustbench has no weights for {name}; import it through a file.py:function")
 
     @property
     def preprocessing(self) -> Preprocessing:
         """Normalisation is inside RobustBench's models."""
         default = "Res256Crop224" if self.checkpoint.parts[0] == "imagenet" else None
         return Preprocessing(**_PREPROCESSING[self.facts.get("preprocessing", default)])
+
+    @property
+    def weights_key(self) -> str | None:
+        """These checkpoints hold `best` and `last`, and RobustBench scores the last."""
+        return "last" if self.name.startswith(("Andriushchenko2020Understanding", "Kireev2021Effectiveness")) else None
+
+    def _timm_name(self) -> str | None:
+        """The entries without a Google Drive id are mostly registered with timm, under this name."""
+        import timm
+
+        dataset, threat, _ = self.checkpoint.parts
+        name = f"{self.name}_{dataset}_{threat}".lower().replace("-", "_")
+        return name if timm.is_model(name) else None
+
+    def build(self) -> nn.Module:
+        """With random weights. The zoo's own builders of timm and torchvision entries would download theirs."""
+        if name := self._timm_name():
+            import timm
+
+            return timm.create_model(name, num_classes=_CLASSES[self.checkpoint.parts[0]])
+        if self.name == "Standard_R50":
+            from torchvision.models import resnet50
+
+            zoo = _robustbench("model_zoo.imagenet")
+            return zoo.normalize_model(resnet50(), zoo.mu, zoo.sigma)
+        return self.facts["model"]()
+
+    def convert(self, network: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """timm has moved the layers of its Swin transformers since these were trained."""
+        if self.checkpoint.parts[0] != "imagenet" or "Swin" not in self.name or "MIMIR" in self.name:
+            return weights
+        from timm.models.swin_transformer import checkpoint_filter_fn
+
+        try:
+            return checkpoint_filter_fn({bare(name): tensor for name, tensor in weights.items()}, network.model)
+        except (AttributeError, KeyError):  # These are not its weights, and will be refused as such.
+            return weights
+
+    def _download(self, path: Path) -> None:
+        if self.facts["gdrive_id"]:
+            return _robustbench("utils").download_gdrive_new(self.facts["gdrive_id"], path)
+        import timm
+        from torchvision.models import ResNet50_Weights
+
+        name = self._timm_name()
+        url = timm.get_pretrained_cfg(name).url if name else ResNet50_Weights.IMAGENET1K_V1.url
+        torch.hub.download_url_to_file(url, str(path))
 
     def fetch(self, model_dir: Path) -> Path:
         path = model_dir / self.checkpoint
@@ -71,8 +123,8 @@ class Entry:
                     tempfile.TemporaryDirectory(prefix=".download-", dir=path.parent) as scratch,
                     redirect_stdout(sys.stderr),
                 ):
-                    _robustbench("utils").download_gdrive_new(self.facts["gdrive_id"], Path(scratch, path.name))
-                    read_weights(Path(scratch, path.name))
+                    self._download(Path(scratch, path.name))
+                    read_checkpoint(Path(scratch, path.name))
                     Path(scratch, path.name).rename(path)
             except Exception as error:  # Its downloader has errors of its own.
                 raise MuonbenchError(
@@ -92,4 +144,4 @@ def robustbench_model(
     classes: int, shape: tuple[int, int, int], name: str, dataset: str = "cifar10", threat: str = "linf"
 ) -> nn.Module:
     """An architecture of RobustBench's zoo; needs the extra `zoo`."""
-    return Entry(name, dataset, threat).facts["model"]()
+    return Entry(name, dataset, threat).build()

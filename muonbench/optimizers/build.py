@@ -34,7 +34,7 @@ def find_optimizer(name: str) -> Callable[..., Any]:
 
         candidates = _optimizers_in(timm.optim) | candidates
     if bare not in candidates:
-        raise unknown("optimizer", name, {*OPTIMIZERS.names(), *candidates})
+        raise unknown("optimizer", name, {*OPTIMIZERS.names(), *candidates}, OPTIMIZERS.advice)
     return candidates[bare]
 
 
@@ -58,24 +58,40 @@ def make_optimizer(name: str, params: ParamsT, options: Mapping[str, Any]) -> to
         raise MuonbenchError(f"cannot build the optimizer {name}: {located(error)}") from error
 
 
-def parameter_roles(model: nn.Module, example: Tensor) -> dict[str, str]:
-    """The role of each parameter. The first layer to run is the stem and the last the head; biases, norm gains and
-    embeddings are vectors, whatever their shape."""
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)]
+def _matrices(layer: nn.Module) -> list[Tensor]:
+    """Its weight or, under weight norm or spectral norm, the matrix that its weight is computed from."""
+    own = {name: p for name, p in layer.named_parameters() if "." not in name or name.startswith("parametrizations.")}
+    return [p for name, p in own.items() if p.ndim >= 2 and not name.endswith(("weight_g", "original0", "bias"))]
+
+
+def _layers_as_they_run(model: nn.Module, layers: list[nn.Module], example: Tensor) -> list[nn.Module]:
     order: list[nn.Module] = []
     hooks = [layer.register_forward_hook(lambda module, *_: order.append(module)) for layer in layers]
-    mode = model.training
     try:
         with torch.no_grad():
-            model.eval()(example)
+            model(example)
     finally:
-        model.train(mode)
         for hook in hooks:
             hook.remove()
-    roles = {id(layer.weight): "hidden" for layer in layers}
-    roles |= {id(m.in_proj_weight): "hidden" for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    if order:
-        roles |= {id(order[0].weight): "stem", id(order[-1].weight): "head"}
+    return order
+
+
+def parameter_roles(model: nn.Module, example: Tensor, caller: nn.Module | None = None) -> dict[str, str]:
+    """The role of each parameter of a `model` in eval mode. If it needs an adapter to run, that is the `caller`.
+
+    The first layer to run is the stem and the last the head. Biases, norm gains and embeddings are vectors, whatever
+    their shape. An exported model shows no layers, so its matrices named `weight` count, in their stored order.
+    """
+    layers: list[nn.Module] = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+    hidden = [matrix for layer in layers for matrix in _matrices(layer)]
+    hidden += [m.in_proj_weight for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
+    order = [_matrices(layer) for layer in _layers_as_they_run(caller or model, layers, example)]
+    if not layers:
+        hidden = [p for name, p in model.named_parameters() if name.endswith("weight") and p.ndim >= 2]
+        order = [[matrix] for matrix in hidden]
+    roles = {id(matrix): "hidden" for matrix in hidden}
+    for role, matrices in zip(("stem", "head"), order[:1] + order[-1:], strict=False):
+        roles |= {id(matrix): role for matrix in matrices}
     return {name: roles.get(id(parameter), "vector") for name, parameter in model.named_parameters()}
 
 

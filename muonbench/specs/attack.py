@@ -46,7 +46,7 @@ class AttackOptions(SearchOptions):
     gradients_from: Annotated[Path | None, Flag("MODEL")] = None
     """For a model without usable gradients: take them from this differentiable twin."""
     dataset: str | None = None
-    """A name from `muonbench list datasets`, a folder of class folders, or an .npz.  [default: the model's]"""
+    """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz.  [default: the model's]"""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     samples: int | None = Field(None, ge=1)

@@ -1,17 +1,31 @@
 """The options of `muonbench import`."""
 
+import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from muonbench.specs.documents import parse_pairs
+from muonbench.specs.documents import parse_pairs, read_text
+from muonbench.specs.manifest import Interpolation
 from muonbench.specs.options import Flag, Options, listed
+from muonbench.specs.sizes import ImageSize
 
 
 def _numbers(texts: Any) -> list[str]:
     return [word for text in listed(texts) for word in re.findall(r"[^\s,()\[\]]+", str(text))]
+
+
+def _names(value: Any) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    if os.path.isfile(value) or (Path(value).suffix and "," not in str(value)):
+        text = read_text(Path(value))
+        value = text.splitlines() if len(text.strip().splitlines()) > 1 else text.split(",")
+    else:
+        value = str(value).split(",")
+    return [name.strip() for name in value if name.strip()]
 
 
 PerChannel = Annotated[list[float], BeforeValidator(_numbers), Flag("R,G,B", repeats=True)]
@@ -20,16 +34,27 @@ PerChannel = Annotated[list[float], BeforeValidator(_numbers), Flag("R,G,B", rep
 class ImportOptions(Options):
     weights: Annotated[Path | None, Flag("FILE")] = None
     """A .safetensors or PyTorch file."""
+    weights_key: Annotated[str | None, Flag("KEY")] = None
+    """Which weights to take from a checkpoint that has several, such as state_dict_ema."""
     dataset: str | None = None
-    """A name from `muonbench list datasets`, a folder of class folders, or an .npz."""
+    """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     mean: PerChannel = []
     """Subtracted from pixels in [0,1]."""
     std: PerChannel = []
     """Divides them after that."""
-    image_size: int | None = Field(None, ge=1)
+    image_size: ImageSize = None
     """[default: the library's or the data's]"""
+    resize: Annotated[int | Literal["shorter-side", "squash", "none"] | None, Flag("SIDE|shorter-side|squash|none")] = (
+        None
+    )
+    """How files are resized before their centre is cropped; a number is the shorter side.  [default: the library's]"""
+    crop_fraction: float | None = Field(None, gt=0, le=2)
+    """The share of the resized side that the crop keeps, such as 0.875."""
+    interpolation: Interpolation | None = None
+    class_names: Annotated[list[str] | None, BeforeValidator(_names), Flag("A,B,...|FILE")] = None
+    """In the order of the model's outputs. A file has one on each line.  [default: the sorted class folders]"""
     channels: int | None = Field(None, ge=1)
     """1 reads an image folder as grey."""
     classes: int | None = Field(None, ge=2, le=10**6)
@@ -46,5 +71,12 @@ class ImportOptions(Options):
     """RobustBench's checkpoint folder."""
     extra_data: bool = False
     """Mark the model as trained with extra data."""
+    title: str = ""
+    """Of the model's paper. It, the authors, the venue and the link appear in reports."""
+    authors: str = ""
+    venue: str = ""
+    link: Annotated[str, Flag("URL")] = ""
+    overwrite: bool = False
+    """Replace an imported model at --out."""
     trust_code: bool = False
     """Run the Python code that the model needs."""

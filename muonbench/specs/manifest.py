@@ -1,6 +1,7 @@
 """What a model folder and a run folder say about themselves."""
 
 import base64
+import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -10,9 +11,10 @@ from muonbench.specs.documents import Document
 
 MANIFEST, WEIGHTS, CODE = "manifest.json", "model.safetensors", "code"
 RUN, METRICS, STATE = "run.json", "metrics.jsonl", "state.safetensors"
-MAX_SIDE = 4096
+MAX_SIDE, MAX_CLASSES = 4096, 10**6
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 Status = Literal["running", "finished", "diverged"]
 
 
@@ -28,7 +30,7 @@ class Preprocessing(BaseModel):
     mean: list[FiniteFloat] = [0.0]
     std: list[Annotated[FiniteFloat, Field(gt=0)]] = [1.0]
     crop_fraction: float = Field(1.0, gt=0, le=2)
-    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
     resize: Literal["shorter-side", "squash", "none"] = "shorter-side"
 
     @model_validator(mode="after")
@@ -39,11 +41,14 @@ class Preprocessing(BaseModel):
 
 
 class Code(BaseModel):
-    """The user's Python files, copied into the model's `code/` folder, with the SHA-256 of each."""
+    """The user's Python files or exported model, copied into the model's `code/` folder, with the SHA-256 of each."""
 
     entry: str
     function: str
+    """Empty for an exported model."""
     files: dict[str, str]
+    arguments: dict[str, Any] = {}
+    """The keywords that `function` is called with."""
 
     @field_validator("files")
     @classmethod
@@ -70,6 +75,7 @@ class Training(BaseModel):
     seconds: float
     data_sha256: str
     init_sha256: str | None = None
+    code_sha256: str | None = None
     parameter_split: dict[str, int]
     status: Status = "running"
     history: dict[str, list[float | None]] = {}
@@ -86,6 +92,22 @@ class Training(BaseModel):
         return list(self.recipe.get("norms", []))
 
 
+class Citation(BaseModel):
+    """Where a model was published."""
+
+    title: str = ""
+    authors: str = ""
+    venue: str = ""
+    link: str = ""
+
+    @field_validator("link")
+    @classmethod
+    def _on_the_web(cls, link: str) -> str:
+        if link and not (re.fullmatch(r"https?://[^\s/]\S*", link, re.IGNORECASE) and link.isprintable()):
+            raise ValueError("a link must start with http:// or https://, and have no spaces")
+        return link
+
+
 class Manifest(Document):
     FORMAT: ClassVar[str] = "muonbench.manifest"
     VERSION: ClassVar[int] = 2
@@ -95,12 +117,13 @@ class Manifest(Document):
     architecture: str
     architecture_options: dict[str, Any] = {}
     code: Code | None = None
-    classes: int = Field(ge=2, le=10**6)
+    classes: int = Field(ge=2, le=MAX_CLASSES)
     class_names: list[str] | None = None
     preprocessing: Preprocessing
     dataset: str | None = None
     radii: dict[str, str] = {}
     extra_data: bool = False
+    citation: Citation | None = None
     clean_accuracy: float | None = None
     parameters: int = 0
     weights_sha256: str = ""
@@ -118,6 +141,8 @@ class RunInfo(Document):
     recipe: dict[str, Any]
     data_sha256: str
     init_sha256: str | None = None
+    code_sha256: str | None = None
+    """Of the files of an --arch FILE.py:FUNCTION."""
     precision: Literal["fp32", "bf16"] | None = None
     """At which the run began, and goes on. Version 1 has it only in the manifests of the run's models."""
     status: Status = "running"

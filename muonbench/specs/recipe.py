@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.specs.documents import parse_pairs, read_text, read_toml, validate
 from muonbench.specs.options import Flag
+from muonbench.specs.sizes import ImageSize
 from muonbench.specs.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
@@ -23,13 +24,13 @@ class Recipe(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     dataset: str
-    """A name from `muonbench list datasets`, a folder of class folders, or an .npz."""
+    """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
     arch: str
-    """See `muonbench list archs`."""
+    """See `muonbench list archs`, or give FILE.py:FUNCTION with --trust-code."""
     arch_opt: Pairs = {}
     """An option of the architecture."""
-    image_size: int | None = Field(None, ge=8, le=4096)
-    """The side that an image folder is cropped to."""
+    image_size: ImageSize = None
+    """The size that image files are resized and cropped to."""
     optimizer: str
     """See `muonbench list optimizers`."""
     opt: Pairs = {}
@@ -76,7 +77,7 @@ class Recipe(BaseModel):
     diagnostics_every: int = Field(1, ge=0)
     """Epochs between spectra; 0 for none."""
     init: Annotated[str | None, Flag("MODEL")] = None
-    """Fine-tune this model."""
+    """Fine-tune this model: a model folder, a source that `import` takes, or the weights of --arch."""
     seed: int = Field(0, ge=0)
 
     @field_validator("schedule", "norm_choice", "optimizer", mode="before")
@@ -88,7 +89,7 @@ class Recipe(BaseModel):
     @classmethod
     def _family_in_any_case(cls, value: str) -> str:
         family, colon, name = value.strip().partition(":")
-        return family.lower() + colon + name
+        return value.strip() if ".py:" in value.lower() else family.lower() + colon + name
 
     @field_validator("select")
     @classmethod

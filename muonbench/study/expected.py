@@ -12,11 +12,12 @@ from muonbench.evaluation.engine import describe_protocol
 from muonbench.evaluation.job import threats_to_attack
 from muonbench.evaluation.suites import build_suite
 from muonbench.models.folder import open_model
+from muonbench.models.user_code import split_factory
 from muonbench.records import Record
 from muonbench.specs.attack import AttackOptions
 from muonbench.specs.manifest import RunInfo, Training
 from muonbench.store import digest
-from muonbench.training.plan import complete_recipe, identify_run
+from muonbench.training.plan import complete_recipe, identify_run, make_plan
 from muonbench.training.run import resolve_recipe
 
 
@@ -28,8 +29,8 @@ def refuse(where: Path, differences: list[str]) -> None:
 class Expected:
     """Images are compared when they are at hand. A finished study can be reported without them."""
 
-    def __init__(self, data_dir: Path | None) -> None:
-        self.data_dir = data_dir
+    def __init__(self, data_dir: Path | None, trust_code: bool) -> None:
+        self.data_dir, self.trust_code = data_dir, trust_code
         self._runs: dict[str, RunInfo] = {}
         self._images = cache(self._read_images)
 
@@ -49,9 +50,16 @@ class Expected:
         size = stored.recipe.get("train_samples", 0) + stored.recipe.get("val_samples", 0)
         key = digest([repr(options), size, stored.data_sha256])
         if key not in self._runs:
-            recipe = complete_recipe(resolve_recipe(None, options), self.data_dir)
+            recipe = complete_recipe(resolve_recipe(None, options, self.data_dir, self.trust_code), self.data_dir)
             count, sha = self._images(recipe.dataset, self.data_dir, "train") or (size, stored.data_sha256)
-            self._runs[key] = identify_run(recipe, count, sha, open_model(recipe.init)[0] if recipe.init else None)
+            initial = open_model(recipe.init, self.trust_code)[0] if recipe.init else None
+            own_code = split_factory(recipe.arch) or (initial and initial.manifest and initial.manifest.code)
+            # Only running the user's code shows which files it reads.
+            self._runs[key] = (
+                make_plan(recipe, self.data_dir, self.trust_code).identity
+                if own_code
+                else identify_run(recipe, count, sha, initial)
+            )
         return identity.run_differences(stored, self._runs[key], ignored)
 
     def record_differences(

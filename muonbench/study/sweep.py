@@ -28,7 +28,7 @@ from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import complete_recipe, make_plan
 from muonbench.training.preview import estimate_seconds
-from muonbench.training.run import train
+from muonbench.training.run import resolve_recipe, train
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,12 @@ class Sweep:
     runtime: Runtime
     data_dir: Path | None = None
     workers: int = 4
+    trust_code: bool = False
     _estimates: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.study = Study.load(self.path)
-        self.expected = Expected(self.data_dir)
+        self.expected = Expected(self.data_dir, self.trust_code)
         self.cells = cells(self.study, self.path)
         for cell in self.cells:
             for trial in cell.trials or [{}]:
@@ -107,7 +108,14 @@ class Sweep:
 
     def _train(self, options: dict[str, Any], run: Run) -> None:
         try:
-            train(out=run.path, data_dir=self.data_dir, workers=self.workers, **vars(self.runtime), **options)
+            train(
+                out=run.path,
+                data_dir=self.data_dir,
+                workers=self.workers,
+                trust_code=self.trust_code,
+                **vars(self.runtime),
+                **options,
+            )
         except Diverged as error:
             log.warning("%s", error)
 
@@ -122,7 +130,9 @@ class Sweep:
         """Runs that differ only in their seed and rate share one timing."""
         key = str({name: value for name, value in options.items() if name not in ("seed", "lr")})
         if key not in self._estimates:
-            plan = make_plan(make_recipe(options), self.data_dir)
+            plan = make_plan(
+                resolve_recipe(None, options, self.data_dir, self.trust_code), self.data_dir, self.trust_code
+            )
             self._estimates[key] = estimate_seconds(plan, Learner(plan, self.runtime))
         return self._estimates[key]
 
@@ -229,8 +239,9 @@ class Sweep:
     def _attack_options(self, evaluation: Evaluation) -> AttackOptions:
         transfers = self.study.surrogate is not None and evaluation.suite == "full"
         surrogates = [*evaluation.surrogates, *[self.runs / "surrogate" / "last"] * transfers]
+        trusted = {"trust_code": self.trust_code}  # A study file can't vouch for itself.
         return evaluation.model_copy(
-            update={"surrogates": surrogates, "data_dir": evaluation.data_dir or self.data_dir}
+            update=trusted | {"surrogates": surrogates, "data_dir": evaluation.data_dir or self.data_dir}
         )
 
     def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:

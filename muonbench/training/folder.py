@@ -65,7 +65,7 @@ class Run:
     def check_whole(self) -> None:
         """Of a finished run."""
         for folder in (self.best, self.last):
-            check_model(folder, trust_code=False)
+            check_model(folder, trust_code=True)  # It only compares hashes.
         if len(self.metrics) != self.info.epoch:
             raise MuonbenchError(f"{self.path / METRICS} is damaged: it lacks some of the {self.info.epoch} epochs")
 
@@ -80,10 +80,12 @@ class Run:
             raise MuonbenchError(f"{self.path} is not empty and is not a run; use another --out")
         return None
 
-    def publish(self, network: nn.Module, manifest: Manifest, rows: list[dict[str, Any]], is_best: bool) -> None:
+    def publish(
+        self, network: nn.Module, manifest: Manifest, code: dict[str, bytes], rows: list[dict[str, Any]], is_best: bool
+    ) -> None:
         for checkpoint in ("last", "best")[: 1 + is_best]:
             named = manifest.model_copy(update={"name": self.path.resolve().name, "checkpoint": checkpoint})
-            save_model(self.path / checkpoint, network, named)
+            save_model(self.path / checkpoint, network, named, code)
         write_atomic(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
 
     def close(self, status: Status, seconds: float, history: dict[str, list[float | None]]) -> None:

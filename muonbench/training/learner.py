@@ -34,7 +34,7 @@ class Learner:
         self.model = plan.model.to(runtime.device).eval()
         example = plan.training.take(torch.arange(2)).to(runtime.device)
         try:
-            self.roles = parameter_roles(self.model.network, example)
+            self.roles = parameter_roles(self.model.network, example, self.model)
         except RuntimeError as error:
             raise MuonbenchError(f"{plan.recipe.arch} cannot take these images: {located(error)}") from error
         self.frozen = frozen_copy(self.model, example, subpixel=not runtime.compile)

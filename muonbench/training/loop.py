@@ -187,6 +187,7 @@ class Loop:
             seconds=self.seconds,
             data_sha256=self.plan.identity.data_sha256,
             init_sha256=self.plan.identity.init_sha256,
+            code_sha256=self.plan.identity.code_sha256,
             parameter_split=self.split,
             history=self._history(),
             ceilings=self.learner.ceilings.peak if self.recipe.ema else self.learner.ceilings.now,
@@ -197,7 +198,13 @@ class Loop:
             "training_images": self.plan.seen_images,
         }
         manifest = self.plan.manifest.model_copy(update=facts | {"environment": self.runtime.describe()})
-        self.run.publish(self.learner.published.network, manifest, self.rows, self._best_epoch() == len(self.rows))
+        self.run.publish(
+            self.learner.published.network,
+            manifest,
+            self.plan.code_files,
+            self.rows,
+            self._best_epoch() == len(self.rows),
+        )
         self._write_info("running")
 
     def _write_info(self, status: Status) -> None:

@@ -1,5 +1,6 @@
 """From a user's options to everything that a run needs, with every refusal made before the work starts."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +14,22 @@ from muonbench.data.fingerprints import pack
 from muonbench.data.images import Arrays, Images
 from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, architecture_options, build_network
-from muonbench.models.folder import open_model
+from muonbench.models.folder import model_folders, open_model
 from muonbench.models.libraries import own_preprocessing
+from muonbench.models.user_code import require_trust, run_factory, split_factory
 from muonbench.models.weights import load_strictly
 from muonbench.norms.base import get_norm
 from muonbench.optimizers.build import optimizer_options
 from muonbench.runtime.randomness import forked, generator
-from muonbench.specs.manifest import Manifest, Preprocessing, RunInfo
+from muonbench.specs.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
 from muonbench.specs.recipe import Recipe
+from muonbench.specs.sizes import height_and_width
 from muonbench.specs.threat import Threat, choose_threats, in_order
+from muonbench.store import digest
+
+log = logging.getLogger(__name__)
 
 DEFAULT_ATTACK_STEPS = 10
 
@@ -38,6 +45,7 @@ class Plan:
     identity: RunInfo
     seen_by_init: set[bytes]
     """The fingerprints of the images that trained the initial weights."""
+    code_files: dict[str, bytes]
 
     @cached_property
     def seen_images(self) -> str:
@@ -97,8 +105,8 @@ def _preprocessing(recipe: Recipe, initial: Manifest | None) -> Preprocessing:
     chosen = initial.preprocessing if initial else conventions(recipe.dataset).preprocessing or PHOTOS
     if not initial and chosen is PHOTOS:
         chosen = own_preprocessing(recipe.arch) or PHOTOS
-    side = recipe.image_size
-    return chosen.model_copy(update={"shape": (chosen.shape[0], side, side)}) if side else chosen
+    size = recipe.image_size
+    return chosen.model_copy(update={"shape": (chosen.shape[0], *height_and_width(size))}) if size else chosen
 
 
 def _fit_to_arrays(preprocessing: Preprocessing, images: Arrays, recipe: Recipe) -> Preprocessing:
@@ -118,41 +126,72 @@ def complete_recipe(recipe: Recipe, data_dir: str | Path | None = None) -> Recip
     recipe.dataset = dataset_name(recipe.dataset, data_dir)
     recipe.opt = optimizer_options(recipe.optimizer, recipe.opt | ({} if recipe.lr is None else {"lr": recipe.lr}))
     recipe.lr = recipe.opt.pop("lr", None)
-    architecture_options(recipe.arch, recipe.arch_opt)
+    if not _is_own_code(recipe.arch):
+        architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_threats(recipe, conventions(recipe.dataset).radii)
     return recipe
+
+
+def _is_own_code(arch: str) -> bool:
+    return arch.startswith("exported:") or split_factory(arch) is not None
 
 
 def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classifier | None) -> RunInfo:
     """Of a completed `recipe`, on a training split of so many `images`. It fills in what was left open for the data."""
     if initial and initial.manifest and initial.manifest.architecture == recipe.arch:
         recipe.arch_opt = initial.manifest.architecture_options | recipe.arch_opt
-    recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
+    if not _is_own_code(recipe.arch):
+        recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_sizes(recipe, images)
     init_sha256 = module_digest(initial) if initial else None
     return RunInfo(recipe=recipe.model_dump(mode="json"), data_sha256=data_sha256, init_sha256=init_sha256)
 
 
-def make_plan(recipe: Recipe, data_dir: str | Path | None = None) -> Plan:
+def _network(
+    recipe: Recipe, classes: int, shape: tuple[int, int, int], initial: Classifier | None, trust_code: bool
+) -> tuple[nn.Module, Code | None, dict[str, bytes]]:
+    """With the user's code that builds it, which the run's models take along."""
+    source, own = initial.manifest if initial else None, None
+    if initial and source and source.code and source.architecture == recipe.arch and not recipe.arch_opt:
+        home = model_folders(str(recipe.init))[0] / CODE
+        return initial.network, source.code, {name: (home / name).read_bytes() for name in source.code.files}
+    with forked(torch.device("cpu"), recipe.seed, "initialisation"):
+        if factory := split_factory(recipe.arch):
+            require_trust(recipe.arch, trust_code)
+            own = run_factory(*factory, recipe.arch_opt, {"classes": classes, "shape": list(shape)})
+            materialise(own.network, shape)
+        network = own.network if own else build_network(recipe.arch, recipe.arch_opt, classes, shape)
+    if initial:
+        load_strictly(network, initial.network.state_dict(), f"--init {recipe.init}")
+    return own or (network, None, {})
+
+
+def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bool = False) -> Plan:
     recipe = complete_recipe(recipe, data_dir)
-    initial, source = open_model(recipe.init) if recipe.init else (None, None)
+    initial, source = open_model(recipe.init, trust_code) if recipe.init else (None, None)
     preprocessing = _preprocessing(recipe, source)
-    split = open_split(recipe.dataset, data_dir, "train", preprocessing)
+    # On its own data set, a model keeps its own order of the classes.
+    names = source.class_names if source and source.dataset == recipe.dataset else None
+    split = open_split(recipe.dataset, data_dir, "train", preprocessing, names)
+    for note in split.notes:
+        log.warning("%s", note)
     if isinstance(split.images, Arrays):
         preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
     if split.classes < 2:
         raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
     identity = identify_run(recipe, len(split.images), split.images.digest(quick=True), initial)
     training, validation = _hold_out(recipe, split.images)
-    with forked(torch.device("cpu"), recipe.seed, "initialisation"):
-        network: nn.Module = build_network(recipe.arch, recipe.arch_opt, split.classes, preprocessing.shape)
-    if initial:
-        load_strictly(network, initial.network.state_dict(), f"--init {recipe.init}")
+    network, code, files = _network(recipe, split.classes, preprocessing.shape, initial, trust_code)
+    model = Classifier(network, preprocessing)
+    if model.classes < split.classes:
+        raise MuonbenchError(f"{recipe.dataset} has {split.classes} classes, but {recipe.arch} has {model.classes}")
+    identity.code_sha256 = digest(code.files) if code else None
     manifest = Manifest(
         name="",
-        architecture=recipe.arch,
-        architecture_options=recipe.arch_opt,
-        classes=split.classes,
+        architecture=f"{code.entry}:{code.function}" if code and code.function else recipe.arch,
+        architecture_options={} if code else recipe.arch_opt,
+        code=code,
+        classes=model.classes if code else split.classes,
         class_names=split.class_names,
         preprocessing=preprocessing,
         dataset=recipe.dataset,
@@ -160,4 +199,4 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None) -> Plan:
         extra_data=bool(source and (source.extra_data or source.dataset != recipe.dataset)),
     )
     inherited = seen_in_training(source, data_dir) if source else set()
-    return Plan(recipe, training, validation, Classifier(network, preprocessing), manifest, identity, inherited)
+    return Plan(recipe, training, validation, model, manifest, identity, inherited, files)

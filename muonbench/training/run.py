@@ -17,6 +17,7 @@ from muonbench.specs.manifest import MANIFEST, RUN, Manifest
 from muonbench.specs.recipe import Recipe, gather_options, make_recipe
 from muonbench.store import remove_partials
 from muonbench.training.folder import LOCK, Run, default_path
+from muonbench.training.initial import imported_init
 from muonbench.training.loop import Loop
 from muonbench.training.plan import Plan, make_plan
 from muonbench.training.preview import preview
@@ -24,10 +25,13 @@ from muonbench.training.preview import preview
 log = logging.getLogger(__name__)
 
 
-def resolve_recipe(source: str | Path | None, options: dict[str, Any]) -> Recipe:
+def resolve_recipe(
+    source: str | Path | None, options: dict[str, Any], data_dir: str | Path | None = None, trust_code: bool = False
+) -> Recipe:
     """Keywords over the recipe file; the data set, radii and architecture of `init` where neither names them."""
     gathered = gather_options(source, options)
     if "init" in gathered:
+        gathered["init"] = ranks.on_first(lambda: imported_init(gathered, data_dir, trust_code))
         manifest = Manifest.load(model_folders(gathered["init"])[0] / MANIFEST)
         inherited = {"arch": manifest.architecture, "dataset": manifest.dataset}
         gathered = {name: value for name, value in inherited.items() if value} | gathered
@@ -47,15 +51,16 @@ def train(
     workers: int = 4,
     checkpoint_seconds: float = 600,
     dry_run: bool = False,
+    trust_code: bool = False,
     **options: Any,
 ) -> Run:
     """Train a model, resume its run, or find that the run is done. `options` are the fields of a recipe.
 
     A run may resume under other values of the named keywords, except that it keeps the precision that it began with.
     """
-    resolved, runtime = resolve_recipe(recipe, options), Runtime.choose(device, precision, compile)
+    runtime = Runtime.choose(device, precision, compile)
     with ranks.joined(runtime.device), blaming_user_code("training"):
-        plan = make_plan(resolved, data_dir)
+        plan = make_plan(resolve_recipe(recipe, options, data_dir, trust_code), data_dir, trust_code)
         if plan.recipe.batch_size % (ranks.count() * plan.recipe.accumulate):
             raise MuonbenchError(
                 f"the batch size {plan.recipe.batch_size} must be a multiple of the {ranks.count()} ranks times the"

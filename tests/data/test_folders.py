@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from muonbench import MuonbenchError
+from muonbench import MuonbenchError, Record
 from muonbench.data.catalog import open_split
 from muonbench.data.folders import ROBUSTBENCH_LIST
 from muonbench.specs.manifest import Preprocessing
@@ -83,3 +83,81 @@ def test_imagenet_follows_robustbenchs_list():
     assert split.images.labels.tolist() == [999, 0] and not split.notes
     Path("val", names[0]).unlink()
     assert "not RobustBench's" in open_split("imagenet", ".", "test").notes[0]
+
+
+GREY = np.random.default_rng(0).integers(0, 256, (8, 8), dtype=np.uint8)
+
+
+def file(name):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda: file("d/a/1.pgm").write_bytes(b"P5 8 8 65535\n" + (GREY.astype("u2") * 257).astype(">u2").tobytes()),
+        lambda: file("d/a/1.pgm").write_bytes(b"P5 8 8 1020\n" + (GREY.astype("u2") * 4).astype(">u2").tobytes()),
+        lambda: Image.fromarray(GREY.astype("u2") * 257).save(file("d/a/1.tif")),
+        lambda: Image.fromarray(GREY.astype("f4") / 255).save(file("d/a/1.tif")),
+        lambda: Image.fromarray(GREY).save(file("d/a/1.tga")),
+        lambda: Image.fromarray(GREY).save(file("d/a/scan 1"), "PNG"),
+    ],
+)
+def test_deep_and_unusual_files_are_read_right(save):
+    save()
+    torch.testing.assert_close(
+        everything(open_split("d", None, "test", SMALL))[0, 0], torch.tensor(GREY) / 255, atol=0.004, rtol=0
+    )
+
+
+@pytest.mark.parametrize("pixels", [GREY.astype("i4") * 257, GREY.astype("f4")])
+def test_a_file_without_a_white_level_is_refused_by_name(pixels):
+    Image.fromarray(pixels).save(file("d/a/1.tif"))
+    with pytest.raises(MuonbenchError, match="1.tif.*which value is white"):
+        everything(open_split("d", None, "test", SMALL))
+
+
+def test_links_are_followed_litter_is_passed_over_and_the_rest_is_counted():
+    for name in ("d/a/1.png", "store/2.png", "d/@eaDir/3.png", "d/a/@eaDir/1.png/thumb.jpg", "d/loose.png"):
+        Image.fromarray(GREY).save(file(name))
+    for name in ("d/__pycache__/x.pyc", "d/a/notes.txt", "d/a/4.heic"):
+        file(name).write_bytes(b"other")
+    Path("d/a/more").symlink_to(Path("store").resolve())
+    Path("store/back").symlink_to(Path("d").resolve())
+    split = open_split("d", None, "test", SMALL)
+    assert split.class_names == ["a"] and sorted(split.images.names) == ["a/1.png", "a/more/2.png"]
+    assert ": 3, such as a/4.heic" in split.notes[0]
+
+
+def test_a_wide_image_of_the_models_size_is_not_cropped():
+    Image.fromarray(GREY[:4]).save(file("d/a/1.png"))
+    assert torch.equal(
+        everything(open_split("d", None, "test", Preprocessing(shape=(1, 4, 8))))[0, 0], torch.tensor(GREY[:4]) / 255
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "folders"),
+    [
+        (["ant", "bee", "cat", "dog"], [0, 1, 3]),
+        ([str(k) for k in range(12)], range(12)),
+        ([f"class_{k}" for k in range(12)], range(12)),
+    ],
+)
+def test_labels_in_doubt_bring_a_warning_that_class_names_answers(names, folders, cli):
+    for label in folders:
+        Image.fromarray((np.arange(64) == label).reshape(8, 8).astype(np.uint8) * 255).save(
+            file(f"d/{names[label]}/1.png")
+        )
+    Path("net.py").write_text(
+        f"import torch\nclass build(torch.nn.Module):\n  def forward(self, x): return x.flatten(1)[:, :{len(names)}]"
+    )
+    Path("names.txt").write_bytes("\r\n".join([*names, ""]).encode("utf-8-sig"))
+    words = ["import", "net.py:build", "--trust-code", "--dataset", "d", "--eps", "l2=0.1", "--overwrite", "--out", "m"]
+    attack = ["attack", "m", "--trust-code", "--attack", "pgd:steps=1", "--overwrite", "--out", "r.json"]
+    assert all("--class-names" in cli(*command).stderr for command in (words, attack))
+    for given in (", ".join(names), "names.txt"):
+        assert "100.00%" in cli(*words, "--class-names", given).stdout and "Warning" not in cli(*attack).stderr
+    data = Record.load("r.json").data
+    assert [f"{names[label]}/1.png" for label in data.labels] == data.files

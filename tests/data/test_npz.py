@@ -1,5 +1,8 @@
 """Arrays in an `.npz`."""
 
+import io
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -33,6 +36,10 @@ def test_an_npz_in_any_usual_layout(form):
     [
         ({"images": np.zeros((2, 1, 4, 4))}, "needs the arrays x and y"),
         ({"x": np.full((2, 1, 4, 4), 200.0), "y": [0, 1]}, "divide them by 255"),
+        ({"x": np.zeros((2, 8, 8, 4), "u1"), "y": [0, 1]}, "alpha channel"),
+        ({"x": np.zeros((2, 1, 1, 4100), "u1"), "y": [0, 1]}, "4,096 pixels a side"),
+        ({"x": np.zeros((2, 1, 4, 4)), "y": [0, 10**6]}, "1,000,000 classes"),
+        ({"x": np.full((2, 1, 4, 4), 60000, "u2"), "y": [0, 1]}, "largest value"),
         ({"x": np.array([None, 1]), "y": [0, 1]}, "not an .npz of numbers"),
         ({"x": np.zeros((2, 1, 4, 4)), "y": ["cat", "dog"]}, "arrays of numbers"),
     ],
@@ -41,3 +48,13 @@ def test_a_bad_npz_is_refused(arrays, cause):
     np.savez("bad.npz", **arrays)
     with pytest.raises(MuonbenchError, match=cause):
         open_split("bad.npz", None, "test")
+
+
+def test_an_npz_larger_than_memory_is_refused_from_its_header():
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": (10**12, 3, 8, 8)})
+    with zipfile.ZipFile("huge.npz", "w") as archive:
+        archive.writestr("x.npy", header.getvalue())
+        archive.writestr("y.npy", b"")
+    with pytest.raises(MuonbenchError, match="more than the memory"):
+        open_split("huge.npz", None, "test")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -197,3 +198,20 @@ def test_several_radii_give_a_curve_and_reuse_the_breaks():
     assert [entry.survived.bit_count() for entry in result.record.outcomes] == counts
     assert [entry.stages[0].attacked for entry in result.record.outcomes] == [40, *counts[:2]]
     assert_counterexamples(model, x, y, result, {"linf": 0.1})
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: np.flip(np.flip(x.numpy(), 3).copy(), 3),
+        lambda x: np.broadcast_to(x.numpy(), x.shape),
+        lambda x: x.numpy().astype(">f4"),
+        lambda x: torch.where(x == 0, -3e-8, torch.where(x == 1, 1 + 2e-7, x)),
+    ],
+    ids=["reversed", "read-only", "big-endian", "rounding"],
+)
+def test_any_view_and_any_rounding_error_gives_the_same_record(view):
+    model = linear()
+    x, y = labelled(model)
+    plain, result = (evaluate(model, each, y, {"linf": 0.06}, attacks=["race"]).record for each in (x, view(x)))
+    assert (result.masks, result.data.sha256) == (plain.masks, plain.data.sha256)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from PIL import Image
 
 from muonbench import MuonbenchError, load_model
+from muonbench.data.catalog import open_split
 from muonbench.specs.manifest import Manifest
-from tests.toys import ROOT, image_folder, weights
+from tests.toys import ROOT, contents, image_folder, weights
 
 CODE = """
 from torch import nn
@@ -20,13 +21,6 @@ from layers import head
 def build():
     return nn.Sequential(nn.Flatten(), head())
 """
-
-
-@pytest.fixture
-def toy(toy_run, toy_data):
-    """The toy model's weights, and the words that import them from w.pt."""
-    flags = ["--arch-opt", "width=8", "--dataset", toy_data, "--mean", "0.5", "--std", "0.25", "--out", "m"]
-    return load_file(toy_run.best / "model.safetensors"), ["import", "small-cnn", "--weights", "w.pt", *flags]
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "model.", "_orig_mod.", "module._orig_mod."])
@@ -66,10 +60,19 @@ def test_bad_weights_are_refused(spoil, cause, toy, refused):
     assert not Path("m").exists()
 
 
-def test_a_model_is_never_overwritten(toy, cli, refused):
+def test_only_an_imported_model_is_overwritten_and_only_when_asked(toy, toy_run, cli, refused):
     torch.save(toy[0], "w.pt")
     cli(*toy[1])
     refused("never overwritten", *toy[1])
+    before = contents("m")
+    refused("no weights file", *toy[1], "--overwrite", "--weights", "gone.pt")
+    assert contents("m") == before
+    cli(*toy[1], "--overwrite", "--std", "0.3")
+    assert Manifest.load("m/manifest.json").preprocessing.std == [0.3]
+    shutil.copytree(toy_run.best, "trained")
+    Path("m/notes.txt").touch()
+    for out in ("m", "trained"):
+        refused("leaves it alone", *toy[1], "--overwrite", "--out", out)
 
 
 def test_a_pickle_that_needs_code_runs_only_when_trusted(toy, cli, refused):
@@ -147,3 +150,38 @@ def test_the_published_clean_accuracy_to_the_digit(name, accuracy, shared, cli):
     data = ["--dataset", "cifar10", "--data-dir", shared / "data"]
     scaling = ["--mean", "0.4914", "0.4822", "0.4465", "--std", "0.2471,0.2435,0.2616"]
     assert f"Clean accuracy: {accuracy}%" in cli("import", source, *given, *data, *scaling).stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("model.onnx", "gives no gradients"), ("w.pt", "--weights w.pt"), ("gone.pt2", "no file")]
+)
+def test_a_source_that_is_no_network_says_what_to_do(source, cause, toy, refused):
+    torch.save(toy[0], "w.pt")
+    refused(cause, "import", source, "--out", "m")
+
+
+def test_resize_crop_and_interpolation_are_torchvisions(cli, refused):
+    from torchvision import transforms
+
+    Path("photos/a").mkdir(parents=True)
+    for number, size in enumerate([(70, 45), (33, 60)]):
+        Image.effect_noise(size, 60).convert("RGB").save(f"photos/a/{number}.png")
+    Path("net.py").write_text(
+        "import torch\nbuild = lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))"
+    )
+    words = ["import", "net.py:build", "--trust-code", "--dataset", "photos", "--overwrite", "--out", "m"]
+    refused("differ in size, so give --image-size", *words)
+    bicubic = transforms.InterpolationMode.BICUBIC
+    cases = {
+        "--image-size 21 --resize 29 --interpolation bicubic": [
+            transforms.Resize(29, bicubic),
+            transforms.CenterCrop(21),
+        ],
+        "--image-size 24x48 --resize squash": [transforms.Resize((24, 48))],
+        "--image-size 20X30 --resize none": [transforms.CenterCrop((20, 30))],
+    }
+    for flags, steps in cases.items():
+        cli(*words, *flags.split())
+        images = open_split("photos", None, "test", Manifest.load("m/manifest.json").preprocessing).images
+        theirs = transforms.Compose([*steps, transforms.ToTensor()])
+        assert torch.equal(images.take(torch.arange(2)), torch.stack([theirs(Image.open(p)) for p in images.paths]))

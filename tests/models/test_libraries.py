@@ -1,6 +1,8 @@
 """Models from timm, torchvision and RobustBench."""
 
+import re
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,3 +45,33 @@ def test_a_robustbench_model_from_its_checkpoint_folder(cli, refused, monkeypatc
     torch.testing.assert_close(load_model("m")(x), network(x))
     torch.save(dict(list(state.items())[:-1]), "zoo/cifar10/Linf/Wong2020Fast.pt")
     refused("missing keys", *words, "other")
+
+
+def _before_timm_moved_its_layers(state):
+    """Older Swin checkpoints have each downsampling layer one stage earlier, and a plain head."""
+    moved = (re.sub(r"layers\.(\d)\.down", lambda m: f"layers.{int(m[1]) - 1}.down", name) for name in state)
+    return {name.replace("head.fc.", "head."): tensor for name, tensor in zip(moved, state.values(), strict=True)}
+
+
+@pytest.mark.skipif(not find_spec("robustbench"), reason="needs the extra zoo")
+@pytest.mark.parametrize(
+    ("name", "dataset", "layout"),
+    [
+        ("Andriushchenko2020Understanding", "cifar10", lambda w: {"best": {k: -t for k, t in w.items()}, "last": w}),
+        ("Debenedetti2022Light_XCiT-S12", "cifar10", dict),
+        ("Debenedetti2022Light_XCiT-S12", "cifar100", dict),
+        ("Debenedetti2022Light_XCiT-S12", "imagenet", dict),
+        ("Standard_R50", "imagenet", dict),
+        ("Liu2023Comprehensive_Swin-B", "imagenet", _before_timm_moved_its_layers),
+    ],
+)
+def test_the_zoos_other_layouts(name, dataset, layout, cli):
+    from muonbench.models import zoo
+
+    entry = zoo.Entry(name, dataset, "Linf")
+    network, path = seeded(entry.build).eval(), Path("zoo", entry.checkpoint)
+    path.parent.mkdir(parents=True)
+    torch.save(layout(getattr(network, "model", network).state_dict()), path)
+    cli("import", f"robustbench:{name}", "--dataset", dataset, "--model-dir", "zoo", "--out", "m")
+    x = torch.rand(1, *entry.preprocessing.shape)
+    torch.testing.assert_close(load_model("m")(x), network(x))

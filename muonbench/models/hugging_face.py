@@ -1,0 +1,121 @@
+"""Image classifiers of Hugging Face's transformers. This is the only file that imports it."""
+
+import json
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from muonbench.errors import MuonbenchError, brief
+from muonbench.plugins import register_architecture
+from muonbench.specs.documents import validate
+from muonbench.specs.manifest import Preprocessing
+
+_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""By Pillow's numbers."""
+_NOT_STORED = ("id2label", "label2id", "num_labels", "auto_map", "dtype", "torch_dtype", "attn_implementation")
+_TOLERANCE = 0.02
+"""The mean difference, in pixel values, up to which our preprocessing counts as the model's own."""
+
+
+def _transformers() -> Any:
+    try:
+        return import_module("transformers")
+    except ImportError as error:
+        raise MuonbenchError(
+            f"Hugging Face models need the extra `hf`: pip install '.[hf]' ({brief(error)})"
+        ) from error
+
+
+def _storable(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the class names, and without any key that could make transformers fetch or run something."""
+    if config.get("model_type") == "timm_wrapper":
+        raise MuonbenchError("this is a timm model: import it as timm:NAME")
+    own = {key: value for key, value in config.items() if not key.startswith("_") and key not in _NOT_STORED}
+    return {key: _storable(value) if isinstance(value, dict) else value for key, value in own.items()}
+
+
+@register_architecture("hf:NAME", pattern=r"hf:(?P<name>.+)")
+def hugging_face_model(classes: int, shape: tuple[int, int, int], name: str, config: str = "") -> nn.Module:
+    """An image classifier of transformers, from `muonbench import hf:NAME`; needs the extra `hf`."""
+    if not config:
+        raise MuonbenchError(f"start from this model's own weights and configuration: give --init hf:{name}")
+    library = _transformers()
+    settings = library.AutoConfig.for_model(**_storable(json.loads(config)), num_labels=classes)
+    return library.AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
+
+
+class Published(NamedTuple):
+    network: nn.Module
+    config: str
+    class_names: list[str] | None
+    processor: Any
+    """None if the model has none."""
+
+
+def load_published(name: str) -> Published:
+    """From the hub or its cache, or from the local folder `name`."""
+    library = _transformers()
+    try:
+        network, report = library.AutoModelForImageClassification.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # The hub's client has errors of its own.
+        raise MuonbenchError(
+            f"cannot open the image classifier {name} ({brief(error)}). Check its name, or download it and give its"
+            " folder. A model with code of its own needs a FILE.py:FUNCTION"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise MuonbenchError(f"{name} is not a trained classifier: it lacks {missing[0]}. Fine-tune it first")
+    try:
+        processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        processor = None
+    names = [str(network.config.id2label[label]) for label in range(network.config.num_labels)]
+    unnamed = len(names) < 2 or names == [f"LABEL_{label}" for label in range(len(names))]
+    config = json.dumps(_storable(network.config.to_dict()), sort_keys=True)
+    return Published(network, config, None if unnamed else names, processor)
+
+
+def own_preprocessing(published: Published) -> Preprocessing | None:
+    if published.processor is None:
+        return None
+    own, channels = published.processor.to_dict(), getattr(published.network.config, "num_channels", 3)
+
+    def sides(size: dict[str, int] | None) -> list[int]:
+        return [(size or {}).get(key) or (size or {}).get("shortest_edge") or 0 for key in ("height", "width")]
+
+    resized, shorter = sides(own.get("size")), "shortest_edge" in (own.get("size") or {})
+    cropped = sides(own.get("crop_size")) if own.get("do_center_crop") else resized
+    fraction = cropped[0] / max(resized[0], 1)
+    if own.get("crop_pct") and shorter:  # ConvNeXt's processor, which from 384 pixels squashes instead.
+        fraction, shorter = (own["crop_pct"], True) if resized[0] < 384 else (1.0, False)
+    # The processor multiplies bytes by `rescale_factor`, and our pixels are bytes divided by 255.
+    scale = round(255 * own.get("rescale_factor", 1 / 255), 9) if own.get("do_rescale", True) else 255
+    mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
+    settings = {
+        "shape": (channels, *cropped),
+        "mean": (np.atleast_1d(mean) / scale).tolist(),
+        "std": (np.atleast_1d(std) / scale).tolist(),
+        "crop_fraction": fraction,
+        "interpolation": _INTERPOLATIONS[int(own.get("resample", 2))],
+        "resize": "none" if not own.get("do_resize", True) else "shorter-side" if shorter else "squash",
+    }
+    return validate(Preprocessing, settings, "the model's image processor")
+
+
+def preprocessing_differs(published: Published, ours: Preprocessing) -> bool:
+    """Whether the model's processor does something to a test picture that `ours` does not."""
+    from muonbench.data.files import prepared
+
+    coarse = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
+    picture = Image.fromarray(coarse).resize((400, 300), Image.Resampling.BICUBIC)
+    picture = picture.convert("L") if ours.shape[0] == 1 else picture
+    theirs = published.processor(picture, return_tensors="pt")["pixel_values"][0]
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (ours.mean, ours.std))
+    return (
+        theirs.shape != ours.shape or float((theirs * std + mean - prepared(picture, ours)).abs().mean()) > _TOLERANCE
+    )
