@@ -10,6 +10,7 @@ _HOMES = {
     "Diverged": "errors",
     "register_optimizer": "plugins",
     "register_architecture": "plugins",
+    "register_objective": "plugins",
     "register_attack": "plugins",
     "register_norm": "plugins",
     "Threat": "specs.threat",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from muonbench.plugins import register_architecture as register_architecture
     from muonbench.plugins import register_attack as register_attack
     from muonbench.plugins import register_norm as register_norm
+    from muonbench.plugins import register_objective as register_objective
     from muonbench.plugins import register_optimizer as register_optimizer
     from muonbench.records import Record as Record
     from muonbench.reporting.gate import assert_robust as assert_robust

@@ -4,11 +4,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
 from traceback import walk_tb
+from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("muonbench", "torch", "torchvision", "timm", "transformers", "pyautoattack", "robustbench"),
     *("numpy", "scipy", "PIL", "pydantic", "pydantic_core", "safetensors", "filelock", "tqdm"),
+    *("pytorch_optimizer", "tensorboard"),
 }
 
 
@@ -46,6 +49,14 @@ def unknown(kind: str, name: str, valid: Iterable[str], advice: str = "") -> Muo
 def brief(error: BaseException) -> str:
     """Someone else's exception as one line of our message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def from_extra(module: str, extra: str, what: str) -> Any:
+    """A module that only an optional dependency provides, or the one line that says how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MuonbenchError(f"{what} the extra `{extra}`: pip install '.[{extra}]' ({brief(error)})") from error
 
 
 def is_library(module: str | None) -> bool:

@@ -21,6 +21,7 @@ _HASHES = {
     "data_sha256": "other training images",
     "init_sha256": "other --init weights",
     "code_sha256": "other code for its --arch",
+    "extra_sha256": "other --extra-data",
 }
 
 
@@ -110,5 +111,10 @@ def method_key(run: RunInfo | Training) -> str:
 def run_folder_suffix(run: RunInfo) -> str:
     """Tells apart the default folders of runs with one name. It must stay the same from one release to the next."""
     fixed = {"format": run.FORMAT, "version": 1, "status": "running", "epoch": 0, "seconds": 0.0}
-    parts = {"recipe", "data_sha256", "init_sha256", *["code_sha256"] * bool(run.code_sha256)}
+    parts = {
+        "recipe",
+        "data_sha256",
+        "init_sha256",
+        *(name for name in ("code_sha256", "extra_sha256") if getattr(run, name)),
+    }
     return digest(fixed | run.model_dump(mode="json", include=parts))[:6]

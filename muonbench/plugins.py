@@ -1,4 +1,4 @@
-"""Registries of optimizers, architectures, attacks and norms."""
+"""Registries of optimizers, objectives, architectures, attacks, training attacks and norms."""
 
 import inspect
 import pkgutil
@@ -107,10 +107,13 @@ def resolve_options(
 
 OPTIMIZERS = Registry("optimizer", "muonbench.optimizers", "muonbench.optimizers")
 ARCHITECTURES = Registry("architecture", "muonbench.models", "muonbench.architectures")
+OBJECTIVES = Registry("objective", "muonbench.objectives", "muonbench.objectives")
+ADVERSARIES = Registry("adversary", "muonbench.training.adversaries", "muonbench.adversaries")
 ATTACKS = Registry("attack", "muonbench.attacks", "muonbench.attacks")
 NORMS = Registry("norm", "muonbench.norms", "muonbench.norms")
 
 register_optimizer = OPTIMIZERS.register
 register_architecture = ARCHITECTURES.register
+register_objective = OBJECTIVES.register
 register_attack = ATTACKS.register
 register_norm = NORMS.register

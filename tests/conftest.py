@@ -89,7 +89,7 @@ def toy_run(train, tmp_path_factory):
 @pytest.fixture
 def registries(monkeypatch):
     """Forgets what the test registers."""
-    for registry in (plugins.OPTIMIZERS, plugins.ARCHITECTURES, plugins.ATTACKS, plugins.NORMS):
+    for registry in (plugins.OPTIMIZERS, plugins.OBJECTIVES, plugins.ARCHITECTURES, plugins.ATTACKS, plugins.NORMS):
         registry.names()
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))
 

@@ -29,9 +29,9 @@ def run_apgd(
     best, best_loss = start.clone(), torch.full_like(start[:, 0], torch.inf)
     live = torch.arange(len(rows), device=rows.device)
     state = stepper.start(arena.x[rows], start, *arena.look(rows, start, loss, targets, inside=inside), share)
+    falls = -1
     for step in range(1, steps + 1):
-        standing = ~arena.fooled[rows]
-        if not standing.all():
+        if falls != (falls := arena.falls) and not (standing := ~arena.fooled[rows]).all():
             state, live, rows, targets = state.select(standing), live[standing], rows[standing], targets[standing]
             if not len(live):
                 break

@@ -11,7 +11,7 @@ from muonbench.attacks.attacked_model import AttackedModel, Look
 from muonbench.attacks.ledger import Ledger
 from muonbench.attacks.losses import Loss, margin, rivals
 from muonbench.attacks.verifier import Verifier
-from muonbench.norms.base import get_norm
+from muonbench.norms.base import get_norm, may_stop_early
 from muonbench.runtime.randomness import uniform_rows
 from muonbench.specs.threat import Threat
 
@@ -62,6 +62,11 @@ class Arena:
         self._best: dict[int, Tensor] = {}
         self.proposed = False
         """Whether the attack has offered the verifier anything. One that has not shows nothing about robustness."""
+
+    @property
+    def falls(self) -> int:
+        """The counterexamples so far. While it stays the same, so does `fooled`, and reading it waits for no device."""
+        return self._verifier.accepted
 
     def logits(self, rows: Tensor, points: Tensor) -> Tensor:
         """As the losses see them, without gradients. Nothing is submitted."""
@@ -121,22 +126,24 @@ class Arena:
         if gradient:
             steepness = torch.linalg.vector_norm(slope, 1, dim=1)
             useless = ~((steepness > 0) & steepness.isfinite())
-            if useless.any():
-                self.no_gradient[rows[useless]] = True
+            self.no_gradient.index_put_((rows,), useless, accumulate=True)
+            if not may_stop_early(useless) or useless.any():
                 slope = finite(look.loss, slope)[1]
         suspect = ~look.margin.isfinite()
         if inside:
             self.proposed = True
             self._note_lowest(rows, points, look)
             suspect |= look.margin <= self.model.slack
-        self._verifier.verify(rows[suspect], points[suspect], clearly=True)
+        if len(places := suspect.nonzero()[:, 0]):  # A step's one wait for the device.
+            self._verifier.verify(rows[places], points[places], clearly=True)
         return look.loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
 
     def _note_lowest(self, rows: Tensor, points: Tensor, look: Look) -> None:
         margins = look.margin.nan_to_num(0.0)
         self.lowest_margin.scatter_reduce_(0, rows, margins, "amin")
-        lowest = (margins <= self.lowest_margin[rows]).nonzero()[:, 0]
-        self.ledger.rival[rows[lowest]] = look.rival[lowest]
+        lowest, rival = margins <= self.lowest_margin[rows], self.ledger.rival
+        nearest = torch.full_like(rival, -1).scatter_reduce_(0, rows, look.rival.where(lowest, -1), "amax")
+        rival.copy_(nearest.where(nearest >= 0, rival))
         if self.model.eot:
             self._best.update(zip(rows[lowest].tolist(), points[lowest].detach(), strict=True))
 

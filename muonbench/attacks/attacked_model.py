@@ -109,13 +109,15 @@ class AttackedModel:
         self.forwards += len(points)
         images = points.view(-1, *self.shape)
         with ExitStack() as stack:
-            stack.enter_context(self.runtime.autocast() if autocast else true_fp32(points.device))
+            if autocast:
+                stack.enter_context(self.runtime.autocast())
             if differentiated:
                 images = torch.lerp(images, images.new_full((), 0.5), 2 * OFF_THE_WALLS)
                 for context in self.contexts:
                     stack.enter_context(context())
-                if self.contexts and self.runtime.compile:
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # Each kind of call would be one more graph, and Dynamo stops compiling at eight.
+            if self.runtime.compile and (len(points) == 1 or not autocast or (differentiated and self.contexts)):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             logits = (self.stand_in or self.model)(images).float()
         if self.probabilities:
             logits = logits.clamp_min(1e-37).log()

@@ -24,6 +24,11 @@ class Stage:
     black_box: bool = False
     stand_in: "Attack | None" = None
     """Runs instead, if this stage raises `CannotRun`."""
+    pooled: bool = False
+    """Whether it may get several batches of samples at once, and so fill its passes with the hard ones of them all.
+
+    It must then take them through `arena.batches`, and draw all its noise from `arena.noise`.
+    """
 
 
 Step = Stage
@@ -39,10 +44,12 @@ class Attack(BaseModel):
     """Whether it works without the model's gradients, so that its success points to masking."""
     norms: ClassVar[tuple[str, ...] | None] = None
     """The norms that it is defined for; None for any."""
+    pooled: ClassVar[bool] = False
+    """See `Stage.pooled`."""
 
     def run(self, arena: Arena) -> object:
         """Give candidate points to `arena.look` or `arena.submit`, or return one for each sample of `arena.x`."""
         raise NotImplementedError(f"{type(self).__name__} defines neither run() nor stages()")
 
     def stages(self) -> list[Stage]:
-        return [Stage("", self.run, self.black_box)]
+        return [Stage("", self.run, self.black_box, pooled=self.pooled)]

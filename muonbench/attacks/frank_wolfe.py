@@ -37,12 +37,12 @@ def frank_wolfe(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pair
     rows, chosen = arena.rows, arena.likely_targets(targets + 1)
     if chosen.shape[1] > targets:
         # Ranking takes a pass for each class, which a sample that falls to the likeliest one can do without.
-        deque(_take_steps(arena, rows, chosen[:, :1], steps), maxlen=0)
+        deque(towards(arena, rows, chosen[:, :1], steps), maxlen=0)
         rows = rows[~arena.fooled]
         if not len(rows):
             return
         chosen = _nearest_targets(arena, rows, targets)
-    yield from _take_steps(arena, rows, chosen, steps)
+    yield from towards(arena, rows, chosen, steps)
 
 
 def _nearest_targets(arena: Arena, rows: Tensor, count: int) -> Tensor:
@@ -55,7 +55,7 @@ def _nearest_targets(arena: Arena, rows: Tensor, count: int) -> Tensor:
     return reached.topk(count).indices
 
 
-def _take_steps(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
+def towards(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
     """Each step goes part of the way to the best corner of ball ∩ box for the present gradient."""
     all_rows, all_targets = samples.repeat(chosen.shape[1]), chosen.T.flatten()
     for batch in arena.batches(all_rows):

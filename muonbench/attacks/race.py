@@ -1,7 +1,7 @@
 """The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
@@ -12,7 +12,7 @@ from muonbench.attacks.apgd_driver import restart_apgd, run_apgd
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.arena import Arena
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.frank_wolfe import Pairs, frank_wolfe
+from muonbench.attacks.frank_wolfe import Pairs, frank_wolfe, towards
 from muonbench.attacks.losses import targeted_margin
 from muonbench.plugins import register_attack
 
@@ -59,15 +59,20 @@ _SPARSE = (
 class Race(Attack):
     """Three steps for each likely target, then ever longer searches for the pairs that are close to falling."""
 
+    pooled: ClassVar[bool] = True
     targets: Count = 9
     caution: float = Field(1.0, gt=0)
     """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
 
+    def _rounds(self, sparse: bool) -> Sequence[Round]:
+        return _SPARSE if sparse else _DENSE
+
+    def _open(self, arena: Arena) -> Iterator[Pairs]:
+        return frank_wolfe(arena, self.targets)
+
     def run(self, arena: Arena) -> None:
-        rounds = _SPARSE if arena.norm.sparse else _DENSE
-        opened = [
-            each.select(each.margin_ratio < self.caution * rounds[0].limit) for each in frank_wolfe(arena, self.targets)
-        ]
+        rounds = self._rounds(arena.norm.sparse)
+        opened = [each.select(each.margin_ratio < self.caution * rounds[0].limit) for each in self._open(arena)]
         if not opened:
             return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
@@ -75,3 +80,18 @@ class Race(Attack):
             pairs = pairs.select((pairs.margin_ratio < self.caution * limit) & ~arena.fooled[pairs.rows])
             for batch in arena.batches(pairs.rows):
                 pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
+
+
+class ShortRace(Race):
+    """For validation during training: fewer targets, and only the first rounds."""
+
+    targets: Count = 3
+    steps: Count = 10
+
+    def _rounds(self, sparse: bool) -> Sequence[Round]:
+        if sparse:
+            return Round(2.0, _anneal, max(2, self.steps)), Round(0.35, _restart, 3 * self.steps)
+        return (Round(0.2, _go_on, self.steps),)
+
+    def _open(self, arena: Arena) -> Iterator[Pairs]:
+        return towards(arena, arena.rows, arena.likely_targets(self.targets), steps=2)

@@ -44,18 +44,22 @@ def random_search(arena: Arena, rows: Tensor, queries: int, *key: int | str, tog
     dice = arena.noise(rows, steps * together * (3 + channels), "square", *key).view(len(rows), steps, together, -1)
     x, best = arena.x[rows], arena.x[rows]
     best_loss = torch.full_like(x[:, 0], -torch.inf)
+    falls = -1
     for step in range(steps):
-        live = (~arena.fooled[rows]).nonzero()[:, 0]
+        if falls != (falls := arena.falls):
+            live = (~arena.fooled[rows]).nonzero()[:, 0]
+            each, firsts = live.repeat_interleave(together), together * torch.arange(len(live), device=live.device)
         if not len(live):
             break
-        each, area = live.repeat_interleave(together), _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / steps)
+        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / steps)
         candidate = _patched(direction[each], dice[live, step].flatten(0, 1), area) if step else direction[each]
         point = arena.norm.vertex(x[each], candidate.flatten(1), arena.radius)
         loss, chosen = arena.look(rows[each], point, carlini_wagner, gradient=False)[0].view(-1, together).max(1)
         # Equal counts as better, so that the search walks across the plateaus of a quantised model.
-        better = (loss >= best_loss[live]).nonzero()[:, 0]
-        moved, chosen = live[better], together * better + chosen[better]
-        direction[moved], best[moved], best_loss[moved] = candidate[chosen], point[chosen], loss[better]
+        better, chosen = loss >= best_loss[live], firsts + chosen
+        weight = better.to(x.dtype)[:, None]  # Unlike a mask, it picks without a wait for the device.
+        direction[live] = torch.lerp(direction[live], candidate[chosen], weight[..., None, None])
+        best[live], best_loss[live] = torch.lerp(best[live], point[chosen], weight), loss.where(better, best_loss[live])
     arena.ledger.square_margin[rows] = -best_loss
     return best
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.attacks.ledger import Ledger
 from muonbench.norms.base import Norm, get_norm
+from muonbench.runtime.device import with_float64
 from muonbench.specs.threat import Threat
 
 TOLERANCE = 1e-7
@@ -18,7 +19,8 @@ _CLEAR = 3.0
 
 def into_ball(norm: Norm, x: Tensor, points: Tensor, radius: float) -> Tensor:
     """`points` inside ball ∩ box by float64 arithmetic. Those that are inside already stay as they are."""
-    points, centre = points.clamp(0, 1), x.double()
+    home, x = x.device, with_float64(x)
+    points, centre = with_float64(points).clamp(0, 1), x.double()
     outside = norm.size(points.double() - centre) > radius + TOLERANCE
     if outside.any():
         x, centre = x[outside], centre[outside]
@@ -26,7 +28,7 @@ def into_ball(norm: Norm, x: Tensor, points: Tensor, radius: float) -> Tensor:
         delta *= (radius / norm.size(delta).clamp_min(1e-300)).clamp_max(1)[:, None]
         rounded = (centre + delta).float()
         points[outside] = torch.where((rounded.double() - centre).abs() > delta.abs(), rounded.nextafter(x), rounded)
-    return points
+    return points.to(home)
 
 
 class Verifier:
@@ -37,6 +39,7 @@ class Verifier:
         self.norm, self.radius = get_norm(threat.norm), float(threat.radius)
         self.counterexamples = torch.zeros_like(x)
         """The rows of samples that are not fooled mean nothing."""
+        self.accepted = 0
 
     @torch.no_grad()
     def classify(self) -> None:
@@ -64,11 +67,17 @@ class Verifier:
         points = into_ball(self.norm, self.x[rows], points[places], self.radius)
         wrong = self._fools(rows, points, self.model.reject_class, clearly)
         rows, points = rows[wrong], points[wrong]
-        distances = self.norm.size(points.double() - self.x[rows].double()).clamp_max(self.radius).float()
-        # One by one: a sample may be here twice, and a batched write could mix two points.
-        for row, point, distance in zip(rows.tolist(), points, distances, strict=True):
-            if distance <= ledger.distance[row]:
-                self.counterexamples[row], ledger.distance[row] = point, distance
+        change = with_float64(points).double() - with_float64(self.x[rows]).double()
+        distances = self.norm.size(change).clamp_max(self.radius).float().to(rows.device)
+        # A sample may be here twice, and one write of both points could mix them. So only its nearest is written.
+        known = ledger.distance[rows].tolist()
+        nearest: dict[int, tuple[float, int]] = {}
+        for place, (row, distance) in enumerate(zip(rows.tolist(), distances.tolist(), strict=True)):
+            if distance <= nearest.get(row, (known[place],))[0]:
+                nearest[row] = distance, place
+        kept = torch.tensor([place for _, place in nearest.values()], dtype=torch.long, device=rows.device)
+        self.counterexamples[rows[kept]], ledger.distance[rows[kept]] = points[kept], distances[kept]
+        self.accepted += len(rows)
         ledger.fooled[rows], counted[places[wrong]] = True, True
         return counted
 

@@ -62,7 +62,7 @@ def _load_plugins(ctx: click.Context, option: click.Parameter, files: tuple[Path
 
 def plugin_flag() -> click.Option:
     """It may stand before the command's name or after it."""
-    text = "Run this file first, for the optimizers, architectures, attacks and norms that it registers."
+    text = "Run this file first, for the optimizers, objectives, architectures, attacks and norms that it registers."
     return click.Option(
         ["--plugin"], multiple=True, type=PATH, metavar="FILE.py", expose_value=False, callback=_load_plugins, help=text
     )

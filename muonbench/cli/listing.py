@@ -2,7 +2,7 @@ import click
 
 from muonbench.cli.declared import Command
 
-_KINDS = ("optimizers", "archs", "attacks", "datasets", "recipes")
+_KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "datasets", "recipes")
 
 
 def _entries(kind: str) -> dict[str, str]:
@@ -16,7 +16,7 @@ def _entries(kind: str) -> dict[str, str]:
 
         own = {"FOLDER": "A folder of class folders", "FILE.csv": "File names and labels", "FILE.npz": "Arrays x and y"}
         return {name: each.summary for name, each in DATASETS.items()} | own
-    registry = {"optimizers": plugins.OPTIMIZERS, "archs": plugins.ARCHITECTURES, "attacks": plugins.ATTACKS}[kind]
+    registry = plugins.ARCHITECTURES if kind == "archs" else getattr(plugins, kind.upper())
     more = {
         "optimizers": {"torch:NAME": "Any of torch.optim.", "timm:NAME": "Any of timm.optim."},
         "attacks": {"transfer": "Both transfer attacks."},

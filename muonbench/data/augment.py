@@ -7,11 +7,11 @@ from torch import Tensor
 PADDING = 4
 
 
-def crop_and_flip(pixels: Tensor, dice: Tensor) -> Tensor:
+def crop_and_flip(pixels: Tensor, dice: Tensor, padding: int = PADDING) -> Tensor:
     """A crop from the zero-padded image and a mirror half the time. `dice` is three uniform numbers an image."""
     count, channels, height, width = pixels.shape
-    padded = F.pad(pixels, (PADDING,) * 4)
-    top, left = (dice[:, :2] * (2 * PADDING + 1)).long().T
+    padded = F.pad(pixels, (padding,) * 4)
+    top, left = (dice[:, :2] * (2 * padding + 1)).long().T
     rows = top[:, None] + torch.arange(height, device=pixels.device)
     columns = left[:, None] + torch.arange(width, device=pixels.device)
     columns = torch.where(dice[:, 2:] < 0.5, columns.flip(1), columns)

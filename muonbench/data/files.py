@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from muonbench.data.fingerprints import fingerprint
 from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
 from muonbench.runtime.randomness import forked
+from muonbench.runtime.signals import unheard_by_children
 from muonbench.specs.manifest import Preprocessing
 from muonbench.store import digest
 
@@ -118,7 +120,9 @@ class Files(Images):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return list(pool.map(of, self.paths))
 
-    def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
+    def stream(
+        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = 0
+    ) -> Batches:
         loader = DataLoader(
             _Batches(self, batches, seed),
             batch_size=None,
@@ -126,10 +130,16 @@ class Files(Images):
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # Else the loader draws from the global one.
         )
-        for batch in loader:
-            if isinstance(batch, MuonbenchError):
-                raise batch
-            yield batch[0].to(device, non_blocking=True), batch[1].to(device, non_blocking=True)
+        with unheard_by_children():  # The workers must outlive a stop, until the run has saved its state.
+            iterator: Any = iter(loader)
+        try:
+            for batch in iterator:
+                if isinstance(batch, MuonbenchError):
+                    raise batch
+                yield batch[0].to(device, non_blocking=True), batch[1].to(device, non_blocking=True)
+        finally:
+            if workers:
+                iterator._shutdown_workers()  # At exit, Python would send them SIGTERM and then wait for ever.
 
 
 class _Batches(Dataset):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from muonbench.checkpoint import raw_bytes
-from muonbench.data.augment import crop_and_flip
+from muonbench.data.augment import PADDING, crop_and_flip
 from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError
 from muonbench.runtime.randomness import generator
@@ -50,7 +50,9 @@ class Images(ABC):
         """One for each image, from its pixels at 8 bits before any resizing."""
 
     @abstractmethod
-    def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
+    def stream(
+        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = PADDING
+    ) -> Batches:
         """The images and labels of each row of ids, on `device`, augmented from `seed` unless it is None."""
 
 
@@ -82,13 +84,15 @@ class Arrays(Images):
         parts = (part if part.dtype == torch.uint8 else (255 * part.float()).round() for part in self.pixels.split(256))
         return [fingerprint(image) for part in parts for image in part.byte().cpu().numpy()]
 
-    def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
+    def stream(
+        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = PADDING
+    ) -> Batches:
         # The whole epoch's indices and dice go to the device at once, so no step waits on a copy.
         self.pixels, labels, batches = self.pixels.to(device), self.labels.to(device), batches.to(device)
         dice = torch.rand(len(self), 3, generator=generator(seed or 0)).to(device)
         for ids in batches:
             pixels = self.pixels[ids]
-            yield _to_float(pixels if seed is None else crop_and_flip(pixels, dice[ids])), labels[ids]
+            yield _to_float(pixels if seed is None else crop_and_flip(pixels, dice[ids], padding)), labels[ids]
 
 
 def _to_float(pixels: Tensor) -> Tensor:

@@ -45,7 +45,9 @@ class Spooled(Images):
         blocks = torch.arange(len(self)).split(64)
         return [each for ids in blocks for each in Arrays(self.take(ids), self.labels[ids]).fingerprints()]
 
-    def stream(self, batches: Tensor, seed: int | None, device: torch.device, workers: int) -> Batches:
+    def stream(
+        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = 0
+    ) -> Batches:
         raise MuonbenchError("a DataLoader is for `evaluate`; train on a folder, a .csv or an .npz")
 
 

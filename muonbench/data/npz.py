@@ -4,7 +4,10 @@ import math
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from muonbench.specs.manifest import MAX_SIDE
 _SMALLER = "Save a part of it, or save the images as files, which are streamed"
 
 
-def _channels_first(x: np.ndarray) -> np.ndarray:
+def channels_first(x: np.ndarray) -> np.ndarray:
     if x.ndim == 3:
         return x[:, None]
     if x.ndim == 4 and x.shape[1] not in (1, 3) and x.shape[3] in (1, 3):
@@ -28,12 +31,24 @@ def _channels_first(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _read_array(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
-    """Its header is checked first, so that an array past a limit is refused before it is read."""
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+    length: int
+    """Of the header itself, in bytes."""
+
+
+def array_header(archive: np.lib.npyio.NpzFile, name: str) -> Header:
     with archive.zip.open(f"{name}.npy") as member:  # type: ignore[union-attr]
         first_version = np.lib.format.read_magic(member) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(member)
+        return Header(*read_header(member), member.tell())
+
+
+def read_array(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
+    """Its header is checked first, so that an array past a limit is refused before it is read."""
+    shape, _, dtype, _ = array_header(archive, name)
     if max(shape[1:], default=0) > MAX_SIDE:
         raise MuonbenchError(f"{name} has the shape {shape}, and the limit is {MAX_SIDE:,} pixels a side: resize it")
     if (size := math.prod(shape) * dtype.itemsize) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -41,29 +56,36 @@ def _read_array(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
     return archive[name]
 
 
-def read_npz(path: Path, split: str) -> Split:
+@contextmanager
+def reading(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+    """Whatever goes wrong inside becomes one refusal that names the file."""
     if not path.is_file():
         raise MuonbenchError(f"there is no data file at {path}")
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            names = {name.lower(): name for name in archive.files}
-            suffix = f"_{split}" if f"x_{split}" in names else ""
-            if not {f"x{suffix}", f"y{suffix}"} <= set(names):
-                raise MuonbenchError(f"it needs the arrays x and y, or x_{split} and y_{split}, but has {list(names)}")
-            images = checked_arrays(
-                _channels_first(_read_array(archive, names[f"x{suffix}"])),
-                _read_array(archive, names[f"y{suffix}"]),
-                bytes_allowed=True,
-            )
-            labels = (_read_array(archive, names[name]) for name in ("y", "y_train", "y_test") if name in names)
-            classes = 1 + max(int(each.max()) for each in labels)
-            check_labels(0, classes - 1)
+            yield archive
     except MemoryError:
         raise MuonbenchError(f"{path} does not fit in memory. {_SMALLER}") from None
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise MuonbenchError(
             f"{path} is damaged or is not an .npz of numbers ({brief(error)}). Data is an .npz, a .csv or a folder"
         ) from error
     except MuonbenchError as error:
         raise MuonbenchError(f"{path}: {error}") from None
+
+
+def read_npz(path: Path, split: str) -> Split:
+    with reading(path) as archive:
+        names = {name.lower(): name for name in archive.files}
+        suffix = f"_{split}" if f"x_{split}" in names else ""
+        if not {f"x{suffix}", f"y{suffix}"} <= set(names):
+            raise MuonbenchError(f"it needs the arrays x and y, or x_{split} and y_{split}, but has {list(names)}")
+        images = checked_arrays(
+            channels_first(read_array(archive, names[f"x{suffix}"])),
+            read_array(archive, names[f"y{suffix}"]),
+            bytes_allowed=True,
+        )
+        labels = (read_array(archive, names[name]) for name in ("y", "y_train", "y_test") if name in names)
+        classes = 1 + max(int(each.max()) for each in labels)
+        check_labels(0, classes - 1)
     return Split(path.stem, images, classes, split if suffix or {"x_train", "x_test"} & set(names) else "all")

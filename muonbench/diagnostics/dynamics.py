@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from muonbench.diagnostics.spectra import singular_values
+from muonbench.optimizers.build import innermost
 from muonbench.optimizers.muon import SCALES, Muon, as_matrix
-from muonbench.optimizers.polar import METHODS, polar_factor
+from muonbench.optimizers.polar import largest_value, polar_factor
+
+_BFLOAT16_ROUNDING = 1.05
 
 
 def _muon_matrices(optimizer: Any, matrices: Mapping[str, Tensor]) -> Iterator[tuple[str, Muon, dict[str, Any]]]:
-    while hasattr(optimizer, "base"):
-        optimizer = optimizer.base
-    if isinstance(optimizer, Muon):
+    if isinstance(optimizer := innermost(optimizer), Muon):
         groups = {id(p): group for group in optimizer.param_groups if group["rule"] == "muon" for p in group["params"]}
         yield from ((name, optimizer, groups[id(matrix)]) for name, matrix in matrices.items() if id(matrix) in groups)
 
@@ -25,14 +26,23 @@ class Ceilings:
 
     def __init__(self, optimizer: torch.optim.Optimizer, matrices: Mapping[str, Tensor]) -> None:
         self.optimizer, self.matrices = optimizer, matrices
-        self.now = {name: float(singular_values(matrices[name])[0]) for name, *_ in _muon_matrices(optimizer, matrices)}
-        self.peak = dict(self.now)
+        self.peak: dict[str, float] = {}
         """The highest so far, which bounds any average of past weights."""
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """The recursion starts from the present weights, as it must after anything but Muon has changed them."""
+        own = _muon_matrices(self.optimizer, self.matrices)
+        self.now = {name: float(singular_values(self.matrices[name])[0]) for name, *_ in own}
+        self.peak = {name: max(value, self.peak.get(name, 0.0)) for name, value in self.now.items()}
 
     def advance(self) -> None:
-        for name, _, group in _muon_matrices(self.optimizer, self.matrices):
+        for name, muon, group in _muon_matrices(self.optimizer, self.matrices):
             shape = self.matrices[name].shape
-            reach = SCALES[group["scale"]](shape[0], shape[1:].numel()) * METHODS[group["polar"]].bound
+            reach = SCALES[group["scale"]](shape[0], shape[1:].numel()) * largest_value(
+                group["polar"], group["ns_steps"]
+            )
+            reach *= _BFLOAT16_ROUNDING if muon.in_bfloat16 else 1
             self.now[name] = abs(1 - group["lr"] * group["weight_decay"]) * self.now[name] + group["lr"] * reach
             self.peak[name] = max(self.peak[name], self.now[name])
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from muonbench.optimizers.muon import as_matrix
+from muonbench.runtime.device import with_float64
 
 
 def singular_values(tensor: Tensor) -> Tensor:
     """Largest first. From the smaller Gram matrix, in float64: on a wide conv that is far cheaper than an SVD."""
-    matrix = as_matrix(tensor.detach()).double()
+    matrix = with_float64(as_matrix(tensor.detach())).double()
     gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
     return torch.linalg.eigvalsh(gram).clamp_min(0).sqrt().flip(0)
 

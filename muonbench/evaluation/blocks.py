@@ -1,6 +1,7 @@
 """One model and one set of images, worked through in blocks that are stored as they finish and shared among ranks."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,9 @@ from muonbench.specs.threat import Threat
 
 log = logging.getLogger(__name__)
 
+POOLED_BATCHES = 4
+"""More would fill the last passes better, but a kill loses the block that is under way."""
+
 Work = Callable[[Tensor], tuple[Ledger, Tensor | None]]
 """Takes the ids of a block. Returns what it found, and the counterexamples if they are kept."""
 
@@ -37,7 +41,7 @@ class BlockRunner:
     store: ShardStore
     seed: int
     block: int
-    """Samples in a block. It does not depend on the number of ranks, so neither does any result."""
+    """Samples in a block, unless its stage is pooled. No result depends on the number of ranks."""
     keep_points: bool = False
     surrogates: Sequence[Surrogate] = ()
 
@@ -67,7 +71,9 @@ class BlockRunner:
 
     def run(self, key: Any, title: str, stage: Stage, threat: Threat, ids: Tensor, known: Ledger) -> list[Shard]:
         """Run `stage` on the samples `ids`. `known` is the ledger of all samples, as the earlier stages left it."""
-        return self._share(key, title, ids, partial(self._attack, stage, threat, known))
+        return self._share(
+            key, title, ids, partial(self._attack, stage, threat, known), stage.pooled and not self.model.eot
+        )
 
     def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
         arena = self.arena(threat, ids)
@@ -80,12 +86,19 @@ class BlockRunner:
         arena.ledger.tried.fill_(arena.proposed)
         return arena.ledger, arena.counterexamples[arena.fooled].cpu() if self.keep_points else None
 
-    def _share(self, key: Any, title: str, ids: Tensor, work: Work) -> list[Shard]:
+    def _blocks(self, ids: Tensor, pooled: bool) -> Sequence[Tensor]:
+        """Pooled blocks are of equal size, and so many that each rank gets the same number."""
+        if not pooled:
+            return ids.split(self.block)
+        rounds = math.ceil(len(ids) / (POOLED_BATCHES * self.block * ranks.count()))
+        return ids.tensor_split(min(len(ids), rounds * ranks.count()))
+
+    def _share(self, key: Any, title: str, ids: Tensor, work: Work, pooled: bool = False) -> list[Shard]:
         """The shards of `ids`: those that are stored, and the rest from the ranks, which take blocks in turn."""
         stored = ranks.on_first(lambda: list(self.store.shards(key)))
         for shard in stored:
             ids = ids[~torch.isin(ids, shard.ids)]
-        blocks = ids.split(self.block)[ranks.rank() :: ranks.count()] if len(ids) else ()
+        blocks = self._blocks(ids, pooled)[ranks.rank() :: ranks.count()] if len(ids) else ()
         hidden = True if ranks.rank() or not log.isEnabledFor(logging.INFO) else None
         fresh = []
         for block in tqdm(blocks, desc=title, unit="block", disable=hidden, leave=False):

@@ -162,7 +162,7 @@ class Evaluation:
             data=self._data_info(classes),
             protocol=self.protocol.model_copy(update={"autoattack": "autoattack" in self.protocol.attacks and whole}),
             cost=Cost(**{name: round(sum(getattr(part, name) for part in parts), 3) for name in Cost.model_fields}),
-            environment=self.runtime.describe() | {"frozen_copy": runner.model.stand_in is not None},
+            environment=runner.model.runtime.describe() | {"frozen_copy": runner.model.stand_in is not None},
             correct=to_mask(correct.tolist()),
             outcomes=outcomes,
             training=manifest.training if manifest else None,

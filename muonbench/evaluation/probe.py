@@ -1,26 +1,34 @@
 """A first look at a model: whether its answers repeat, what its outputs mean, and so how to search on it."""
 
+import logging
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from muonbench.attacks.attacked_model import MASKED_LOGIT, AttackedModel
+from muonbench.attacks.losses import cross_entropy
 from muonbench.data.images import Images
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.gradient_checks import with_checked_gradients
 from muonbench.findings import Findings
 from muonbench.models.adapter import adapt, require_finite
-from muonbench.runtime.device import Runtime
+from muonbench.runtime.device import Runtime, true_fp32
 from muonbench.runtime.frozen import frozen_copy
 from muonbench.runtime.randomness import forked
+from muonbench.runtime.self_check import Values, fallback_notice, mismatch, simpler
+
+log = logging.getLogger(__name__)
 
 PROBED = 16
 _LARGEST_GAP, _USUAL_GAP = 60.0, 5.0
 """Between the two highest logits. Masked classes do not enter that gap, so it is the unit of all sizes here."""
 _REPEAT_NOISE, _PLACE_NOISE, _BATCH_NOISE = 1e-4, 0.01, 0.1
 """In gaps: more than rounding can change in the same batch, at another place in it, and in a batch of another size."""
+_TOLERANCES = {"output": 0.1, "gradient": 0.6}
+"""Relative errors of the search's fast path. In bf16 some ReLUs switch, which moves the gradient most."""
 _NOT_RANKED = "The figures are not to be trusted, and the model is not ranked."
 
 
@@ -69,11 +77,41 @@ def probe(
             found.adopt(twin.findings, "Of the model that gives the gradients: ")
         else:
             model = with_checked_gradients(model, x, logits.argmax(1), found)
-        if runtime.compile and not twin:
-            model = replace(model, stand_in=torch.compile(model.stand_in or adapter, dynamic=True))
-        return Probed(model, classes, found)
+        return Probed(_on_a_proven_path(model, x, logits.argmax(1), found), classes, found)
 
     return plain.with_enough_memory(examine)
+
+
+def search_mismatch(model: AttackedModel, eager: AttackedModel, x: Tensor, classes: Tensor) -> str | None:
+    """Why the logits and gradients that `model` gives a search can't be trusted, if there is a reason."""
+
+    def values(each: AttackedModel, seed: int = 0) -> Values:
+        with forked(x.device, "self-check", seed):
+            with torch.no_grad():
+                logits = each.logits(x)
+            # Clipped, as a masked class would outweigh all others.
+            shown = (logits - logits.amax(1, keepdim=True)).clamp_min(-2 * _LARGEST_GAP)
+            gradient = each.look(x, classes, cross_entropy, classes).gradient
+        return {"output": shown.nan_to_num(), "gradient": gradient.nan_to_num()}
+
+    with true_fp32(x.device):
+        expected, again = values(eager), values(eager, 1)
+    return mismatch(partial(values, model), expected, _TOLERANCES, again)
+
+
+def _on_a_proven_path(model: AttackedModel, x: Tensor, classes: Tensor, found: Findings) -> AttackedModel:
+    """Compiled and in bf16 as far as the runtime asks for that and the results agree with eager fp32."""
+    runtime, eager = model.runtime, replace(model, runtime=Runtime(model.runtime.device))
+    while runtime != eager.runtime:
+        fast = replace(model, runtime=runtime)
+        if runtime.compile and not model.twin:
+            fast.stand_in = torch.compile(model.stand_in or model.model, dynamic=True)
+        if not (cause := search_mismatch(fast, eager, x[: model.batch_size], classes[: model.batch_size])):
+            return fast
+        log.warning("%s", notice := fallback_notice(runtime, cause))
+        found.note(notice)
+        runtime = simpler(runtime)
+    return eager
 
 
 def _check_classes(classes: int, reject_class: int | None, twin: Probed | None) -> None:

@@ -187,3 +187,25 @@ def untouched(model: nn.Module) -> Iterator[None]:
             for module, name, buffer, value in buffers:
                 # A write to an unchanged buffer would invalidate a graph that the caller has yet to run backward.
                 setattr(module, name, buffer if torch.equal(buffer, value) else buffer.copy_(value))
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    before = model.training
+    set_training(model, False)
+    try:
+        yield
+    finally:
+        set_training(model, before)
+
+
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Passes inside leave no trace in BatchNorm's statistics or any other buffer."""
+    buffers = [buffer.data for buffer in model.buffers()]
+    kept = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        if buffers:
+            torch._foreach_copy_(buffers, kept)

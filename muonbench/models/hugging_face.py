@@ -1,7 +1,6 @@
 """Image classifiers of Hugging Face's transformers. This is the only file that imports it."""
 
 import json
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError, brief, from_extra
 from muonbench.plugins import register_architecture
 from muonbench.specs.documents import validate
 from muonbench.specs.manifest import Preprocessing
@@ -22,12 +21,7 @@ _TOLERANCE = 0.02
 
 
 def _transformers() -> Any:
-    try:
-        return import_module("transformers")
-    except ImportError as error:
-        raise MuonbenchError(
-            f"Hugging Face models need the extra `hf`: pip install '.[hf]' ({brief(error)})"
-        ) from error
+    return from_extra("transformers", "hf", "Hugging Face models need")
 
 
 def _storable(config: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muonbench.errors import MuonbenchError, brief, unknown
+from muonbench.errors import MuonbenchError, brief, from_extra, unknown
 from muonbench.models.weights import bare, read_checkpoint
 from muonbench.plugins import register_architecture
 from muonbench.specs.manifest import Preprocessing
@@ -31,12 +31,7 @@ def _robustbench(module: str) -> Any:
     # robustbench 1.1.1 installs pyautoattack, but imports it under its old name.
     for suffix in ("", ".state"):
         sys.modules.setdefault(f"autoattack{suffix}", import_module(f"pyautoattack{suffix}"))
-    try:
-        return import_module(f"robustbench.{module}")
-    except ImportError as error:
-        raise MuonbenchError(
-            f"RobustBench models need the extra `zoo`: pip install '.[zoo]' ({brief(error)})"
-        ) from error
+    return from_extra(f"robustbench.{module}", "zoo", "RobustBench models need")
 
 
 class Entry:

@@ -95,9 +95,17 @@ def parameter_roles(model: nn.Module, example: Tensor, caller: nn.Module | None 
     return {name: roles.get(id(parameter), "vector") for name, parameter in model.named_parameters()}
 
 
-def parameter_groups(model: nn.Module, roles: Mapping[str, str]) -> list[dict[str, Any]]:
+def innermost(optimizer: Any) -> Any:
+    """The optimizer that updates the weights, inside any that wrap it as SAM does."""
+    return innermost(optimizer.base) if hasattr(optimizer, "base") else optimizer
+
+
+def parameter_groups(model: nn.Module, roles: Mapping[str, str], decay_vectors: bool = True) -> list[dict[str, Any]]:
     trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    groups = [{"role": role, "params": [p for name, p in trainable if roles[name] == role]} for role in ROLES]
+    groups: list[dict[str, Any]] = [
+        {"role": role, "params": [p for name, p in trainable if roles[name] == role]} for role in ROLES
+    ]
+    groups[ROLES.index("vector")] |= {} if decay_vectors else {"weight_decay": 0.0}
     return [group for group in groups if group["params"]]
 
 

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.optimizers.polar import METHODS, polar_factor
 from muonbench.plugins import register_optimizer
+from muonbench.runtime import ranks
 
 SCALES: dict[str, Callable[[int, int], float]] = {
     "none": lambda rows, columns: 1.0,
@@ -36,8 +37,14 @@ class Muon(torch.optim.Optimizer):
 
     Muon takes the parameters with two or more dimensions, except, under `matrices="hidden"`, those in a group whose
     `role` is not "hidden". The others move to groups of their own, which `aux` updates at the rate `aux_lr`.
-    Each group's `rule` says what updates it.
+    A group with `use_muon=False` goes to `aux` whole, and `use_muon=True` overrides its role. A group of which Muon
+    takes nothing keeps an `lr` of its own. Each group's `rule` says what updates it.
     """
+
+    in_bfloat16 = False
+    """Whether Newton–Schulz runs in bf16."""
+    shares_work = False
+    """Whether the ranks, which must then hold the same gradients, divide the matrices among them."""
 
     def __init__(
         self,
@@ -76,11 +83,13 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        own_rate = "lr" in param_group and "aux_lr" not in param_group
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         eligible = group.get("role", "hidden") == "hidden" or (group["matrices"] == "all" and group["role"] != "vector")
-        taken = [eligible and parameter.ndim >= 2 for parameter in group["params"]]
-        for wanted, settings in ((True, {"rule": "muon"}), (False, {"rule": group["aux"], "lr": group["aux_lr"]})):
+        taken = [bool(group.get("use_muon", eligible)) and parameter.ndim >= 2 for parameter in group["params"]]
+        aux_rate = group["lr"] if own_rate and not any(taken) else group["aux_lr"]
+        for wanted, settings in ((True, {"rule": "muon"}), (False, {"rule": group["aux"], "lr": aux_rate})):
             share = {
                 key: [item for item, flag in zip(group[key], taken, strict=True) if flag == wanted]
                 for key in ("params", "param_names")
@@ -121,11 +130,17 @@ class Muon(torch.optim.Optimizer):
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[len(parameter), parameter[0].numel(), parameter.dtype, parameter.device].append(parameter)
-        for (rows, columns, *_), same in by_shape.items():
+        workers, rank = (ranks.count(), ranks.rank()) if self.shares_work else (1, 0)
+        dealt, results = 0, []
+        for same in by_shape.values():
             stack = torch.stack([as_matrix(self.direction(group, parameter)) for parameter in same])
-            updates = polar_factor(stack, group["polar"], group["ns_steps"])
+            mine, updates = slice((rank - dealt) % workers, None, workers), torch.zeros_like(stack)
+            updates[mine] = polar_factor(stack[mine], group["polar"], group["ns_steps"], self.in_bfloat16)
+            dealt += len(same)
+            results.append(updates)
+        for ((rows, columns, *_), same), updates in zip(by_shape.items(), results, strict=True):
             rate = group["lr"] * SCALES[group["scale"]](rows, columns)
-            for parameter, update in zip(same, updates, strict=True):
+            for parameter, update in zip(same, ranks.total(updates) if workers > 1 else updates, strict=True):
                 parameter.sub_(update.reshape(parameter.shape), alpha=rate)
 
     def _sgd(self, group: dict[str, Any], parameters: list[Any]) -> None:

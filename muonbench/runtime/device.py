@@ -46,6 +46,11 @@ class Runtime:
             precision = "bf16" if cuda and torch.cuda.get_device_capability(where)[0] >= 8 else "fp32"
         return cls(where, precision, cuda if compile is None else compile)
 
+    @property
+    def path(self) -> str:
+        """As messages call it."""
+        return f"{'compiled' if self.compile else 'eager'} {self.precision}"
+
     def autocast(self) -> torch.autocast:
         # A cached cast of the weights would be frozen into a CUDA graph.
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False)
@@ -78,6 +83,21 @@ def true_fp32(device: torch.device) -> Iterator[None]:
     finally:
         for backend, value in zip(backends, before, strict=True):
             backend.fp32_precision = value
+
+
+@contextmanager
+def cudnn_tuning(enabled: bool) -> Iterator[None]:
+    """Not `cudnn.flags`, which raises once a user has set `fp32_precision`."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def with_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` on a device that has float64: its own, or for Apple's the CPU."""
+    return tensor.cpu() if tensor.device.type == "mps" else tensor
 
 
 def first_float(model: nn.Module) -> torch.Tensor | None:

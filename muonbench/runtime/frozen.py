@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from muonbench.runtime.device import true_fp32
+
 
 class _SubpixelBackward(torch.autograd.Function):
     """A strided conv whose input gradient is a stride-1 conv, one output channel for each phase, then a shuffle.
@@ -50,7 +52,10 @@ class _ThinConv(nn.Conv2d):
 
 
 def _foldable(model: nn.Module) -> list[tuple[str, str]]:
-    """The (conv, BatchNorm) pairs in which each is called once and nothing else reads the conv's output."""
+    """The (conv, BatchNorm) pairs in which each is called once and nothing else reads the conv's output.
+
+    A conv with a hook is left alone, as the hook may compute its weight.
+    """
     try:
         calls = [node for node in fx.Tracer().trace(model).nodes if node.op == "call_module"]
     except Exception:  # Any Python may be in a forward; a model that can't be traced is just not folded.
@@ -62,8 +67,19 @@ def _foldable(model: nn.Module) -> list[tuple[str, str]]:
         for node, module in once.items()
         if type(module) is nn.BatchNorm2d and module.running_var is not None
         for source in node.all_input_nodes
-        if type(once.get(source)) is nn.Conv2d and len(source.users) == 1
+        if type(once.get(source)) is nn.Conv2d and len(source.users) == 1 and not once[source]._forward_pre_hooks
     ]
+
+
+def copy_of(model: nn.Module) -> Any:
+    """A deep copy. The older weight norm and spectral norm keep a computed weight, which torch refuses to copy."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(value): value.detach() for value in attributes if isinstance(value, Tensor) and not value.is_leaf}
+    with torch.no_grad():  # Else TorchScript's copies of the parameters would be results of the originals.
+        twin = copy.deepcopy(model, computed)
+    for own, original in zip(twin.parameters(), model.parameters(), strict=True):
+        own.requires_grad_(original.requires_grad)
+    return twin
 
 
 class FrozenCopy(nn.Module):
@@ -72,7 +88,7 @@ class FrozenCopy(nn.Module):
     def __init__(self, source: nn.Module, channels_last: bool = True, subpixel: bool = True) -> None:
         super().__init__()
         self.channels_last = channels_last
-        self.model = copy.deepcopy(source).eval().requires_grad_(False)
+        self.model = copy_of(source).eval().requires_grad_(False)
         # Tracing runs the forward on proxies, which a model may keep, so it gets a copy of its own. The tracer's
         # cycles keep that copy alive, so it has no storage.
         self._pairs = _foldable(copy.deepcopy(self.model).to("meta"))
@@ -107,7 +123,7 @@ class FrozenCopy(nn.Module):
 
 def _logits_and_gradient(model: nn.Module, x: Tensor) -> list[Tensor]:
     x = x.detach().requires_grad_()
-    with torch.enable_grad():
+    with torch.enable_grad(), true_fp32(x.device):
         logits = model(x)
         gradients = torch.autograd.grad(logits[:, 0].sum(), x, allow_unused=True) if logits.requires_grad else ()
     return [logits.detach(), *(gradient for gradient in gradients if gradient is not None)]

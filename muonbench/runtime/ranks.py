@@ -50,10 +50,13 @@ def joined(device: torch.device) -> Iterator[None]:
     if ours:
         # One rank can spend hours on a block of AutoAttack while the others wait.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=2))
+    failed = True
     try:
         yield
+        failed = False
     finally:
-        if ours:
+        # NCCL's teardown waits for the other ranks, which wait for this one. Exiting lets torchrun end them all.
+        if ours and not (failed and device.type == "cuda"):
             dist.destroy_process_group()
 
 

@@ -34,3 +34,13 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
             signal.signal(number, handler)
         if unanswered:
             signal.raise_signal(unanswered[0])
+
+
+@contextmanager
+def unheard_by_children() -> Iterator[None]:
+    """Processes that start inside never get the signals of a stop, which torchrun and Slurm send to a whole group."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -76,6 +76,7 @@ class Training(BaseModel):
     data_sha256: str
     init_sha256: str | None = None
     code_sha256: str | None = None
+    extra_sha256: str | None = None
     parameter_split: dict[str, int]
     status: Status = "running"
     history: dict[str, list[float | None]] = {}
@@ -143,6 +144,8 @@ class RunInfo(Document):
     init_sha256: str | None = None
     code_sha256: str | None = None
     """Of the files of an --arch FILE.py:FUNCTION."""
+    extra_sha256: str | None = None
+    """Of the --extra-data."""
     precision: Literal["fp32", "bf16"] | None = None
     """At which the run began, and goes on. Version 1 has it only in the manifests of the run's models."""
     status: Status = "running"

@@ -14,6 +14,10 @@ from muonbench.specs.threat import format_radius, norm_name, parse_norms, parse_
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_DEPTH = 8
+_SINCE_VERSION_2 = (
+    *("adversary", "adversary_opt", "apgd_epochs", "objective", "objective_opt", "gradient_projection"),
+    *("decay_vectors", "crop_padding", "extra_data", "extra_share"),
+)
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 Pairs = Annotated[dict[str, Any], Flag("KEY=VALUE", repeats=True)]
 
@@ -35,9 +39,11 @@ class Recipe(BaseModel):
     """See `muonbench list optimizers`."""
     opt: Pairs = {}
     """An option of the optimizer."""
+    decay_vectors: bool = True
+    """Without, biases and the gains of BatchNorm get no weight decay."""
     lr: float | None = Field(None, gt=0)
     """[default: the optimizer's]"""
-    schedule: Literal["cosine", "piecewise", "linear", "constant"] = "cosine"
+    schedule: Literal["cosine", "piecewise", "late-drop", "linear", "constant"] = "cosine"
     warmup: float = Field(0.05, ge=0, lt=1)
     """The share of the steps over which the rate rises."""
     epochs: int = Field(30, ge=1)
@@ -49,27 +55,45 @@ class Recipe(BaseModel):
     """Some of linf,l2,l1, or none for normal training."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
     """[default: the data set's]"""
+    adversary: Annotated[str, Flag("apgd|single-step")] = "apgd"
+    """The attack that makes the training examples."""
+    adversary_opt: Pairs = {}
+    """An option of the adversary."""
+    apgd_epochs: int = Field(0, ge=0)
+    """So many last epochs take APGD, whatever the adversary."""
     attack_steps: Annotated[Steps | dict[str, Steps], Flag("N|NORM=N,...")] = {}
     """APGD steps.  [default: 10; on ImageNet 5, 10, 15]"""
     norm_choice: Literal["error", "uniform", "max"] = "error"
     """Draw a norm by its running error (E-AT) or evenly, or train on the worst of all norms."""
+    objective: Annotated[str, Flag("NAME")] = "cross-entropy"
+    """The training loss; see `muonbench list objectives`."""
+    objective_opt: Pairs = {}
+    """An option of the objective."""
     logit_pairing: float = Field(0.0, ge=0)
-    """Weight of the pairing between norms, under max."""
+    """Short for the objective logit-pairing with this weight."""
     trades: float = Field(0.0, ge=0)
-    """TRADES's beta, such as 6."""
+    """Short for the objective trades with this beta, such as 6."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     awp: float = Field(0.0, ge=0)
     """Adversarial weight perturbation's gamma, such as 0.005."""
+    gradient_projection: float = Field(0.0, ge=0, lt=1)
+    """RAMP's share of a normal epoch in each epoch's change of the weights, such as 0.5."""
     ema: float = Field(0.0, ge=0, lt=1)
     """Decay of the weight average that is validated and saved, such as 0.999."""
     augment: bool = True
     """Crop and flip at random."""
+    crop_padding: int = Field(4, ge=0, le=64)
+    """The pixels by which a crop may shift an image that is held in memory."""
+    extra_data: Annotated[str | None, Flag("DATA")] = None
+    """More training images, such as generated ones: an .npz of `image` and `label`, a folder or a .csv."""
+    extra_share: float = Field(0.7, gt=0, lt=1)
+    """Their share of each batch."""
     train_samples: int | None = Field(None, ge=2)
     """Train on this many images."""
     val_samples: int | None = Field(None, ge=1)
     """Held out of the training set.  [default: a tenth, at most 1000]"""
     val_steps: Steps = 10
-    """APGD steps in validation."""
+    """In validation, the steps for an image that is close to falling."""
     select: str | None = None
     """The validation metric that picks best/.  [default: union]"""
     patience: int | None = Field(None, ge=1)
@@ -80,7 +104,7 @@ class Recipe(BaseModel):
     """Fine-tune this model: a model folder, a source that `import` takes, or the weights of --arch."""
     seed: int = Field(0, ge=0)
 
-    @field_validator("schedule", "norm_choice", "optimizer", mode="before")
+    @field_validator("schedule", "norm_choice", "optimizer", "objective", "adversary", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
@@ -105,9 +129,22 @@ class Recipe(BaseModel):
     def _consistent(self) -> Self:
         if self.logit_pairing and (self.norm_choice != "max" or len(self.norms) < 2):
             raise ValueError("logit_pairing needs norm_choice max and at least two norms")
-        if self.trades and not self.norms:
+        if self.objective == "logit-pairing" and len(self.norms) < 2:
+            raise ValueError("logit-pairing needs at least two norms")
+        if (self.trades or self.objective == "trades") and not self.norms:
             raise ValueError("trades needs at least one norm")
+        if self.gradient_projection and not self.norms:
+            raise ValueError("gradient_projection needs at least one norm")
+        if (self.trades or self.logit_pairing) and (self.objective != "cross-entropy" or self.objective_opt):
+            raise ValueError("trades and logit_pairing each choose an objective: give its weight with objective_opt")
+        if self.extra_share != Recipe.model_fields["extra_share"].default and not self.extra_data:
+            raise ValueError("extra_share needs extra_data")
         return self
+
+    def as_stored(self) -> dict[str, Any]:
+        """An option that version 1 lacked is left out at its default, so that a run keeps its identity and folder."""
+        unchanged = {name for name in _SINCE_VERSION_2 if getattr(self, name) == Recipe.model_fields[name].default}
+        return self.model_dump(mode="json", exclude=unchanged)
 
     def steps_for(self, norm: str) -> int:
         return self.attack_steps if isinstance(self.attack_steps, int) else self.attack_steps[norm]
@@ -129,7 +166,7 @@ def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if value is not None and (value != () or key == "norms")
     }
-    for key in ("opt", "arch_opt"):
+    for key in ("opt", "arch_opt", "objective_opt", "adversary_opt"):
         if isinstance(out.get(key), list | tuple):
             out[key] = parse_pairs(map(str, out[key]))
         elif isinstance(out.get(key), dict):
@@ -153,6 +190,11 @@ def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def override(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """Tables merge key by key; all else is replaced."""
+    # The options of one objective or adversary mean nothing to another.
+    replaced = [
+        f"{part}_opt" for part in ("objective", "adversary") if part in base and top.get(part, base[part]) != base[part]
+    ]
+    base = {name: value for name, value in base.items() if name not in replaced}
     tables = {k: base[k] | v for k, v in top.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return base | top | tables
 

@@ -54,10 +54,10 @@ class Expected:
             count, sha = self._images(recipe.dataset, self.data_dir, "train") or (size, stored.data_sha256)
             initial = open_model(recipe.init, self.trust_code)[0] if recipe.init else None
             own_code = split_factory(recipe.arch) or (initial and initial.manifest and initial.manifest.code)
-            # Only running the user's code shows which files it reads.
+            # Only running the user's code shows which files it reads, and only a plan opens the extra data.
             self._runs[key] = (
                 make_plan(recipe, self.data_dir, self.trust_code).identity
-                if own_code
+                if own_code or recipe.extra_data
                 else identify_run(recipe, count, sha, initial)
             )
         return identity.run_differences(stored, self._runs[key], ignored)

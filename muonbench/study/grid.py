@@ -13,7 +13,7 @@ from muonbench.store import slug
 def _word(option: str, value: Any) -> str:
     if option == "norms":
         return "+".join(value) or "clean"
-    return str(value) if option in ("dataset", "arch", "optimizer") else f"{option}-{value}"
+    return str(value) if option in ("dataset", "arch", "optimizer", "objective", "adversary") else f"{option}-{value}"
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,15 @@ from muonbench.training.run import resolve_recipe, train
 
 log = logging.getLogger(__name__)
 
-_FOLLOWS_FROM = {"norms": ("attack_steps", "select"), "arch": ("arch_opt",), "init": ("init_sha256",)}
+_FOLLOWS_FROM = {
+    "norms": ("attack_steps", "select"),
+    "arch": ("arch_opt",),
+    "objective": ("objective_opt",),
+    "adversary": ("adversary_opt",),
+    "optimizer": ("schedule",),
+    "init": ("init_sha256",),
+    "extra_data": ("extra_sha256",),
+}
 """The settings whose defaults depend on an option."""
 
 

@@ -1,28 +1,38 @@
-"""One step of Algorithm 1: attack the batch in eval mode, then update on the highest-loss points in train mode."""
+"""One step of Algorithm 1: the objective attacks the batch and gives a loss, on which the optimizer steps."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
 
-from muonbench.attacks import losses
 from muonbench.diagnostics.dynamics import Ceilings
 from muonbench.errors import MuonbenchError, located
-from muonbench.norms.base import get_norm
-from muonbench.optimizers.build import make_optimizer, parameter_groups, parameter_roles
+from muonbench.models.adapter import buffers_kept
+from muonbench.objectives.base import make_objective
+from muonbench.optimizers.build import innermost, make_optimizer, parameter_groups, parameter_roles
+from muonbench.optimizers.muon import Muon
 from muonbench.optimizers.sam import displaced
+from muonbench.plugins import ADVERSARIES
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
-from muonbench.runtime.frozen import frozen_copy
+from muonbench.runtime.frozen import copy_of, frozen_copy
 from muonbench.runtime.randomness import forked
-from muonbench.training.adversary import Adversary, Captured
-from muonbench.training.objective import Batch, training_loss
+from muonbench.training.adversaries.base import Setting, TrainingAttack
+from muonbench.training.batch_adversary import BatchAdversary
 from muonbench.training.plan import Plan
 from muonbench.training.schedule import rate_factor
+
+
+class Part(NamedTuple):
+    """The share of a batch that goes through the model at once."""
+
+    images: Tensor
+    labels: Tensor
+    adversary: BatchAdversary
 
 
 class Learner:
@@ -38,29 +48,50 @@ class Learner:
         except RuntimeError as error:
             raise MuonbenchError(f"{plan.recipe.arch} cannot take these images: {located(error)}") from error
         self.frozen = frozen_copy(self.model, example, subpixel=not runtime.compile)
-        if self.frozen and self.frozen.channels_last:
+        self._build_optimizer()
+        contiguous = getattr(innermost(self.optimizer), "needs_contiguous_weights", False)
+        if self.frozen and self.frozen.channels_last and not contiguous:
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
-        self.average = copy.deepcopy(self.model).requires_grad_(False) if plan.recipe.ema else None
+        averages = plan.recipe.ema or self._is_schedule_free
+        self.average: Any = copy_of(self.model).requires_grad_(False) if averages else None
+        self.objective = make_objective(plan.recipe)
 
-        rate = {} if plan.recipe.lr is None else {"lr": plan.recipe.lr}
-        groups = parameter_groups(self.model.network, self.roles)
-        self.optimizer = make_optimizer(plan.recipe.optimizer, groups, plan.recipe.opt | rate)
-        self.rates = [group.get("lr") for group in self.optimizer.param_groups]
-        self.matrices = {name: p for name, p in self.model.network.named_parameters() if self.roles[name] != "vector"}
-        self.ceilings = Ceilings(self.optimizer, self.matrices)
+        steps = [plan.recipe.steps_for(threat.norm) for threat in self.threats]
+        setting = Setting(self.model, self.frozen, self.threats, steps, runtime)
+        wanted = {"apgd": {}, plan.recipe.adversary: plan.recipe.adversary_opt}
+        self.attacks: dict[str, TrainingAttack] = {
+            name: ADVERSARIES.get(name)[0](setting, **options) for name, options in wanted.items()
+        }
+        self.attack = self.attacks[plan.recipe.adversary]
+        """The loop changes it for an epoch that takes APGD."""
 
-        loss = losses.divergence if plan.recipe.trades else losses.cross_entropy
-        self.adversaries: list[Callable[..., tuple[Tensor, ...]]] = [
-            Adversary(self.frozen or self.model, threat, plan.recipe.steps_for(threat.norm), runtime, loss)
-            for threat in self.threats
-        ]
-        if runtime.compile and runtime.device.type == "cuda":
-            self.adversaries = [Captured(adversary) for adversary in self.adversaries]
         self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if ranks.count() > 1 else None
         network: Callable[[Tensor], Tensor] = self.parallel or self.model
         self.network = torch.compile(network, dynamic=False) if runtime.compile else network
+
+    def _build_optimizer(self) -> None:
+        recipe, network = self.recipe, self.model.network
+        groups = parameter_groups(network, self.roles, recipe.decay_vectors)
+        self.optimizer = make_optimizer(recipe.optimizer, groups, recipe.opt | ({"lr": recipe.lr} if recipe.lr else {}))
+        self.rates = [group.get("lr") for group in self.optimizer.param_groups]
+        self.matrices = {name: p for name, p in network.named_parameters() if self.roles[name] != "vector"}
+        if isinstance(muon := innermost(self.optimizer), Muon):
+            if not any(group["rule"] == "muon" for group in muon.param_groups):
+                raise MuonbenchError(
+                    f"Muon would update nothing, as {recipe.arch} has no hidden weight matrix to train. Give it the"
+                    " first and the last layer with --opt matrices=all, or choose another optimizer"
+                )
+            muon.in_bfloat16, muon.shares_work = self.runtime.precision == "bf16", True
+        self.ceilings = Ceilings(self.optimizer, self.matrices)
+        if recipe.ema and self._is_schedule_free:
+            raise MuonbenchError(f"{recipe.optimizer} averages the weights itself: leave out --ema")
+
+    @property
+    def _is_schedule_free(self) -> bool:
+        """Such an optimizer takes its gradients at other weights than those that it is to be judged by."""
+        return all(callable(getattr(innermost(self.optimizer), name, None)) for name in ("train", "eval"))
 
     @property
     def published(self) -> Any:
@@ -68,69 +99,63 @@ class Learner:
         return self.average or self.model
 
     def step(self, step: int, images: Tensor, labels: Tensor, norms: list[int]) -> tuple[Tensor, Tensor]:
-        """This rank's mean loss, and its count of fooled samples in each norm of the recipe."""
+        """This rank's mean loss, and its counts (2, norms) of fooled and of attacked samples."""
         factor = rate_factor(self.recipe, step, self.total_steps)
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             if rate is not None:
                 group["lr"] = rate * factor
-        fooled = images.new_zeros(len(self.threats))
-        with forked(self.runtime.device, self.recipe.seed, "step", step, ranks.rank()):
-            if norms and self.frozen:
-                self.frozen.refresh(self.model)
-            self.model.eval()
-            parts = zip(images.chunk(self.recipe.accumulate), labels.chunk(self.recipe.accumulate), strict=True)
-            batches = [self._attack(x, y, norms, fooled) for x, y in parts]
-            self.model.train()
-            loss = self._update(batches)
+        if self._is_schedule_free:
+            innermost(self.optimizer).train()
+        tally = images.new_zeros(2, len(self.threats))
+        key = (self.recipe.seed, "step", step, ranks.rank())
+        with forked(self.runtime.device, *key):
+            loss = self._update(self.parts(images, labels, norms, key, tally), key)
         self.ceilings.advance()
         self._share_buffers()
         self._update_average(step)
-        return loss, fooled
+        return loss, tally
 
-    @torch.no_grad()
-    def _attack(self, images: Tensor, labels: Tensor, norms: list[int], fooled: Tensor) -> Batch:
-        if not norms:
-            return Batch(images, labels, images[None], torch.zeros_like(labels))
-        extra = labels
-        if self.recipe.trades:
-            with self.runtime.autocast():
-                extra = (self.frozen or self.model)(images).float()
-        points, scores = [], []
-        for index in norms:
-            start, threat = images, self.threats[index]
-            if self.recipe.trades:  # The divergence has no gradient at the image itself.
-                noisy = (images + 1e-3 * torch.randn_like(images)).flatten(1)
-                start = get_norm(threat.norm).project(images.flatten(1), noisy, float(threat.radius)).view_as(images)
-            point, score, wrong = self.adversaries[index](images, labels, start, extra)
-            points.append(point)
-            scores.append(score)
-            fooled[index] += wrong.sum()
-        return Batch(images, labels, torch.stack(points), torch.stack(scores).argmax(0))
+    def parts(
+        self, images: Tensor, labels: Tensor, norms: list[int], key: tuple[int | str, ...], tally: Tensor | None = None
+    ) -> list[Part]:
+        """Makes the model ready to be attacked and trained on this batch."""
+        if norms and self.frozen and self.attack.searches_frozen_copy:
+            self.frozen.refresh(self.model)
+        self.model.train()
+        tally = images.new_zeros(2, len(self.threats)) if tally is None else tally
+        chunks = zip(images.chunk(self.recipe.accumulate), labels.chunk(self.recipe.accumulate), strict=True)
+        return [
+            Part(x, y, BatchAdversary(self.attack, norms, self.recipe.norm_choice == "max", tally, (*key, number)))
+            for number, (x, y) in enumerate(chunks)
+        ]
 
     def _forward(self, images: Tensor) -> Tensor:
         with self.runtime.autocast():
-            return self.network(images)
+            return self.network(images).float()
 
-    def _backward(self, batches: list[Batch]) -> Tensor:
+    def backward(self, parts: list[Part]) -> Tensor:
+        """The objective's loss. Its gradients take the place of the parameters' earlier ones."""
         self.model.zero_grad()
-        total = batches[0].images.new_zeros(())
-        for batch in batches:
-            with self.parallel.no_sync() if self.parallel and batch is not batches[-1] else nullcontext():
-                loss = training_loss(self._forward, batch, self.recipe) / len(batches)
-                loss.backward()
-            total += loss.detach()
+        total = parts[0].images.new_zeros(())
+        for part in parts:
+            with self.parallel.no_sync() if self.parallel and part is not parts[-1] else nullcontext():
+                loss = self.objective(self._forward, part.images, part.labels, part.adversary.rewind())
+                if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
+                    raise MuonbenchError(
+                        f"the objective {self.recipe.objective} must return one number, as a tensor with a gradient"
+                    )
+                (loss / len(parts)).backward()
+            total += loss.detach() / len(parts)
         return total
 
-    def _update(self, batches: list[Batch]) -> Tensor:
+    def _update(self, parts: list[Part], key: tuple[int | str, ...]) -> Tensor:
         passes: list[Tensor] = []
-        buffers = list(self.model.buffers())
 
         def gradients() -> None:
-            # However many passes a step takes, BatchNorm's statistics see the batch once.
-            kept = [buffer.clone() for buffer in buffers] if passes else None
-            passes.append(self._backward(batches))
-            if kept:
-                torch._foreach_copy_(buffers, kept)
+            # However many passes a step takes, BatchNorm's statistics see the batch once. Each pass draws the same
+            # random numbers, so that an objective that mixes its images sees the same mix.
+            with buffers_kept(self.model) if passes else nullcontext(), forked(self.runtime.device, *key):
+                passes.append(self.backward(parts))
 
         @torch.enable_grad()
         def closure() -> Tensor:
@@ -147,12 +172,39 @@ class Learner:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise MuonbenchError(f"a step of the optimizer {self.recipe.optimizer} failed: {located(error)}") from error
+            what = f"{self.recipe.optimizer} on the objective {self.recipe.objective}"
+            raise MuonbenchError(f"a step of the optimizer {what} failed: {located(error)}") from error
         if not passes:
             raise MuonbenchError(
                 f"the optimizer {self.recipe.optimizer} must call the closure that its step() is given"
             )
         return passes[0]
+
+    def refresh_statistics(self, batches: Iterable[tuple[Tensor, Tensor, list[int]]]) -> None:
+        """BatchNorm's statistics for the present weights, from these images, labels and norms under attack."""
+        key = (self.recipe.seed, "statistics", ranks.rank())
+        parts = (part for number, batch in enumerate(batches) for part in self.parts(*batch, (*key, number)))
+        with forked(self.runtime.device, *key):
+            update_bn([part.adversary(part.images, part.labels) for part in parts], self.model)
+        self._share_buffers()
+
+    def take_evaluation_weights(self, batches: Iterable[tuple[Tensor, Tensor, list[int]]]) -> None:
+        """Under a schedule-free optimizer, `published` gets the weights to be judged, with statistics of their own."""
+        if self._is_schedule_free:
+            training = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+            innermost(self.optimizer).eval()
+            self.refresh_statistics(batches)
+            self.average.load_state_dict(self.model.state_dict())
+            innermost(self.optimizer).train()
+            self.model.load_state_dict(training)  # Switching back leaves rounding errors.
+
+    def restart_from(self, weights: dict[str, Tensor]) -> None:
+        """Go on from these weights of the network, with an optimizer that remembers nothing."""
+        for model in filter(None, (self.model, self.average)):
+            model.network.load_state_dict(weights)
+        peak = self.ceilings.peak
+        self._build_optimizer()
+        self.ceilings.peak = peak
 
     def _share_buffers(self) -> None:
         """Each rank's BatchNorm saw its own share of the batch; their mean is the same on all."""
@@ -163,7 +215,7 @@ class Learner:
 
     @torch.no_grad()
     def _update_average(self, step: int) -> None:
-        if self.average:
+        if self.recipe.ema:
             # The decay grows to its set value, so that a short run does not end near its random start.
             decay = min(self.recipe.ema, (step + 1) / (step + 10))
             torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)

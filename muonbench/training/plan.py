@@ -10,6 +10,7 @@ from torch import nn
 
 from muonbench.checkpoint import module_digest
 from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split
+from muonbench.data.extra import open_extra
 from muonbench.data.fingerprints import pack
 from muonbench.data.images import Arrays, Images
 from muonbench.data.leaks import seen_in_training
@@ -21,7 +22,9 @@ from muonbench.models.libraries import own_preprocessing
 from muonbench.models.user_code import require_trust, run_factory, split_factory
 from muonbench.models.weights import load_strictly
 from muonbench.norms.base import get_norm
+from muonbench.objectives.base import make_objective, objective_options
 from muonbench.optimizers.build import optimizer_options
+from muonbench.plugins import ADVERSARIES, resolve_options
 from muonbench.runtime.randomness import forked, generator
 from muonbench.specs.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
 from muonbench.specs.recipe import Recipe
@@ -46,11 +49,13 @@ class Plan:
     seen_by_init: set[bytes]
     """The fingerprints of the images that trained the initial weights."""
     code_files: dict[str, bytes]
+    extra: Images | None = None
 
     @cached_property
     def seen_images(self) -> str:
         """As the manifest stores them."""
-        return pack([*self.training.fingerprints(), *self.validation.fingerprints(), *self.seen_by_init])
+        own = (each for part in (self.training, self.validation, self.extra) if part for each in part.fingerprints())
+        return pack([*own, *self.seen_by_init])
 
     @property
     def threats(self) -> list[Threat]:
@@ -126,6 +131,12 @@ def complete_recipe(recipe: Recipe, data_dir: str | Path | None = None) -> Recip
     recipe.dataset = dataset_name(recipe.dataset, data_dir)
     recipe.opt = optimizer_options(recipe.optimizer, recipe.opt | ({} if recipe.lr is None else {"lr": recipe.lr}))
     recipe.lr = recipe.opt.pop("lr", None)
+    if recipe.optimizer == "schedule-free" and "schedule" not in recipe.model_fields_set:
+        recipe.schedule = "constant"
+    recipe.objective_opt = objective_options(recipe.objective, recipe.objective_opt)
+    make_objective(recipe)
+    attack = ADVERSARIES.get(recipe.adversary)[0]
+    recipe.adversary_opt = resolve_options(attack, recipe.adversary_opt, recipe.adversary, supplied=("setting",))
     if not _is_own_code(recipe.arch):
         architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_threats(recipe, conventions(recipe.dataset).radii)
@@ -144,7 +155,7 @@ def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classif
         recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_sizes(recipe, images)
     init_sha256 = module_digest(initial) if initial else None
-    return RunInfo(recipe=recipe.model_dump(mode="json"), data_sha256=data_sha256, init_sha256=init_sha256)
+    return RunInfo(recipe=recipe.as_stored(), data_sha256=data_sha256, init_sha256=init_sha256)
 
 
 def _network(
@@ -181,6 +192,8 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
     identity = identify_run(recipe, len(split.images), split.images.digest(quick=True), initial)
     training, validation = _hold_out(recipe, split.images)
+    extra = open_extra(recipe.extra_data, split, preprocessing, data_dir) if recipe.extra_data else None
+    identity.extra_sha256 = extra.digest(quick=True) if extra else None
     network, code, files = _network(recipe, split.classes, preprocessing.shape, initial, trust_code)
     model = Classifier(network, preprocessing)
     if model.classes < split.classes:
@@ -196,7 +209,7 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         preprocessing=preprocessing,
         dataset=recipe.dataset,
         radii=recipe.eps,
-        extra_data=bool(source and (source.extra_data or source.dataset != recipe.dataset)),
+        extra_data=bool(extra or (source and (source.extra_data or source.dataset != recipe.dataset))),
     )
     inherited = seen_in_training(source, data_dir) if source else set()
-    return Plan(recipe, training, validation, model, manifest, identity, inherited, files)
+    return Plan(recipe, training, validation, model, manifest, identity, inherited, files, extra)

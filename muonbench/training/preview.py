@@ -12,6 +12,7 @@ from muonbench.runtime.device import Runtime
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
+from muonbench.training.proven import proven_learner
 from muonbench.training.sampler import NormSampler
 
 _TIMED_SECONDS = 1.0
@@ -22,7 +23,7 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
     recipe, device = plan.recipe, learner.runtime.device
     ids = torch.arange(recipe.batch_size // ranks.count())
     images, labels = plan.training.take(ids).to(device), plan.training.labels[ids].to(device)
-    drawn = NormSampler(recipe).choose(0)
+    drawn = list(range(len(recipe.norms))) if learner.attack.splits_batches else NormSampler(recipe).choose(0)
     choices = [[norm] for norm in range(len(recipe.norms))] if len(drawn) == 1 else [drawn]
 
     def round_of_steps() -> float:
@@ -38,13 +39,21 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
         while sum(times) < _TIMED_SECONDS and len(times) < 10:
             times.append(round_of_steps())
     # A validation pass costs about what an attack step does, and an update about two.
-    passes = 2 + sum(recipe.steps_for(recipe.norms[norm]) for norms in choices for norm in norms) / len(choices)
+    steps = sum(recipe.steps_for(recipe.norms[norm]) for norms in choices for norm in norms) / len(choices)
+    passes = 2 + (1 if learner.attack.splits_batches else steps)
     validation = len(plan.validation) / recipe.batch_size * len(plan.validation_threats) * recipe.val_steps / passes
-    return min(times) * (plan.steps_per_epoch + validation) * recipe.epochs
+    normal = recipe.epochs * 2 / passes * bool(recipe.gradient_projection)
+    apgd = (
+        min(recipe.apgd_epochs, recipe.epochs)
+        * (steps / max(len(drawn), 1) - 1)
+        / passes
+        * learner.attack.splits_batches
+    )
+    return min(times) * (plan.steps_per_epoch * (recipe.epochs + normal + apgd) + validation * recipe.epochs)
 
 
 def preview(plan: Plan, run: Run, runtime: Runtime) -> str:
-    learner = Learner(plan, runtime)
+    learner = proven_learner(plan, runtime)
     split = parameter_split(learner.optimizer, plan.recipe.optimizer)
     lines = [f"Run: {run.path}", "Recipe:"]
     lines += [f"  {name} = {json.dumps(value)}" for name, value in plan.identity.recipe.items() if value is not None]

@@ -1,6 +1,8 @@
 """`muonbench.train`."""
 
 import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,19 @@ from muonbench.data.catalog import dataset_name
 from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
 from muonbench.models.folder import model_folders
 from muonbench.runtime import ranks
-from muonbench.runtime.device import Runtime
+from muonbench.runtime.device import Runtime, cudnn_tuning, true_fp32
 from muonbench.runtime.signals import stop_requests
 from muonbench.specs.manifest import MANIFEST, RUN, Manifest
+from muonbench.specs.options import listed
 from muonbench.specs.recipe import Recipe, gather_options, make_recipe
 from muonbench.store import remove_partials
 from muonbench.training.folder import LOCK, Run, default_path
 from muonbench.training.initial import imported_init
-from muonbench.training.loop import Loop
+from muonbench.training.live_curves import require_tensorboard, tensorboard_callback
+from muonbench.training.loop import Callback, Loop
 from muonbench.training.plan import Plan, make_plan
 from muonbench.training.preview import preview
+from muonbench.training.proven import proven_learner
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +57,20 @@ def train(
     checkpoint_seconds: float = 600,
     dry_run: bool = False,
     trust_code: bool = False,
+    tensorboard: bool = False,
+    callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> Run:
     """Train a model, resume its run, or find that the run is done. `options` are the fields of a recipe.
 
     A run may resume under other values of the named keywords, except that it keeps the precision that it began with.
+    Each of `callbacks` is called on the first rank with each new row of the metrics log, once that epoch is saved.
     """
+    callbacks = listed(callbacks)
+    if not all(map(callable, callbacks)):
+        raise MuonbenchError("callbacks is a list of functions, each of which takes a row of the metrics log")
+    if tensorboard:
+        require_tensorboard()
     runtime = Runtime.choose(device, precision, compile)
     with ranks.joined(runtime.device), blaming_user_code("training"):
         plan = make_plan(resolve_recipe(recipe, options, data_dir, trust_code), data_dir, trust_code)
@@ -72,27 +85,42 @@ def train(
             print(preview(plan, run, runtime))
         else:
             with ranks.exclusive(run.path / LOCK, run.path):
-                _carry_out(plan, run, runtime, workers, checkpoint_seconds)
+                if loop := _open_loop(plan, run, runtime, workers):
+                    _carry_out(loop, checkpoint_seconds, tensorboard, callbacks)
     return run
 
 
-def _carry_out(plan: Plan, run: Run, runtime: Runtime, workers: int, checkpoint_seconds: float) -> None:
+def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | None:
+    """None if the run is finished."""
     stored = ranks.on_first(lambda: run.check_free(plan.identity))
     if stored and stored.status == "diverged":
         raise Diverged(f"{run.path} diverged in epoch {stored.epoch + 1}. Try a lower --lr")
     if stored and stored.status == "finished":
         run.check_whole()
         log.info("%s is already done.", run.path)
-        return
+        return None
     if stored and (precision := run.precision or runtime.precision) != runtime.precision:
         log.warning("%s began in %s, and goes on in that precision.", run.path, precision)
         runtime = replace(runtime, precision=precision)
-    plan.identity = plan.identity.model_copy(update={"precision": runtime.precision})
-    loop = Loop(plan, run, runtime)
+    learner = proven_learner(plan, runtime, keeps_precision=bool(stored))
+    plan.identity = plan.identity.model_copy(update={"precision": learner.runtime.precision})
+    loop = Loop(plan, run, learner, workers)
     ranks.on_first(lambda: remove_partials(run.path))
     if not stored:
         ranks.on_first(lambda: plan.identity.save(run.path / RUN))
     split = ", ".join(f"{rule} {count:,}" for rule, count in loop.split.items())
     log.info("Training %s on %s. Parameters: %s.", run.path, runtime.device, split)
-    with stop_requests() as stop_requested, torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        loop.train(workers, checkpoint_seconds, stop_requested)
+    return loop
+
+
+def _carry_out(loop: Loop, checkpoint_seconds: float, tensorboard: bool, callbacks: Sequence[Callback]) -> None:
+    with ExitStack() as stack:
+        if tensorboard and ranks.rank() == 0:
+            callbacks = [
+                stack.enter_context(tensorboard_callback(loop.run.path / "tensorboard", loop.rows)),
+                *callbacks,
+            ]
+        if loop.runtime.precision == "fp32":
+            stack.enter_context(true_fp32(loop.runtime.device))
+        stack.enter_context(cudnn_tuning(True))
+        loop.train(checkpoint_seconds, stack.enter_context(stop_requests()), callbacks)

@@ -16,6 +16,8 @@ def rate_factor(recipe: Recipe, step: int, total: int) -> float:
             return (1 + math.cos(math.pi * progress)) / 2
         case "linear":
             return 1 - progress
+        case "late-drop":
+            return 1.0 if 8 * step < 7 * total else 0.1
         case "piecewise":
             return 10.0 ** -(3 * step // total)
     return 1.0

@@ -151,7 +151,7 @@ def test_labels_in_doubt_bring_a_warning_that_class_names_answers(names, folders
             file(f"d/{names[label]}/1.png")
         )
     Path("net.py").write_text(
-        f"import torch\nclass build(torch.nn.Module):\n  def forward(self, x): return x.flatten(1)[:, :{len(names)}]"
+        f"from torch import nn\nclass build(nn.Module):\n def forward(s, x): return 5 * x.flatten(1)[:, :{len(names)}]"
     )
     Path("names.txt").write_bytes("\r\n".join([*names, ""]).encode("utf-8-sig"))
     words = ["import", "net.py:build", "--trust-code", "--dataset", "d", "--eps", "l2=0.1", "--overwrite", "--out", "m"]

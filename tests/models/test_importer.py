@@ -67,7 +67,7 @@ def test_only_an_imported_model_is_overwritten_and_only_when_asked(toy, toy_run,
     before = contents("m")
     refused("no weights file", *toy[1], "--overwrite", "--weights", "gone.pt")
     assert contents("m") == before
-    cli(*toy[1], "--overwrite", "--std", "0.3")
+    cli(*("0.3" if word == "0.25" else word for word in toy[1]), "--overwrite")
     assert Manifest.load("m/manifest.json").preprocessing.std == [0.3]
     shutil.copytree(toy_run.best, "trained")
     Path("m/notes.txt").touch()

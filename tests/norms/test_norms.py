@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from muonbench.attacks.arena import into_ball
+from muonbench.attacks.verifier import into_ball
 from muonbench.norms.base import get_norm
 from muonbench.plugins import NORMS
 from tests.toys import best_gain

@@ -6,9 +6,10 @@ import torch
 from muonbench import Muon, Threat, evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.models.classifier import build_network
+from muonbench.runtime.captured import Captured
 from muonbench.runtime.device import Runtime, true_fp32
 from muonbench.runtime.frozen import FrozenCopy
-from muonbench.training.adversary import Adversary, Captured
+from muonbench.training.adversaries.apgd import FixedAPGD
 from muonbench.training.learner import Learner
 from muonbench.training.plan import make_plan
 from muonbench.training.run import resolve_recipe
@@ -34,7 +35,7 @@ def test_the_training_attack_reads_no_value_back(norm):
     """A tensor on `meta` has no values, so any host sync raises."""
     model = FrozenCopy(build_network("wrn-10-1", {}, 4, (1, 8, 8))).to(META)
     x, y = torch.empty(4, 1, 8, 8, device=META), torch.empty(4, dtype=torch.long, device=META)
-    assert Adversary(model, Threat.parse(norm, THREATS[norm]), 2, OnMeta(META))(x, y, x, y)[0].shape == x.shape
+    assert FixedAPGD(model, Threat.parse(norm, THREATS[norm]), 2, OnMeta(META))(x, y, x, y)[0].shape == x.shape
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "muon", "sam"])
@@ -63,7 +64,7 @@ def test_the_attack_step_compiles_without_a_graph_break(norm, toy_run, batch, mo
     torch.compiler.reset()
     model, threat = FrozenCopy(load_model(toy_run), subpixel=False), Threat.parse(norm, THREATS[norm])
     eager, compiled = (
-        Adversary(model, threat, 1, Runtime(x.device, compile=flag))(x, y, x, y) for flag in (False, True)
+        FixedAPGD(model, threat, 1, Runtime(x.device, compile=flag))(x, y, x, y) for flag in (False, True)
     )
     torch.testing.assert_close(eager[1], compiled[1], atol=1e-3, rtol=0)
 
@@ -97,8 +98,8 @@ def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch):
     runtime, threat = Runtime.choose("cuda", "fp32", compile=True), Threat.parse(norm, THREATS[norm])
     model, (x, y) = FrozenCopy(load_model(toy_run).cuda()), (tensor.cuda() for tensor in batch)
     captured, eager = (
-        Captured(Adversary(model, threat, 3, runtime)),
-        Adversary(model, threat, 3, Runtime(runtime.device)),
+        Captured(FixedAPGD(model, threat, 3, runtime)),
+        FixedAPGD(model, threat, 3, Runtime(runtime.device)),
     )
     for images, labels in ((x, y), (x.flip(0), y.flip(0))):
         losses = (attack(images, labels, images, labels)[1].mean() for attack in (captured, eager))

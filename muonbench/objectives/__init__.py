@@ -1,0 +1,1 @@
+"""Training losses, one a file. `base` says what an objective is given."""

@@ -1,0 +1,63 @@
+"""An objective is a function `(model, images, labels, adversary, **options)` that returns the loss of one batch."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import signature
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from muonbench.attacks.losses import Loss, cross_entropy
+from muonbench.errors import MuonbenchError
+from muonbench.plugins import OBJECTIVES, resolve_options
+from muonbench.specs.recipe import Recipe
+
+Model = Callable[[Tensor], Tensor]
+"""The model in train mode: images in [0,1] in, float32 logits out."""
+
+
+class Adversary(Protocol):
+    """The run's training attack, in the norms of this batch. Under `--norms none` it returns the images.
+
+    SAM and AWP call an objective several times for one batch. The attacks run in the first call, and the later calls
+    get the same points, so an objective must ask for the same things in the same order each time.
+    """
+
+    def __call__(
+        self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy, extra: Tensor | None = None
+    ) -> Tensor:
+        """The points with the highest `loss(logits, labels, extra)`, which gives one value for each image."""
+
+    def in_each_norm(
+        self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy, extra: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Points (norms, batch, ...) in all of the run's norms, and for each image the norm with the highest loss."""
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Of the model in eval mode, without gradients."""
+
+
+Objective = Callable[[Model, Tensor, Tensor, Adversary], Tensor]
+
+
+def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    function = OBJECTIVES.get(name)[0]
+    supplied = (*list(signature(function).parameters)[:4], "label_smoothing")
+    if len(supplied) < 5:
+        raise MuonbenchError(f"the objective {name} must take the arguments (model, images, labels, adversary)")
+    return resolve_options(function, given, name, supplied)
+
+
+def make_objective(recipe: Recipe) -> Objective:
+    """--trades and --logit-pairing are short for an objective with its options."""
+    name, options = recipe.objective, recipe.objective_opt
+    if recipe.logit_pairing:
+        name, options = "logit-pairing", {"weight": recipe.logit_pairing, "trades": recipe.trades}
+    elif recipe.trades:
+        name, options = "trades", {"beta": recipe.trades}
+    function, options = OBJECTIVES.get(name)[0], objective_options(name, options)
+    if "label_smoothing" in signature(function).parameters:
+        options["label_smoothing"] = recipe.label_smoothing
+    elif recipe.label_smoothing:
+        raise MuonbenchError(f"the objective {name} has no label_smoothing argument: leave out --label-smoothing")
+    return partial(function, **options)

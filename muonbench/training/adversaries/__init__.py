@@ -1,0 +1,1 @@
+"""The attacks that make training examples, one a file."""

@@ -1,0 +1,60 @@
+"""What every training attack is given, and what it returns."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from muonbench.attacks.losses import Loss
+from muonbench.runtime.device import Runtime
+from muonbench.specs.threat import Threat
+
+
+class Setting(NamedTuple):
+    model: nn.Module
+    """The model that is being trained, in train mode."""
+    frozen: nn.Module | None
+    """A faster copy of it in eval mode, if one could be made."""
+    threats: list[Threat]
+    steps: list[int]
+    """The recipe's attack steps for each threat."""
+    runtime: Runtime
+
+
+class Request(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    norms: list[int]
+    """Positions among the threats: the one that was drawn for this batch, or all."""
+    loss: Loss
+    extra: Tensor
+    """The third argument of `loss`."""
+    noisy_start: bool
+    """The loss has no gradient at the image itself."""
+    every_norm: bool
+    """Each image is wanted in each of `norms`."""
+
+
+class Found(NamedTuple):
+    points: Tensor
+    """(versions, batch, ...). There is a version for each norm if every norm was wanted, and else one."""
+    losses: Tensor
+    """(versions, batch). With one version, they may be zeros."""
+    fooled: Tensor
+    """For each threat, the images on which the attack saw a wrong answer."""
+    attacked: Tensor
+    """For each threat, the images that it took."""
+
+
+class TrainingAttack(ABC):
+    """Keyword arguments of the constructor become --adversary-opt options. No call may wait for the device."""
+
+    splits_batches: ClassVar[bool] = False
+    """Whether it gives each norm a part of every batch, so that no norm is drawn and no robust error is measured."""
+    searches_frozen_copy: ClassVar[bool] = True
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    @abstractmethod
+    def __call__(self, request: Request) -> Found: ...
