@@ -118,6 +118,6 @@ def load() -> Report:
 if __name__ == "__main__":
     report = load()
     (HOME / "README.md").write_text(render(report), "utf-8")
-    for name, _, png in draw_all(report):
+    for name, _, png, _ in draw_all(report):
         if name in FIGURES:
             (HOME / f"{name}.png").write_bytes(png)

@@ -33,6 +33,10 @@ class Interrupted(MuonbenchError):
     exit_code = 143
 
 
+class Contradictory(MuonbenchError):
+    """A record disagrees with itself."""
+
+
 class Busy(MuonbenchError):
     """Another process holds the lock on this work."""
 

@@ -16,7 +16,7 @@ from muonbench.store import digest
 if TYPE_CHECKING:
     from muonbench.records import ModelInfo, Protocol, Record
 
-_RECIPE_DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
+RECIPE_DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
 _HASHES = {
     "data_sha256": "other training images",
     "init_sha256": "other --init weights",
@@ -85,7 +85,7 @@ def evaluation_differences(stored: "Record", identity: str, model: "ModelInfo", 
 
 def run_settings(run: RunInfo | Training) -> dict[str, Any]:
     """An option that a later release added is absent from an older run, and has its default there."""
-    return _RECIPE_DEFAULTS | run.recipe | run.model_dump(include=set(_HASHES))
+    return RECIPE_DEFAULTS | run.recipe | run.model_dump(include=set(_HASHES))
 
 
 def run_differences(stored: RunInfo | Training, wanted: RunInfo, ignored: Iterable[str] = ()) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
 
-from muonbench.errors import MuonbenchError
+from muonbench.errors import Contradictory
 from muonbench.identity import question
 from muonbench.specs.documents import Document
 from muonbench.specs.manifest import Citation, Training
@@ -325,9 +325,9 @@ class Record(Document):
         record = super().from_dict(content, source)
         for key, value in record._summary().items():
             if content.get(key) != value:
-                raise MuonbenchError(f"{source} is damaged: its {key} does not match its per-sample outcomes")
+                raise Contradictory(f"{source} is damaged: its {key} does not match its per-sample outcomes")
         for place, entry in enumerate(record.outcomes):
             smaller = [each for each in record.outcomes[:place] if each.norm == entry.norm]
             if cause := entry.contradiction(record.correct, smaller, record.distance.get(entry.norm)):
-                raise MuonbenchError(f"{source} is damaged: under {entry.threat}, {cause}")
+                raise Contradictory(f"{source} is damaged: under {entry.threat}, {cause}")
         return record

@@ -99,7 +99,7 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_design_pages_plug_ins(train, registries):
     exec(blocks("docs/design.md", "python")[0], {"__name__": "example"})
-    assert train("run", arch="linear", arch_opt={}).metrics[-1]["val_clean"] > 0.5
+    assert train("run", arch="linear", arch_opt={}, opt={"matrices": "all"}).metrics[-1]["val_clean"] > 0.5
     model = linear()
     assert 0 < muonbench.evaluate(model, *labelled(model), {"linf": 0.1}, attacks=["noise"]).robust_accuracy["linf"] < 1
 

@@ -144,7 +144,14 @@ def test_a_plug_in_architecture_whose_code_changed_is_another_model(train, cli, 
         muonbench.register_architecture("mine")(lambda classes, shape: nn.Sequential(*layers(classes)))
 
     register(nn.ReLU)
-    words = ["attack", train("run", arch="mine", arch_opt={}).last, "--attack", "pgd:steps=1", "--out", "r.json"]
+    words = [
+        "attack",
+        train("run", arch="mine", arch_opt={}, optimizer="sgd").last,
+        "--attack",
+        "pgd:steps=1",
+        "--out",
+        "r.json",
+    ]
     cli(*words)
     register(nn.Tanh)
     refused("computed something else", *words)

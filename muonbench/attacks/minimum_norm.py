@@ -149,7 +149,7 @@ class MinimumNorm(Attack):
         rows = arena.rows[arena.fooled]
         x, far = arena.x[rows], arena.counterexamples[rows]
         low, high = torch.full_like(x[:, :1], 0.75), torch.ones_like(x[:, :1])
-        for _ in range(8):
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             fools = arena.submit(rows, torch.lerp(x, far, middle), nearer=True)[:, None]
             low, high = torch.where(fools, low, middle), torch.where(fools, middle, high)

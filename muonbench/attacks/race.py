@@ -1,6 +1,7 @@
 """The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -64,34 +65,44 @@ class Race(Attack):
     caution: float = Field(1.0, gt=0)
     """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
 
-    def _rounds(self, sparse: bool) -> Sequence[Round]:
-        return _SPARSE if sparse else _DENSE
+    def _rounds(self, arena: Arena) -> Iterator[Round]:
+        return iter(_SPARSE if arena.norm.sparse else _DENSE)
 
     def _open(self, arena: Arena) -> Iterator[Pairs]:
         return frank_wolfe(arena, self.targets)
 
     def run(self, arena: Arena) -> None:
-        rounds = self._rounds(arena.norm.sparse)
-        opened = [each.select(each.margin_ratio < self.caution * rounds[0].limit) for each in self._open(arena)]
+        first = next(rounds := self._rounds(arena))
+        opened = [each.select(each.margin_ratio < self.caution * first.limit) for each in self._open(arena)]
         if not opened:
             return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
-        for number, (limit, search, steps) in enumerate(rounds):
+        for number, (limit, search, steps) in enumerate(chain([first], rounds)):
             pairs = pairs.select((pairs.margin_ratio < self.caution * limit) & ~arena.fooled[pairs.rows])
             for batch in arena.batches(pairs.rows):
                 pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
 
 
 class ShortRace(Race):
-    """For validation during training: fewer targets, and only the first rounds."""
+    """For validation during training: fewer targets and fewer rounds.
+
+    A model that was trained against a short L1 attack can learn to mislead any that starts at the image. So in a
+    sparse norm, random starts follow for as long as they keep breaking images.
+    """
 
     targets: Count = 3
     steps: Count = 10
 
-    def _rounds(self, sparse: bool) -> Sequence[Round]:
-        if sparse:
-            return Round(2.0, _anneal, max(2, self.steps)), Round(0.35, _restart, 3 * self.steps)
-        return (Round(0.2, _go_on, self.steps),)
+    def _rounds(self, arena: Arena) -> Iterator[Round]:
+        if not arena.norm.sparse:
+            yield Round(0.3, _go_on, self.steps)
+            return
+        yield Round(2.0, _anneal, max(2, self.steps))
+        for limit in (0.5, 0.9, 0.5, 0.35, 0.35, 0.25):
+            before = arena.falls
+            yield Round(limit, _restart, min(30, 6 * self.steps))
+            if arena.falls - before <= max(1, 0.015 * len(arena.rows)):
+                return
 
     def _open(self, arena: Arena) -> Iterator[Pairs]:
         return towards(arena, arena.rows, arena.likely_targets(self.targets), steps=2)

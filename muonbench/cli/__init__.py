@@ -1,13 +1,27 @@
 """The command line, one file a command. A command imports its engine when it runs, so `--help` is quick."""
 
 import logging
+import os
 import signal
 from typing import Any
 
 import click
 
 from muonbench import __version__
-from muonbench.cli import attack, check, demo, import_model, inspect, listing, report, sweep, train
+from muonbench.cli import (
+    attack,
+    check,
+    demo,
+    doctor,
+    import_model,
+    inspect,
+    listing,
+    report,
+    show,
+    sweep,
+    train,
+    verify,
+)
 from muonbench.cli.flags import is_first_rank, plugin_flag
 from muonbench.errors import Interrupted, MuonbenchError, printable
 
@@ -62,9 +76,11 @@ class _Group(click.Group):
 def main() -> None:
     """Train image classifiers against L-inf, L2 and L1 attacks, and measure how robust they are.
 
-    Exit codes: 0 success; 1 a failed check or a diverged run; 2 bad input.
+    Exit codes: 0 success; 1 a failed check or verification, or a diverged run; 2 bad input.
     """
+    # Read when torch loads. By default its idle threads spin, which on shared cores takes the time of the busy ones.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
-for _module in (demo, train, attack, report, check, import_model, inspect, sweep, listing):
+for _module in (demo, train, attack, report, check, show, verify, import_model, inspect, sweep, doctor, listing):
     main.add_command(_module.command)

@@ -1,5 +1,6 @@
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, printable
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +18,23 @@ log = logging.getLogger(__name__)
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
 @click.option("--out", type=PATH, metavar="RESULT.json|FOLDER", help="[default: results]")
 @click.option("--json", "as_json", is_flag=True, help="Print each record on stdout, one a line.")
+@click.option("--dry-run", is_flag=True, help="Estimate the passes and the time; attack nothing.")
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Then finish the block that is under way, and exit with 143. The same command goes on.",
+)
 @shared.runtime
-def command(models: tuple[Path, ...], out: Path | None, as_json: bool, **options: Any) -> None:
+def command(
+    models: tuple[Path, ...], out: Path | None, as_json: bool, dry_run: bool, time_limit: float | None, **options: Any
+) -> None:
     """Measure the robust accuracy of models, or resume doing so.
 
     A run stands for its best and its last model.
     """
+    from muonbench.evaluation.blocks import TimeLimit
+    from muonbench.evaluation.estimate import estimate
     from muonbench.evaluation.job import Job
     from muonbench.reporting.details import accuracy_table, stage_table
     from muonbench.reporting.formats.markdown import grid, section
@@ -30,7 +42,12 @@ def command(models: tuple[Path, ...], out: Path | None, as_json: bool, **options
     from muonbench.specs.documents import validate
 
     runtime = shared.take_runtime(options)
-    results = Job(validate(AttackOptions, options, "options"), runtime).run(models, out)
+    job = Job(
+        validate(AttackOptions, options, "options"), runtime, TimeLimit(math.inf if time_limit is None else time_limit)
+    )
+    if dry_run:
+        return click.echo("\n".join(map(printable, estimate(job, list(models)))))
+    results = job.run(models, out)
     for path, record in results if shared.is_first_rank() else ():
         if as_json:
             click.echo(json.dumps(record.to_dict()))

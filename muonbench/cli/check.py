@@ -30,7 +30,8 @@ def command(result: Path, junit: Path | None, summary: Path | None, **options: A
     flags = validate(Thresholds, options | {"min": pairs}, "options")
     merged = {name: getattr(project, name) | getattr(flags, name) for name in ("min", "min_distance", "eps")}
     thresholds = project.model_copy(update=flags.model_dump(exclude_unset=True) | merged)
-    verdict = judge(Record.load(result), Record.load(thresholds.baseline) if thresholds.baseline else None, thresholds)
+    record, baseline = Record.load(result), Record.load(thresholds.baseline) if thresholds.baseline else None
+    verdict = judge(record, baseline, thresholds, result)
     click.echo(verdicts.as_text(verdict))
     if junit:
         write_atomic(junit, verdicts.as_junit(verdict))

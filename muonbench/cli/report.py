@@ -1,14 +1,14 @@
 import json
 import logging
-import os
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
+from muonbench.errors import MuonbenchError
 
 if TYPE_CHECKING:
     from muonbench.reporting.report import Report
@@ -16,19 +16,28 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SUFFIXES = {".html": "html", ".htm": "html", ".tex": "latex", ".csv": "csv", ".json": "json"}
+_NOT_TEXT = {".pdf", ".png", ".svg", ".eps", ".jpg", ".jpeg", ".docx", ".xlsx", ".xls"}
 
 
 def _words(text: str) -> list[str]:
     return text.lower().replace(",", " ").split()
 
 
-def _save_figures(report: "Report", folder: Path, home: Path) -> None:
+def _names(pairs: tuple[str, ...]) -> dict[str, str]:
+    """The last `=` divides, as a method's name may have one."""
+    names = {old.strip(): new.strip() for old, _, new in (pair.rpartition("=") for pair in pairs)}
+    if "" in names or "" in names.values():
+        raise MuonbenchError("write each --rename as OLD=NEW")
+    return names
+
+
+def _save_figures(report: "Report", folder: Path, form: str) -> None:
     from muonbench.reporting.figures import draw_all
     from muonbench.store import write_atomic
 
-    for name, caption, png in draw_all(report):
-        write_atomic(folder / f"{name}.png", png)
-        report.figures[Path(os.path.relpath(folder / f"{name}.png", home)).as_posix()] = caption
+    for figure in draw_all(report, form):
+        write_atomic(path := folder / f"{figure.name}.{form}", figure.content)
+        report.figures[report.link_to(path)] = figure.caption
 
 
 @click.command("report", cls=Command)
@@ -41,31 +50,58 @@ def _save_figures(report: "Report", folder: Path, home: Path) -> None:
 )
 @click.option("--out", type=PATH, help="A file; for robustbench, also a folder.  [default: stdout]")
 @click.option(
-    "--tables", default="", help="Some of leaderboard,seeds,grid,time,autoattack,white-box,transfer,radius,distance."
+    "--tables",
+    default="",
+    help="Some of leaderboard, seeds, grid, time, autoattack, white-box, transfer, radius, distance and classes.",
 )
+@click.option("--columns", default="", metavar="A,B,...", help="Show only these columns, in this order.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Show a method or a column under another name.")
+@click.option("--title", metavar="TEXT", help="Of the page, or the caption of a single LaTeX table.")
 @click.option("--paper", default="", metavar="1,10|all", help="Show these tables of the paper, marked as reported.")
-@click.option("--figures", type=PATH, metavar="FOLDER", help="Save the figures as PNG files.")
+@click.option("--figures", type=PATH, metavar="FOLDER", help="Save the figures as files.")
+@click.option("--figure-format", type=click.Choice(["png", "pdf", "svg"], case_sensitive=False), help="[default: png]")
 def command(
-    paths: tuple[Path, ...], form: str | None, out: Path | None, tables: str, paper: str, figures: Path | None
+    paths: tuple[Path, ...],
+    form: str | None,
+    out: Path | None,
+    figures: Path | None,
+    figure_format: str | None,
+    **asked: Any,
 ) -> None:
     """Make leaderboards, tables and figures from records.
 
     A PATH is a record, a run, a RobustBench model_info file, or a folder of them. With none, the records under
     results are used.
     """
-    from muonbench.errors import MuonbenchError
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
     from muonbench.store import write_atomic
 
-    report = Report(collect(paths), _words(tables), _words(paper))
+    if out and out.suffix.lower() in _NOT_TEXT:
+        raise MuonbenchError(
+            f"a report can't be written as {out.suffix}: give --out a name in .md, .html, .tex, .csv or .json. For"
+            " figures, give --figures FOLDER with --figure-format pdf, svg or png"
+        )
+    if figure_format and not figures:
+        raise MuonbenchError("--figure-format is the format of the files of --figures FOLDER: give that too")
+    report = Report(
+        collect(paths),
+        _words(asked["tables"]),
+        _words(asked["paper"]),
+        title=asked["title"],
+        columns=[column.strip() for column in asked["columns"].split(",") if column.strip()],
+        names=_names(asked["rename"]),
+        home=out.parent if out else Path(),
+    )
     if out and out.resolve() in {path.resolve() for path in report.sources.records}:
         raise MuonbenchError(f"{out} is one of the records; use another --out")
     for cause in report.sources.left_out:
         log.warning("left out: %s", cause)
     if figures:
-        _save_figures(report, figures, out.parent if out else Path())
+        _save_figures(report, figures, figure_format or "png")
     form = form or _SUFFIXES.get(out.suffix.lower() if out else "", "markdown")
+    if form == "robustbench" and (report.kinds or report.columns):
+        log.warning("RobustBench's entries are not tables, so --tables and --columns do not change them.")
     renderer = import_module(f"muonbench.reporting.formats.{form}")
     if out is None:
         click.echo(renderer.render(report).encode(), nl=False)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from muonbench.attacks.base import CannotRun, Stage
 from muonbench.attacks.ledger import Ledger
 from muonbench.attacks.verifier import Verifier
 from muonbench.data.images import Images
-from muonbench.errors import MuonbenchError, located
+from muonbench.errors import Interrupted, MuonbenchError, located
 from muonbench.evaluation.shards import Shard, ShardStore
 from muonbench.runtime import ranks
 from muonbench.runtime.randomness import forked
@@ -34,6 +34,17 @@ Work = Callable[[Tensor], tuple[Ledger, Tensor | None]]
 """Takes the ids of a block. Returns what it found, and the counterexamples if they are kept."""
 
 
+class TimeLimit:
+    """It passes only once a block is done, so that a command that is run again and again always gets further."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._end, self.progressed = time.monotonic() + seconds, False
+
+    @property
+    def passed(self) -> bool:
+        return self.progressed and time.monotonic() >= self._end
+
+
 @dataclass
 class BlockRunner:
     model: AttackedModel
@@ -44,6 +55,7 @@ class BlockRunner:
     """Samples in a block, unless its stage is pooled. No result depends on the number of ranks."""
     keep_points: bool = False
     surrogates: Sequence[Surrogate] = ()
+    time_limit: TimeLimit = field(default_factory=TimeLimit)
 
     def _load(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         device = self.model.runtime.device
@@ -102,12 +114,18 @@ class BlockRunner:
         hidden = True if ranks.rank() or not log.isEnabledFor(logging.INFO) else None
         fresh = []
         for block in tqdm(blocks, desc=title, unit="block", disable=hidden, leave=False):
+            if self.time_limit.passed:
+                break
             shard = self._run_block(work, block)
             # A failure may not recur, so a resume tries it again.
             if not shard.error:
                 self.store.put_shard(key, shard)
+                self.time_limit.progressed = True
             fresh.append(replace(shard, points=None))
-        return sorted(stored + [shard for own in ranks.gather(fresh) for shard in own], key=lambda s: int(s.ids[0]))
+        done = [shard for own in ranks.gather(fresh) for shard in own]
+        if sum(len(shard.ids) for shard in done) < len(ids):
+            raise Interrupted("stopped at the time limit. Finished work is kept; the same command goes on")
+        return sorted(stored + done, key=lambda shard: int(shard.ids[0]))
 
     def _run_block(self, work: Work, ids: Tensor) -> Shard:
         model, start = self.model, time.monotonic()

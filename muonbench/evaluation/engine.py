@@ -1,7 +1,7 @@
 """One evaluation, from a model and images to a record."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from muonbench.attacks.autoattack import AutoAttack
 from muonbench.data.catalog import conventions
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError, blaming_user_code, is_library
-from muonbench.evaluation.blocks import BlockRunner
+from muonbench.evaluation.blocks import BlockRunner, TimeLimit
 from muonbench.evaluation.probe import probe, probed_images
 from muonbench.evaluation.shards import ShardStore
 from muonbench.evaluation.subject import Subject
@@ -66,6 +66,7 @@ class Evaluation:
     keep_points: bool = False
     twin: Subject | None = None
     """Gives the gradients."""
+    time_limit: TimeLimit = field(default_factory=TimeLimit)
 
     def __post_init__(self) -> None:
         self.suite = build_suite(self.options, bool(self.surrogates))
@@ -93,6 +94,13 @@ class Evaluation:
 
     def run(self, work: Path | None = None, notices: Findings | None = None) -> Record:
         """With a `work` folder, finished blocks are stored in it and those found there are not done again."""
+        with self.prepared(work) as (runner, classes, findings):
+            findings.adopt(notices or Findings())
+            return self._attack(runner, classes, findings)
+
+    @contextmanager
+    def prepared(self, work: Path | None = None) -> Iterator[tuple[BlockRunner, int, Findings]]:
+        """The probed model, ready to be attacked; its number of classes; and what the probe found."""
         with ExitStack() as stack:
             stack.enter_context(blaming_user_code("the evaluation"))
             stack.enter_context(torch.inference_mode(False))
@@ -100,9 +108,7 @@ class Evaluation:
             stack.enter_context(torch.autocast(self.runtime.device.type, enabled=False))
             stack.enter_context(forked(self.runtime.device, self.options.seed, "evaluation"))
             stack.enter_context(untouched(self.subject.model))
-            runner, classes, findings = self._prepare(stack, work)
-            findings.adopt(notices or Findings())
-            return self._attack(runner, classes, findings)
+            yield self._prepare(stack, work)
 
     def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
         images, device = self.data.images, self.runtime.device
@@ -121,7 +127,7 @@ class Evaluation:
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
             )
         store = ShardStore(work and self.shard_folder(work))
-        runner = BlockRunner(model, images, store, self.options.seed, size, self.keep_points)
+        runner = BlockRunner(model, images, store, self.options.seed, size, self.keep_points, (), self.time_limit)
         transfers = ShardStore(work and work / "transfer")
         view = [self.data_sha256, images.resizing, self.protocol.plugin_code, REVISION]
         for each in self.surrogates:

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from muonbench.checkpoint import save_tensors
@@ -11,6 +11,7 @@ from muonbench.data.catalog import conventions, dataset_name, first_samples, ope
 from muonbench.data.images import Split
 from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError
+from muonbench.evaluation.blocks import TimeLimit
 from muonbench.evaluation.engine import REVISION, Evaluation
 from muonbench.evaluation.subject import Subject
 from muonbench.evaluation.suites import Suite, build_suite
@@ -67,6 +68,7 @@ def threats_to_attack(options: AttackOptions, suite: Suite, dataset: str, own: M
 class Job:
     options: AttackOptions
     runtime: Runtime
+    time_limit: TimeLimit = field(default_factory=TimeLimit)
 
     def run(self, models: Sequence[Path], out: Path | None) -> list[tuple[Path, Record]]:
         """`out` is a folder, or a file's name; several models each add their own name to it."""
@@ -80,7 +82,7 @@ class Job:
         with ranks.joined(self.runtime.device):
             return [self._attack(*each, out or RESULTS) for each in zip(folders, manifests, paths, strict=True)]
 
-    def _subject(self, path: Path, data: Split) -> Subject:
+    def subject(self, path: Path, data: Split) -> Subject:
         model, manifest = open_model(path, self.options.trust_code)
         subject = Subject.identify(model.to(self.runtime.device), data.images, self.runtime, manifest)
         subject.info.source = path.as_posix()
@@ -91,7 +93,7 @@ class Job:
             raise MuonbenchError(f"the manifest of {manifest.name} names no data set: give --dataset")
         return dataset_name(self.options.dataset or manifest.dataset or "", self.options.data_dir)
 
-    def _data(self, manifest: Manifest, notices: Findings) -> Split:
+    def data(self, manifest: Manifest, notices: Findings) -> Split:
         dataset = self._dataset(manifest)
         split = open_split(dataset, self.options.data_dir, "test", manifest.preprocessing, manifest.class_names)
         if split.images.shape != manifest.preprocessing.shape:
@@ -118,15 +120,20 @@ class Job:
             )
         return paths
 
-    def _attack(self, folder: Path, manifest: Manifest, path: Path | None, home: Path) -> tuple[Path, Record]:
-        notices, options = Findings(), self.options
+    def evaluation(self, folder: Path, manifest: Manifest, notices: Findings) -> Evaluation:
+        options = self.options
         surrogates = self._surrogates(manifest, notices)
         suite = build_suite(options, bool(surrogates))
         threats = threats_to_attack(options, suite, self._dataset(manifest), manifest.radii)
-        data = self._data(manifest, notices)
-        subject, *others = (self._subject(each, data) for each in (folder, *surrogates))
-        twin = self._subject(options.gradients_from, data) if options.gradients_from else None
-        evaluation = Evaluation(subject, data, threats, options, self.runtime, others, options.save_adversarial, twin)
+        data = self.data(manifest, notices)
+        subject, *others = (self.subject(each, data) for each in (folder, *surrogates))
+        twin = self.subject(options.gradients_from, data) if options.gradients_from else None
+        keep_points = options.save_adversarial
+        return Evaluation(subject, data, threats, options, self.runtime, others, keep_points, twin, self.time_limit)
+
+    def _attack(self, folder: Path, manifest: Manifest, path: Path | None, home: Path) -> tuple[Path, Record]:
+        evaluation = self.evaluation(folder, manifest, notices := Findings())
+        suite, data = evaluation.suite, evaluation.data
         path = path or home / f"{_title(manifest)}-{suite.name}-{evaluation.identity[:8]}.json"
         work = path.parent / WORK
         with (

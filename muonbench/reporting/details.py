@@ -52,7 +52,13 @@ def radius_tables(board: Board) -> Iterator[Table]:
         shares = {e.threat: percent(e.survived.bit_count() / row.record.samples) for e in row.record.outcomes}
         rows.append([row.flagged_name, *(shares.get(threat, NONE) for threat in threats)])
     if rows:
-        yield Table(f"Accuracy against radius: {board.title}", ["Method", *map(str, threats)], rows)
+        yield Table(
+            f"Accuracy against radius: {board.title}",
+            ["Method", *map(str, threats)],
+            rows,
+            [],
+            [row.competes for row in curves],
+        )
 
 
 def distance_text(distance: float, threat: Threat) -> Number:

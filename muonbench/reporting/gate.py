@@ -1,8 +1,9 @@
 """The gate: does a record meet its floors, and is it as robust as its baseline?"""
 
 import logging
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import Any, Literal, NamedTuple
 from muonbench.errors import MuonbenchError, printable, unknown
 from muonbench.identity import same_model
 from muonbench.records import Record, members
+from muonbench.reporting.classes import by_class
 from muonbench.reporting.details import distance_text
 from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.stats import Change
 from muonbench.specs.documents import validate
-from muonbench.specs.threat import Threat, format_radius, label, parse_threats
+from muonbench.specs.threat import Threat, format_radius, label, norm_name, parse_threats
 from muonbench.specs.thresholds import Thresholds
 
 log = logging.getLogger(__name__)
 
 Status = Literal["pass", "fail", "inconclusive"]
+WORST_CLASS = "worst-class"
 _LISTED = 20
 _ROUNDING = 1e-9
 _RENEW = "To renew the baseline, run `muonbench attack` on the baseline's model with --out BASELINE --overwrite."
@@ -31,12 +34,13 @@ class Check:
     name: str
     status: Status
     message: str
-    newly_broken: list[int] = field(default_factory=list)
+    newly_broken: list[str] = field(default_factory=list)
+    """The samples, by file and class as far as the record knows them."""
 
     @property
     def text(self) -> str:
         more = f" and {len(self.newly_broken) - _LISTED} more" if len(self.newly_broken) > _LISTED else ""
-        listed = ", ".join(map(str, self.newly_broken[:_LISTED]))
+        listed = ", ".join(self.newly_broken[:_LISTED])
         return self.message + (f" Newly broken samples: {listed}{more}." if listed else "")
 
 
@@ -47,6 +51,9 @@ class Verdict:
     strict: bool
     warnings: list[str] = field(default_factory=list)
     """What the reader should know before the checks. None of it fails the gate."""
+    next_step: str = ""
+    """What to do about a failure."""
+    command: str = "check"
 
     @property
     def status(self) -> Status:
@@ -82,7 +89,7 @@ def _metrics(record: Record, required: Iterable[Threat] = ()) -> dict[str, Metri
     return {"clean": Metric("Clean", record.correct), **norms, "union": union}
 
 
-def _require_comparable(record: Record, baseline: Record) -> None:
+def require_comparable(record: Record, baseline: Record) -> None:
     ours, theirs = record.question, baseline.question
     for part, describe in (
         ("samples", lambda r: f"{r.samples} images of {r.data.name} ({r.data.sha256[:8]})"),
@@ -108,11 +115,15 @@ def _trust(record: Record) -> Check:
     return Check("trust", "pass", f"The evaluation is complete, under {threats}. {masking}")
 
 
-def _floor(name: str, metrics: dict[str, Metric], floor: float, samples: int) -> Check:
-    if name not in metrics:
-        raise unknown("metric of this record", name, metrics)
-    title, mask = metrics[name]
-    accuracy = 100 * mask.bit_count() / samples
+def _floor(name: str, metrics: dict[str, Metric], floor: float, record: Record) -> Check:
+    if name == norm_name(WORST_CLASS):
+        name, worst = WORST_CLASS, min(by_class(record, metrics["union"].mask).values())
+        title = f"For the worst class, {worst.name} ({worst.images} images), {metrics['union'].title}"
+        accuracy = 100 * worst.share
+    elif name in metrics:
+        title, accuracy = metrics[name].title, 100 * metrics[name].mask.bit_count() / record.samples
+    else:
+        raise unknown("metric of this record", name, [*metrics, WORST_CLASS])
     met = accuracy >= floor - _ROUNDING
     message = f"{title} accuracy is {accuracy:.2f}%, {'at least' if met else 'under'} the floor of {floor:g}%."
     return Check(f"{name} floor", "pass" if met else "fail", message)
@@ -177,7 +188,12 @@ def _compare(record: Record, baseline: Record, thresholds: Thresholds) -> Iterat
             needed = change.samples_to_settle(record.samples, alpha)
             status = "inconclusive"
             cause = f", which may be chance (p = {change.p_drop:.2g}). About {needed:,} samples would settle it."
-        yield Check(f"{name} against baseline", status, message + cause, members(before & ~after))
+        yield Check(
+            f"{name} against baseline",
+            status,
+            message + cause,
+            [*map(record.data.sample_name, members(before & ~after))],
+        )
 
 
 def _warnings(record: Record, baseline: Record | None, thresholds: Thresholds) -> Iterator[str]:
@@ -192,19 +208,37 @@ def _warnings(record: Record, baseline: Record | None, thresholds: Thresholds) -
         yield "The record is from older attacks than its baseline, so it may be too high. Attack with --overwrite."
 
 
-def judge(record: Record, baseline: Record | None, thresholds: Thresholds) -> Verdict:
+def _next_step(failures: list[Check], path: str | Path | None, baseline: Path | None) -> str:
+    names, own = {check.name for check in failures}, shlex.quote(str(path or "RECORD"))
+    if "trust" in names:
+        return "Follow the warning above, and attack again with --overwrite."
+    compared, earlier = (
+        any(name.endswith("against baseline") for name in names),
+        shlex.quote(str(baseline or "BASELINE")),
+    )
+    look = f"See what broke: `muonbench show {own}{f' --baseline {earlier}' * compared} --out broken`."
+    return look + f" To accept this result as the new baseline, copy {own} over {earlier}." * compared
+
+
+def judge(record: Record, baseline: Record | None, thresholds: Thresholds, path: str | Path | None = None) -> Verdict:
+    """`path` is the record's file, for the advice."""
     for name, each in (("record", record), ("baseline", baseline)):
         if each and not each.complete:
             raise MuonbenchError(f"the {name} is incomplete: some samples errored or were not tried. Attack again")
     if not baseline and "max_drop" in thresholds.model_fields_set:
         raise MuonbenchError("an allowed drop needs a baseline to compare with: give --baseline")
     metrics = _metrics(record, thresholds.threats)
-    checks = [_trust(record), *(_floor(name, metrics, floor, record.samples) for name, floor in thresholds.min.items())]
+    checks = [_trust(record), *(_floor(name, metrics, floor, record) for name, floor in thresholds.min.items())]
     checks += [_distance_floor(record, floor) for floor in parse_threats(thresholds.min_distance)]
     if baseline:
-        _require_comparable(record, baseline)
+        require_comparable(record, baseline)
         checks += _compare(record, baseline, thresholds)
-    return Verdict(record.model.name, checks, thresholds.strict, list(_warnings(record, baseline, thresholds)))
+    verdict = Verdict(record.model.name, checks, thresholds.strict, list(_warnings(record, baseline, thresholds)))
+    return (
+        replace(verdict, next_step=_next_step(verdict.failures, path, thresholds.baseline))
+        if verdict.failures
+        else verdict
+    )
 
 
 def _record(source: Any) -> Record:
@@ -232,9 +266,11 @@ def assert_robust(
     given |= {} if max_drop is None else {"max_drop": max_drop}
     thresholds = validate(Thresholds, given, "assert_robust")
     # An empty path is what an unset environment variable gives.
-    verdict = judge(_record(result), None if baseline in (None, "") else _record(baseline), thresholds)
+    earlier = None if baseline in (None, "") else _record(baseline)
+    thresholds.baseline = Path(baseline) if earlier and isinstance(baseline, str | Path) else None
+    verdict = judge(_record(result), earlier, thresholds, result if isinstance(result, str | Path) else None)
     for warning in verdict.warnings:
         log.warning("%s", printable(warning))
     if verdict.failures:
-        lines = [*(check.text for check in verdict.failures), *verdict.warnings]
+        lines = [*(check.text for check in verdict.failures), *verdict.warnings, verdict.next_step]
         raise AssertionError("\n".join(map(printable, lines)))

@@ -66,6 +66,7 @@ def _grids(board: Board, title: str, columns: dict[str, Reader]) -> Iterator[Tab
             ["Training norms", "Optimizer", *heads],
             rows,
             unranked_notes(board),
+            [method.competes for method in own],
         )
 
 
@@ -89,17 +90,17 @@ def _attack_tables(board: Board, title: str, attacks: dict[str, str]) -> Iterato
     columns = _attack_columns(board, attacks)
     columns = {"Clean": partial(_metric, "clean"), **columns} if columns else {}
     yield from _grids(board, title, columns)
+    others = [row for row in board.rows if not (row.record.training and row.rank)]
     rows = [
         [row.flagged_name]
         + [
             NONE if (m := read(row.record)) is None else percent(m.bit_count() / row.record.samples)
             for read in columns.values()
         ]
-        for row in board.rows
-        if not (row.record.training and row.rank)
+        for row in others
     ]
     if rows and columns:
-        yield Table(f"{title}: {board.title}", ["Method", *columns], rows)
+        yield Table(f"{title}: {board.title}", ["Method", *columns], rows, [], [row.competes for row in others])
 
 
 autoattack_tables = partial(_attack_tables, title="AutoAttack alone", attacks={"autoattack": "AutoAttack"})

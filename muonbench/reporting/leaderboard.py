@@ -1,6 +1,6 @@
 """Leaderboards: one for each set of images, threats and protocol, so that only comparable records share a ranking."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -9,7 +9,8 @@ from muonbench.identity import same_model
 from muonbench.records import Record
 from muonbench.reporting.methods import grouped, optimizer_label
 from muonbench.reporting.stats import ALPHA, Change, against_the_best, wilson
-from muonbench.reporting.table import NONE, Number, Table, duration, percent, whole, yes_no
+from muonbench.reporting.table import NONE, Linked, Number, Table, duration, percent, whole, yes_no
+from muonbench.specs.manifest import Citation
 from muonbench.specs.threat import label
 
 UNRANKED = frozenset({"randomised", "leak"})
@@ -29,6 +30,12 @@ class Row:
     rank: int | None = None
     p_value: float | None = None
     """Against the leader."""
+    link: str | None = None
+    """To the record's file."""
+
+    @property
+    def competes(self) -> bool:
+        return self.rank is not None and not self.record.unreliable
 
     @property
     def union(self) -> int:
@@ -51,7 +58,9 @@ class Board:
 
     @property
     def metrics(self) -> list[str]:
-        return list(self.rows[0].record.masks)
+        """Under one norm, the union is that norm again."""
+        record = self.rows[0].record
+        return [metric for metric in record.masks if metric != "union" or len(record.headline) > 1]
 
     @property
     def ranked(self) -> list[Record]:
@@ -90,14 +99,14 @@ def _best_known(record: Record, same_images: list[Record]) -> float:
     return reduce(and_, own).bit_count() / record.samples
 
 
-def _one_of(repeats: list[Record]) -> Record:
+def _row(repeats: list[Record], same_images: list[Record], links: Mapping[int, str]) -> Row:
     """The lowest of several records of one model, with the flags and the warnings of them all."""
     lowest = min(repeats, key=lambda record: record.masks["union"].bit_count())
     merged = {
         name: list(dict.fromkeys(text for record in (lowest, *repeats) for text in getattr(record, name)))
         for name in ("flags", "warnings")
     }
-    return lowest.model_copy(update=merged)
+    return Row(lowest.model_copy(update=merged), _best_known(lowest, same_images), link=links.get(id(lowest)))
 
 
 def _repeats(records: list[Record]) -> list[list[Record]]:
@@ -114,7 +123,9 @@ def _repeats(records: list[Record]) -> list[list[Record]]:
     return groups
 
 
-def boards(records: Iterable[Record]) -> list[Board]:
+def boards(records: Iterable[Record], links: Mapping[int, str] | None = None) -> list[Board]:
+    """`links` has the address of each record's file, by the record's `id`."""
+
     def setting(record: Record) -> tuple[object, ...]:
         return record.data.sha256, record.threats, bool(record.protocol.eot), record.protocol.reject_class
 
@@ -122,7 +133,7 @@ def boards(records: Iterable[Record]) -> list[Board]:
     settings, found = grouped(records, setting), {}
     for key, own in grouped(records, lambda r: (*r.question.values(), r.protocol.autoattack)).items():
         same_images = settings[setting(own[0])]
-        rows = [Row(record, _best_known(record, same_images)) for record in map(_one_of, _repeats(own))]
+        rows = [_row(repeats, same_images, links or {}) for repeats in _repeats(own)]
         found[key] = Board(_title(own[0]), _rank(rows))
     for same in grouped(found.values(), lambda board: board.title).values():
         for board in same if len(same) > 1 else ():
@@ -131,19 +142,29 @@ def boards(records: Iterable[Record]) -> list[Board]:
     return sorted(found.values(), key=lambda board: (-len(board.rows), board.title))
 
 
+def ranking_label(board: Board) -> str:
+    return "union" if board.metrics[-1] == "union" else label(board.metrics[-1])
+
+
 def versus_leader(p_value: float | None) -> str:
     return NONE if p_value is None else "behind" if p_value < ALPHA else "tied"
 
 
-def _cells(row: Row) -> list[str]:
+def _citation_cells(row: Row) -> list[str]:
+    own = row.record.model.citation or Citation()
+    paper = Linked(own.title or "link", own.link) if own.link else own.title
+    return [text or NONE for text in (paper, own.authors, own.venue)]
+
+
+def _cells(row: Row, metrics: list[str]) -> list[str]:
     record, training = row.record, row.record.training
     low, high = wilson(row.union.bit_count(), record.samples)
     return [
         whole(row.rank) if row.rank else NONE,
-        row.name,
+        Linked(row.name, row.link) if row.link else row.name,
         optimizer_label(training.recipe) if training else NONE,
         record.model.architecture,
-        *(percent(mask.bit_count() / record.samples) for mask in record.masks.values()),
+        *(percent(record.masks[metric].bit_count() / record.samples) for metric in metrics),
         Number(f"{100 * low:.1f}–{100 * high:.1f}", low),
         "leader" if row.rank and row.p_value is None else versus_leader(row.p_value),
         percent(row.best_known),
@@ -154,15 +175,19 @@ def _cells(row: Row) -> list[str]:
 
 
 def leaderboard_table(board: Board) -> Table:
-    columns = ["Rank", "Method", "Optimizer", "Architecture", *map(label, board.metrics), "Union 95%", "Paired test"]
-    columns += ["Best known", "Unreliable", "Extra data", "Training"]
+    columns = ["Rank", "Method", "Optimizer", "Architecture", *map(label, board.metrics)]
+    columns += [f"{columns[-1]} 95%", "Paired test", "Best known", "Unreliable", "Extra data", "Training"]
+    ranked_by = ranking_label(board)
     notes = [
-        "Accuracy in percent, ranked by union, with its Wilson interval. “Tied”: a paired test can't rule out that"
-        " the row is the best. One checkpoint says little about its optimizer."
+        f"Accuracy in percent, ranked by {ranked_by}, with its Wilson interval. “Tied”: a paired test can't rule out"
+        " that the row is the best. One checkpoint says little about its optimizer."
     ]
     if len(revisions := {row.record.protocol.revision for row in board.rows}) > 1:
         older = ", ".join(row.name for row in board.rows if row.record.protocol.revision < max(revisions))
         notes.append(f"An older revision of the attacks, which may find less, made the records of: {older}.")
     notes += [f"{row.name}: {warning}" for row in board.rows for warning in row.record.warnings]
     notes += dict.fromkeys(note for row in board.rows for note in row.record.notes)
-    return Table(board.title, columns, [_cells(row) for row in board.rows], notes)
+    cited = any(row.record.model.citation for row in board.rows)
+    rows = [_cells(row, board.metrics) + _citation_cells(row) * cited for row in board.rows]
+    columns += ["Paper", "Authors", "Venue"] * cited
+    return Table(board.title, columns, rows, notes, [row.competes for row in board.rows])

@@ -1,11 +1,12 @@
 """Names for methods. A method is a run without its seed, so runs of one method repeat one experiment."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from muonbench.identity import method_key, method_settings
+from muonbench.identity import RECIPE_DEFAULTS, method_key, method_settings
 from muonbench.specs.manifest import Training
 from muonbench.specs.threat import label
 
@@ -13,7 +14,8 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Recipe = Mapping[str, Any]
 
-_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "sam": "SAM"}
+_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "sam": "SAM", "soap": "SOAP", "normuon": "NorMuon"}
+_OPTIMIZERS |= {name.lower(): name for name in ("Shampoo", "Scion", "Schedule-Free")}
 _SHOWN_APART = ("dataset", "arch", "norms", "optimizer")
 
 
@@ -43,17 +45,22 @@ def _flat(settings: Recipe) -> dict[str, str]:
     plain = {name: value for name, value in settings.items() if not isinstance(value, dict)}
     hashes = {name: str(value)[:8] for name, value in plain.items() if name.endswith("_sha256")}
     flat = (plain | tables | hashes).items()
-    return {name.removeprefix("opt.").replace("_sha256", " hash"): str(value) for name, value in flat}
+    return {re.sub(r"^(objective_|adversary_)?opt\.", "", name).replace("_sha256", " hash"): str(v) for name, v in flat}
 
 
 def method_labels(runs: Iterable[Training]) -> dict[str, str]:
-    """By `method_key`: the optimizer, and the options that tell it from its other methods in the same setting."""
+    """By `method_key`: the optimizer, and the options that tell it from its other methods in the same setting.
+
+    An option at its default is not shown.
+    """
+    defaults = _flat(RECIPE_DEFAULTS)
     methods = {method_key(run): _flat(method_settings(run)) | {"": optimizer_label(run.recipe)} for run in runs}
     labels = {}
     for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
         names = sorted({name for key in keys for name in methods[key]})
         varied = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]
         for key in keys:
-            options = ", ".join(f"{name}={methods[key][name]}" for name in varied if name in methods[key])
+            shown = [name for name in varied if methods[key].get(name, "None") != defaults.get(name, "None")]
+            options = ", ".join(f"{name}={methods[key].get(name, 'None').removesuffix('.0')}" for name in shown)
             labels[key] = methods[key][""] + (f" ({options})" if options else "")
     return labels

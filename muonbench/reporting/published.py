@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from muonbench.reporting.methods import grouped
-from muonbench.reporting.table import NONE, Number, Table, percent, yes_no
+from muonbench.reporting.table import NONE, Linked, Number, Table, percent, yes_no
+from muonbench.specs.manifest import is_web_address
 from muonbench.specs.threat import STANDARD_NORMS, label, norm_name
 
 PAPER = "Yan et al., “When Muon Optimizer Meets Adversarial Training”, arXiv:2605.26929"
@@ -42,6 +43,7 @@ class ModelInfoEntry(BaseModel):
     eps: str | None = None
     architecture: str = ""
     venue: str = ""
+    link: str | None = None
     clean_acc: Percent
     autoattack_acc: Percent
     external: Percent = None
@@ -76,7 +78,11 @@ def model_info_tables(entries: Mapping[str, ModelInfoEntry]) -> list[Table]:
     ).items():
         rows = [
             [
-                *(key.rpartition("/")[2], e.name, e.architecture),
+                *(
+                    key.rpartition("/")[2],
+                    Linked(e.name, e.link) if e.link and is_web_address(e.link) else e.name,
+                    e.architecture,
+                ),
                 *(NONE if v is None else percent(v / 100) for v in (e.clean_acc, e.autoattack_acc, e.best_known)),
                 *(yes_no(e.unreliable), yes_no(e.additional_data), e.venue),
             ]

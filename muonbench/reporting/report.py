@@ -1,17 +1,21 @@
 """What a report holds, whatever its format."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.reporting import grids
+from muonbench.reporting.classes import class_tables
 from muonbench.reporting.details import distance_tables, diverged_table, radius_tables
 from muonbench.reporting.leaderboard import Board, boards, leaderboard_table
 from muonbench.reporting.published import model_info_tables, paper_tables
 from muonbench.reporting.seeds import methods, seeds_table
 from muonbench.reporting.sources import Sources
-from muonbench.reporting.table import Table
+from muonbench.reporting.table import Table, column_key
 
 _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "grid": grids.accuracy_grids,
@@ -21,6 +25,7 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "transfer": grids.transfer_tables,
     "radius": radius_tables,
     "distance": distance_tables,
+    "classes": class_tables,
 }
 KINDS = ("leaderboard", "seeds", *_SHAPES)
 
@@ -34,6 +39,13 @@ class Report:
     """Numbers of the paper's tables to show as reported, or `all`."""
     figures: dict[str, str] = field(default_factory=dict)
     """The caption of each figure that was saved beside the report, by its link."""
+    title: str | None = None
+    columns: Sequence[str] = ()
+    """The columns wanted, in order; with none, all."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What to show in place of a method's or a column's name."""
+    home: Path = Path()
+    """The folder that links are relative to."""
 
     def __post_init__(self) -> None:
         for kind in set(self.kinds) - set(KINDS):
@@ -48,37 +60,66 @@ class Report:
 
     @cached_property
     def boards(self) -> list[Board]:
-        return boards(self.sources.records.values())
+        records = self.sources.records
+        return boards(records.values(), {id(record): self.link_to(path) for path, record in records.items()})
+
+    def link_to(self, path: Path) -> str:
+        """Quoted, so that no file's name can make it an address of another kind."""
+        return quote(Path(os.path.relpath(path, self.home)).as_posix(), errors="surrogateescape")
 
     @cached_property
-    def reported(self) -> list[Table]:
+    def _reported(self) -> list[Table]:
         paper, tables = paper_tables() if self.paper else {}, model_info_tables(self.sources.model_info)
         for wanted in self.paper:
             found = [table for number, table in paper.items() if wanted in ("all", number, number.rstrip("ab"))]
             if not found:
                 raise unknown("table of the paper", wanted, ["all", *paper])
             tables += found
-        return tables
+        return [replace(table, kind="reported") for table in tables]
+
+    @property
+    def reported(self) -> list[Table]:
+        return [table for table in self.tables if table.kind == "reported"]
 
     @cached_property
     def tables(self) -> list[Table]:
         tables = [table for board in self.boards for table in self._measured(board)]
-        return tables + [diverged_table(self.sources.diverged)] * bool(self.sources.diverged) + self.reported
+        tables += [replace(diverged_table(self.sources.diverged), kind="diverged")] * bool(self.sources.diverged)
+        tables += self._reported
+        columns = {column_key(column): column for table in tables for column in table.columns}
+        for wanted in self.columns:
+            if column_key(wanted) not in columns:
+                raise unknown("column", wanted, columns.values())
+        return [self._as_asked(table) for table in tables]
+
+    def _as_asked(self, table: Table) -> Table:
+        """A choice of columns never hides a flag."""
+        if table.kind == "diverged":
+            return table
+        place = table.columns.index("Unreliable") if "Unreliable" in table.columns else None
+        flags = ["Unreliable"] * (place is not None and any(row[place] != "no" for row in table.rows))
+        wanted = list(dict.fromkeys(map(column_key, [*self.columns, *flags]))) if self.columns else []
+        return table.with_columns(wanted).renamed(self.names)
 
     @property
     def remarks(self) -> list[str]:
         none = (
             [] if self.sources.records or self.reported else ["No model has been attacked yet: run muonbench attack."]
         )
-        return none + [f"Left out: {cause}" for cause in self.sources.left_out]
+        empty = [kind for kind in self.kinds if self.boards and all(table.kind != kind for table in self.tables)]
+        return (
+            none
+            + [f"These records fill no table of the kind {kind}." for kind in empty]
+            + [f"Left out: {cause}" for cause in self.sources.left_out]
+        )
 
     def _measured(self, board: Board) -> Iterator[Table]:
-        kinds = self.kinds or [kind for kind in KINDS if kind not in ("grid", "time") or len(methods(board)) > 1]
-        for kind in kinds:
+        left_out = {"classes", *(("grid", "time") if len(methods(board)) < 2 else ())}
+        for kind in self.kinds or [kind for kind in KINDS if kind not in left_out]:
             if kind == "leaderboard":
-                yield leaderboard_table(board)
+                tables: Iterable[Table | None] = [leaderboard_table(board)]
             elif kind == "seeds":
-                diverged = self.sources.diverged.values()
-                yield from filter(None, (seeds_table(board, each, diverged) for each in ("best", "last")))
+                tables = [seeds_table(board, each, self.sources.diverged.values()) for each in ("best", "last")]
             else:
-                yield from _SHAPES[kind](board)
+                tables = _SHAPES[kind](board)
+            yield from (replace(table, kind=kind) for table in tables if table)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from muonbench.identity import method_key
 from muonbench.records import Record
-from muonbench.reporting.leaderboard import Board, flagged, versus_leader
+from muonbench.reporting.leaderboard import Board, flagged, ranking_label, versus_leader
 from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label
 from muonbench.reporting.stats import against_the_best, p_method_behind
 from muonbench.reporting.table import Table, duration, mean_and_spread, whole
@@ -23,6 +23,8 @@ class Method:
     """By checkpoint, one a seed."""
     seconds: dict[int, float] = field(default_factory=dict)
     """Of training, by seed."""
+    competes: bool = True
+    """Whether none of its records is unreliable."""
 
     def masks(self, checkpoint: str, metric: str) -> list[int]:
         return [record.masks[metric] for record in self.records.get(checkpoint, [])]
@@ -37,6 +39,7 @@ def methods(board: Board) -> list[Method]:
     labels, found = method_labels(training for _, training in trained), []
     for key, own in grouped(trained, lambda pair: method_key(pair[1])).items():
         method = Method(flagged(labels[key], (row.record for row, _ in own)), key, own[0][1].recipe)
+        method.competes = all(row.competes for row, _ in own)
         # Rows are in descending order, so the lower one comes later and stays.
         ranked = {(row.record.model.checkpoint, t.seed): (row.record, t) for row, t in own if row.rank}
         for (checkpoint, seed), (record, training) in ranked.items():
@@ -74,7 +77,8 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
         )
     columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics), "Test", "Training"]
     note = (
-        "Mean ± standard deviation over seeds. “Behind”: the gap in union to the leader stands out from both the"
-        " seeds' spread and the choice of images."
+        f"Mean ± standard deviation over seeds. “Behind”: the gap in {ranking_label(board)} to the leader stands out"
+        " from both the seeds' spread and the choice of images."
     )
-    return Table(f"Over seeds, {checkpoint} checkpoint: {board.title}", columns, rows, [note, *unranked_notes(board)])
+    title, notes = f"Over seeds, {checkpoint} checkpoint: {board.title}", [note, *unranked_notes(board)]
+    return Table(title, columns, rows, notes, [method.competes for method in rivals])

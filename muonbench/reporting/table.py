@@ -1,7 +1,8 @@
 """A table as plain text cells, which each format escapes in its own way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
 NONE = "–"
@@ -18,16 +19,72 @@ class Number(str):
         return cell
 
 
+class Accuracy(Number):
+    """A number of which the highest in its column is the best."""
+
+
+class Linked(str):
+    """A cell's text, with the address that it leads to."""
+
+    address: str
+
+    def __new__(cls, text: str, address: str) -> "Linked":
+        cell = super().__new__(cls, text)
+        cell.address = address
+        return cell
+
+
 @dataclass
 class Table:
     title: str
     columns: list[str]
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
+    rivals: list[bool] = field(default_factory=list)
+    """Which rows compete for the best accuracy of a column. An unreliable one does not."""
+    kind: str = "table"
 
     @property
     def numeric(self) -> list[bool]:
         return [any(isinstance(row[index], Number) for row in self.rows) for index in range(len(self.columns))]
+
+    def best_cells(self) -> set[tuple[int, int]]:
+        """Rows and columns."""
+        best = set()
+        for column in range(len(self.columns)):
+            cells = {row: self.rows[row][column] for row, competes in enumerate(self.rivals) if competes}
+            values = {row: cell.value for row, cell in cells.items() if isinstance(cell, Accuracy)}
+            best |= {
+                (row, column) for row, value in values.items() if len(values) > 1 and value == max(values.values())
+            }
+        return best
+
+    def with_columns(self, wanted: Sequence[str]) -> "Table":
+        """Those of `wanted` that it has, in that order. If it has none, it stays as it is."""
+        keys = [column_key(column) for column in self.columns]
+        places = [keys.index(key) for key in map(column_key, wanted) if key in keys]
+        if not places:
+            return self
+        rows = [[row[place] for place in places] for row in self.rows]
+        return replace(self, columns=[self.columns[place] for place in places], rows=rows)
+
+    def renamed(self, names: Mapping[str, str]) -> "Table":
+        rows = [[cell if isinstance(cell, Number) else renamed(cell, names) for cell in row] for row in self.rows]
+        return replace(self, columns=[renamed(column, names) for column in self.columns], rows=rows)
+
+
+def column_key(column: str) -> str:
+    """The same for `L∞` and `linf`, and for `Best known` and `best-known`."""
+    return re.sub(r"[\s_-]", "", column.lower().replace("∞", "inf"))
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    """A name is replaced where it is the whole text, or stands before a bracket. So a row keeps its flags."""
+    for old in sorted(names, key=len, reverse=True):
+        if text == old or text.startswith(f"{old} ("):
+            new = names[old] + text.removeprefix(old)
+            return Linked(new, text.address) if isinstance(text, Linked) else new
+    return text
 
 
 def whole(count: int) -> Number:
@@ -35,13 +92,13 @@ def whole(count: int) -> Number:
 
 
 def percent(share: float) -> Number:
-    return Number(f"{100 * share:.2f}", share)
+    return Accuracy(f"{100 * share:.2f}", share)
 
 
 def mean_and_spread(shares: Sequence[float]) -> str:
     if len(shares) < 2:
         return percent(shares[0]) if shares else NONE
-    return Number(f"{100 * fmean(shares):.2f} ± {100 * stdev(shares):.2f}", fmean(shares))
+    return Accuracy(f"{100 * fmean(shares):.2f} ± {100 * stdev(shares):.2f}", fmean(shares))
 
 
 def duration(seconds: float) -> Number:

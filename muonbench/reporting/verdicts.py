@@ -16,12 +16,16 @@ def _rows(verdict: Verdict) -> list[list[str]]:
 def as_text(verdict: Verdict) -> str:
     """No line starts with the user's text, which a CI runner could take for a command."""
     lines = [f"{status.upper():<13}{text}" for _, status, text in _rows(verdict)]
-    return "\n".join(map(printable, [*lines, f"{'RESULT':<13}{verdict.model}: {verdict.status}"]))
+    lines += [f"{'RESULT':<13}{verdict.model}: {verdict.status}"]
+    return "\n".join(map(printable, lines + [f"{'NEXT':<13}{verdict.next_step}"] * bool(verdict.next_step)))
 
 
 def as_markdown(verdict: Verdict) -> str:
-    title = f"muonbench check of {verdict.model}: {verdict.status}"
-    return section(Table(title, ["Check", "Result", "Why"], _rows(verdict))) + "\n"
+    title = f"muonbench {verdict.command} of {verdict.model}: {verdict.status}"
+    return (
+        section(Table(title, ["Check", "Result", "Why"], _rows(verdict), [verdict.next_step] * bool(verdict.next_step)))
+        + "\n"
+    )
 
 
 def as_junit(verdict: Verdict) -> bytes:
@@ -34,7 +38,7 @@ def as_junit(verdict: Verdict) -> bytes:
         case = ElementTree.SubElement(suite, "testcase", classname=printable(verdict.model), name=printable(check.name))
         if check in failures or check in skipped:
             ElementTree.SubElement(case, "failure" if check in failures else "skipped", message=printable(check.text))
-        every = f" Newly broken samples: {check.newly_broken}" if check.newly_broken else ""
+        every = f" Newly broken samples: {', '.join(check.newly_broken)}" if check.newly_broken else ""
         ElementTree.SubElement(case, "system-out").text = printable(check.message + every)
     ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, verdict.warnings))
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -93,6 +93,10 @@ class Training(BaseModel):
         return list(self.recipe.get("norms", []))
 
 
+def is_web_address(link: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^\s/]\S*", link, re.IGNORECASE)) and link.isprintable()
+
+
 class Citation(BaseModel):
     """Where a model was published."""
 
@@ -104,7 +108,7 @@ class Citation(BaseModel):
     @field_validator("link")
     @classmethod
     def _on_the_web(cls, link: str) -> str:
-        if link and not (re.fullmatch(r"https?://[^\s/]\S*", link, re.IGNORECASE) and link.isprintable()):
+        if link and not is_web_address(link):
             raise ValueError("a link must start with http:// or https://, and have no spaces")
         return link
 

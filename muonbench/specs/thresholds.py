@@ -18,7 +18,7 @@ class Thresholds(Options):
     baseline: Annotated[Path | None, Flag("RESULT.json")] = None
     """Compare with this record, sample by sample."""
     min: Annotated[dict[str, Annotated[float, Field(ge=0, le=100)]], Flag("METRIC=PERCENT", repeats=True)] = {}
-    """A floor for clean, a norm or union."""
+    """A floor for clean, a norm, union, or worst-class, which is the lowest union accuracy of any class."""
     min_distance: Annotated[dict[str, str], Flag("NORM=DISTANCE", repeats=True)] = {}
     """A floor for the median of the samples' smallest perturbations, from `attack --curve`."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}

@@ -33,7 +33,7 @@ def exact_distance(model, x, label, norm, radius):
 @pytest.mark.parametrize("norm", RADII)
 def test_distances_on_a_linear_model_are_exact(norm, classes):
     model, radius = linear(classes), RADII[norm] * 1.5
-    x, y = labelled(model, 12)
+    x, y = labelled(model, 12, seed=1)
     truth = torch.tensor([exact_distance(model, *each, norm, radius) for each in zip(x, y.tolist(), strict=True)])
     y[0], truth[0] = (y[0] + 1) % classes, 0
     distance = evaluate(model, x, y, {norm: radius}, attacks=["race"], curve=True).distance[norm]
@@ -84,4 +84,4 @@ def test_the_median_is_no_larger_than_fmns(norm, shared):
     from benchmarks.curves import compare
 
     ours, theirs, _ = compare("cifar10_resnet2b", norm, 32)
-    assert ours <= theirs
+    assert ours <= 1.001 * theirs  # Both often find the same point, and then rounding decides.

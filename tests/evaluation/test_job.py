@@ -1,6 +1,7 @@
 """`muonbench attack`: records, resume, ranks and surrogates."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -137,3 +138,20 @@ def test_a_truncated_model_is_refused(name, toy_run, refused):
     path = shutil.copytree(toy_run.best, Path("m")) / name
     path.write_bytes(path.read_bytes()[:200])
     refused(f"{path} is damaged", "attack", "m")
+
+
+def test_a_time_limit_always_lets_the_attack_get_further(toy_run, cli):
+    words = ["attack", toy_run.best, *QUICK, "--batch-size", "24", "--out"]
+    for _ in range(5):  # Two blocks for the clean pass and for each norm.
+        assert "the same command goes on" in cli(*words, "cut/r.json", "--time-limit", "0", code=143).stderr
+    cli(*words, "cut/r.json", "--time-limit", "0")
+    cli(*words, "whole/r.json")
+    assert verdicts("cut/r.json") == verdicts("whole/r.json")
+
+
+def test_a_dry_run_bounds_the_passes_and_writes_nothing(toy_run, cli):
+    words = ["attack", toy_run.best, "--attack", "pgd:steps=20", "--norms", "l2"]
+    passes = int(re.search(r"about ([\d,]+) passes", cli(*words, "--dry-run").stdout)[1].replace(",", ""))
+    assert not list(Path().iterdir())
+    cost = json.loads(cli(*words, "--json").stdout)["cost"]
+    assert passes / 3 < cost["forwards"] + cost["backwards"] < 1.1 * passes

@@ -8,7 +8,7 @@ from torch import nn
 
 from muonbench import SAM, Muon, MuonbenchError
 from muonbench.optimizers.build import make_optimizer
-from muonbench.optimizers.polar import METHODS, polar_factor
+from muonbench.optimizers.polar import METHODS, largest_value, polar_factor
 from tests.toys import seeded
 
 
@@ -48,7 +48,7 @@ def test_muon_matches_torch(shape, nesterov, scale):
 @given(st.sampled_from(list(METHODS)), st.integers(1, 12), st.integers(1, 12), st.integers(0, 99), st.integers(-8, 8))
 def test_no_singular_value_passes_the_stated_bound(method, rows, columns, seed, power):
     matrix = noise(rows, columns, seed=seed) * noise(rows, 1, seed=seed + 1) ** 3 * 10.0**power
-    assert torch.linalg.svdvals(polar_factor(matrix, method))[0] <= METHODS[method].bound + 1e-4
+    assert torch.linalg.svdvals(polar_factor(matrix, method))[0] <= largest_value(method) + 1e-4
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -101,3 +101,24 @@ def test_sam_steps_from_the_unmoved_weights_with_the_gradient_at_the_worst_ones(
 def test_bad_options_are_refused(name, options, cause):
     with pytest.raises(MuonbenchError, match=cause):
         make_optimizer(name, [nn.Parameter(noise(2, 2))], options)
+
+
+def test_a_group_keeps_its_own_rate_and_can_opt_out_of_muon():
+    matrix, other, bias = (torch.zeros(shape, requires_grad=True) for shape in ((3, 3), (3, 3), (3,)))
+    groups = [{"params": [matrix], "lr": 0.5}, {"params": [other], "use_muon": False, "lr": 0.01}]
+    optimizer = Muon([*groups, {"params": [bias], "lr": 1e-5}], polar="svd")
+    (matrix.trace() + other.sum() + bias.sum()).backward()
+    optimizer.step()
+    torch.testing.assert_close(
+        [matrix, other, bias],
+        [-0.5 * torch.eye(3), torch.full((3, 3), -0.01), torch.full((3,), -1e-5)],
+        atol=1e-7,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+def test_polar_express_converges_to_the_exact_factor(in_bfloat16):
+    matrix = torch.randn(24, 60, generator=torch.Generator().manual_seed(0))
+    error = polar_factor(matrix, "express", 8, in_bfloat16) - polar_factor(matrix, "svd")
+    assert torch.linalg.matrix_norm(error, 2) < (0.1 if in_bfloat16 else 1e-4)

@@ -50,5 +50,5 @@ def test_the_page_sorts_filters_and_needs_no_other_file(cli, tmp_path):
     a, b, c = (f"{name} (best)" for name in ("a", "b", hostile))
     assert (seen["first"], seen["clean"], seen["reversed"], seen["filtered"]) == ([a, b, c], [b, c, a], [a, c, b], [b])
     assert (
-        len(seen["images"]) == 3 and all(seen["images"]) and (seen["fetched"], seen["title"]) == (0, "muonbench report")
+        len(seen["images"]) == 4 and all(seen["images"]) and (seen["fetched"], seen["title"]) == (0, "muonbench report")
     )

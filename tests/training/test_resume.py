@@ -2,13 +2,16 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from muonbench.checkpoint import load_state
 from muonbench.errors import Interrupted
 from muonbench.training.learner import Learner
-from tests.toys import TINY_FLAGS, contents, finish, start, wait_for, weights
+from tests.toys import TINY_FLAGS, blobs, contents, finish, image_folder, start, wait_for, weights
 
 
 def outcome(run):
@@ -16,13 +19,29 @@ def outcome(run):
     return weights(run.best), weights(run.last), rows
 
 
-@pytest.mark.parametrize(("optimizer", "opt"), [("sgd", {}), ("adamw", {}), ("muon", {}), ("sam", {"base": "muon"})])
-def test_sigterm_and_resume_end_with_the_same_weights(optimizer, opt, train, monkeypatch):
-    options = {"optimizer": optimizer, "opt": opt, "epochs": 3, "ema": 0.9, "augment": True}
+RIVALS = ["soap", "shampoo", "normuon", "scion", "schedule-free"]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *({"optimizer": name} for name in ("sgd", "adamw", "muon", *RIVALS)),
+        {"optimizer": "sam", "opt": {"base": "muon"}},
+        {"adversary": "single-step", "extra_data": "more.npz"},
+        {"gradient_projection": 0.5},
+    ],
+    ids=lambda choice: "-".join(map(str, next(iter(choice.items())))),
+)
+def test_sigterm_and_resume_end_with_the_same_weights(choice, train, monkeypatch):
+    if choice.get("optimizer") in RIVALS:
+        pytest.importorskip("pytorch_optimizer")
+    np.savez("more.npz", **dict(zip(("image", "label"), blobs(50, 3), strict=True)))
+    ema = 0 if choice.get("optimizer") == "schedule-free" else 0.9
+    options = {"epochs": 3, "ema": ema, "augment": True, "val_samples": 8, "val_steps": 1} | choice
     whole, original = train("whole", **options), Learner.step
 
     def step(self, number, *rest):
-        if number in (2, 7, 18):
+        if number in (2, 7, 18) and rest[-1]:
             os.kill(os.getpid(), signal.SIGTERM)
         return original(self, number, *rest)
 
@@ -31,6 +50,20 @@ def test_sigterm_and_resume_end_with_the_same_weights(optimizer, opt, train, mon
         with pytest.raises(Interrupted):
             train("cut", **options)
     assert outcome(train("cut", **options)) == outcome(whole)
+    assert whole.metrics[-1]["train_loss"] < whole.metrics[0]["train_loss"]
+
+
+def test_sigterm_to_the_whole_group_saves_the_state_despite_loader_workers():
+    flags = ["--image-size", "8", "--epochs", "500", "--batch-size", "2", "--val-samples", "2", "--workers", "2"]
+    process = start(
+        "train", "--dataset", image_folder("d"), *TINY_FLAGS, *flags, "--out", "run", start_new_session=True
+    )
+    wait_for(Path("run/metrics.jsonl").exists, process)
+    time.sleep(0.3)
+    os.killpg(process.pid, signal.SIGTERM)
+    output = finish(process, 143, seconds=120)
+    assert f"stopped at step {load_state(Path('run/state.safetensors'))['step']} of" in output
+    assert "Traceback" not in output
 
 
 def test_a_killed_run_goes_on_and_a_second_process_is_refused(toy_data, cli, refused):

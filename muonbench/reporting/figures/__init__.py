@@ -16,18 +16,23 @@ from muonbench.reporting.report import Report
 class Drawn(NamedTuple):
     name: str
     caption: str
-    png: bytes
+    content: bytes
+    inches: float
+    """Its width, which is the one at which its text has the intended size."""
 
 
-def draw_all(report: Report) -> list[Drawn]:
+_NO_DATES = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def draw_all(report: Report, form: str = "png") -> list[Drawn]:
     drawn = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script still draws, as boxes.
-        for module in (curves, accuracy, counterexamples):
+        for module in (accuracy, curves, counterexamples):
             for name, caption, figure in module.draw(report):
                 for text in figure.findobj(Text):
                     text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
-                png = io.BytesIO()
-                figure.savefig(png, format="png", dpi=110, metadata={"Software": None})
-                drawn.append(Drawn(name, caption, png.getvalue()))
+                content = io.BytesIO()
+                figure.savefig(content, format=form, dpi=150, metadata=_NO_DATES[form])
+                drawn.append(Drawn(name, caption, content.getvalue(), figure.get_figwidth()))
     return drawn

@@ -41,7 +41,7 @@ def draw(report: Report) -> Figures:
         found = {t: own for t in record.threats if (own := list(islice(_examples(folder, t), _EXAMPLES)))}
         if not found:
             continue
-        figure = Figure((1.1 * _EXAMPLES + 0.4, 3.5 * len(found)), layout="constrained")
+        figure = Figure((6.75, 2.7 * len(found)), layout="constrained")
         for part, (threat, own) in zip(figure.subfigures(len(found), squeeze=False).flat, found.items(), strict=True):
             part.suptitle(str(threat))
             for column, (sample, clean, moved) in enumerate(own):

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from muonbench.identity import method_key
-from muonbench.reporting.figures.style import MAX_PANELS, Figures, colours, legend, panels
+from muonbench.reporting.figures.style import MAX_PANELS, Figures, Look, legend, looks, panels, set_title
 from muonbench.reporting.methods import grouped, method_labels, setting_label
 from muonbench.reporting.report import Report
 from muonbench.specs.manifest import Training
@@ -26,7 +26,7 @@ _AXES = {
 }
 _SEEDS = " Lines are means over seeds and bands their range."
 _FIGURES = {
-    "accuracy": ("Accuracy under the training attack, by epoch.", "epoch", ("val_clean", "val_linf", "val_union")),
+    "accuracy": ("Validation accuracy by epoch.", "epoch", ("val_clean", "val_linf", "val_union")),
     "condition": ("Condition number of the weight matrices, by epoch.", "epoch", ("condition_mean",)),
     "condition-robustness": (
         "Robustness against condition number; a point is an epoch.",
@@ -48,15 +48,15 @@ def _column(runs: list[Training], name: str) -> np.ndarray:
     return values * (100 if name.startswith("val_") else 1)
 
 
-def _plot(axes: Axes, runs: list[Training], across: str, up: str, colour: str) -> Any:
+def _plot(axes: Axes, runs: list[Training], across: str, up: str, look: Look) -> Any:
     x, y = _column(runs, across), _column(runs, up)
     if across != "epoch":
-        return axes.scatter(x, y, s=14, color=colour, alpha=0.8)
+        return axes.scatter(x, y, s=12, color=look.color, marker=look.marker, alpha=0.8)
     known = np.isfinite(y).any(0)
     epochs, y = np.nanmax(x[:, known], 0), y[:, known]
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.fill_between(epochs, np.nanmin(y, 0), np.nanmax(y, 0), color=colour, alpha=0.15, linewidth=0)
-    return axes.plot(epochs, np.nanmean(y, 0), color=colour, marker="." if len(epochs) <= 30 else None)[0]
+    axes.fill_between(epochs, np.nanmin(y, 0), np.nanmax(y, 0), color=look.color, alpha=0.15, linewidth=0)
+    return axes.plot(epochs, np.nanmean(y, 0), markevery=1 + len(epochs) // 12, **look._asdict())[0]
 
 
 def draw(report: Report) -> Figures:
@@ -64,7 +64,7 @@ def draw(report: Report) -> Figures:
     longest_last = sorted(filter(None, found), key=lambda run: len(run.history.get("epoch", [])))
     runs = list({(method_key(run), run.seed): run for run in longest_last}.values())
     labels = method_labels(runs)
-    palette, settings = colours(labels.values()), grouped(runs, lambda run: setting_label(run.recipe))
+    palette, settings = looks(labels.values()), grouped(runs, lambda run: setting_label(run.recipe))
     for name, (caption, across, ups) in _FIGURES.items():
         wanted = [
             (setting, up, own)
@@ -79,9 +79,12 @@ def draw(report: Report) -> Figures:
         if not wanted:
             continue
         figure, boxes = panels(min(len(wanted), MAX_PANELS), len(ups) if len(ups) > 1 else 3)
+        handles: dict[str, Any] = {}
         for axes, (setting, up, own) in zip(boxes, wanted, strict=False):
             lines = sorted(grouped(own, lambda run: labels[method_key(run)]).items())
-            legend(axes, {label: _plot(axes, same, across, up, palette[label]) for label, same in lines})
-            axes.set(title=setting, xlabel=_AXES[across], ylabel=_AXES[up])
+            handles |= {label: _plot(axes, same, across, up, palette[label]) for label, same in lines}
+            axes.set(xlabel=_AXES[across], ylabel=_AXES[up])
+            set_title(axes, setting)
+        legend(figure, handles, report.names)
         cut = f" The first {MAX_PANELS} of {len(wanted)} panels." * (len(wanted) > MAX_PANELS)
         yield name, caption + _SEEDS * (across == "epoch") + cut, figure

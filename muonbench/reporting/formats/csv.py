@@ -5,6 +5,7 @@ from typing import Any
 from muonbench.errors import printable
 from muonbench.reporting.formats.json import row_fields
 from muonbench.reporting.report import Report
+from muonbench.reporting.table import renamed
 
 
 def _inert(value: Any) -> Any:
@@ -16,8 +17,28 @@ def _inert(value: Any) -> Any:
 
 
 def render(report: Report) -> str:
-    """One line a record, a diverged run or a reported row. A reported row keeps its own columns, in percent."""
-    rows = [{"table": b.title, "source": "measured", **row_fields(row)} for b in report.boards for row in b.rows]
+    """One line a record, a diverged run or a reported row. A reported row keeps its own columns, in percent.
+
+    So does a row of any other table that was asked for, and of the leaderboard once its columns are chosen.
+    """
+    in_full = not report.columns and (not report.kinds or "leaderboard" in report.kinds)
+    rows = [
+        {
+            "table": board.title,
+            "source": "measured",
+            **row_fields(row),
+            "method": renamed(row.record.model.name, report.names),
+        }
+        for board in report.boards
+        for row in board.rows
+        if in_full
+    ]
+    rows += [
+        {"table": table.title, "source": "measured"} | dict(zip(table.columns, row, strict=True))
+        for table in report.tables
+        for row in table.rows
+        if table.kind in (report.kinds or ["leaderboard"]) and not (in_full and table.kind == "leaderboard")
+    ]
     rows += [{"source": "measured", "method": name, "training_status": "diverged"} for name in report.sources.diverged]
     rows += [
         {"table": table.title, "source": "reported"}
@@ -27,6 +48,6 @@ def render(report: Report) -> str:
     ]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
-    writer.writeheader()
+    writer.writerow({name: _inert(name) for name in writer.fieldnames})
     writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
     return text.getvalue()

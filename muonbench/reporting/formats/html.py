@@ -20,5 +20,9 @@ def templates() -> Environment:
 
 
 def render(report: Report) -> str:
-    figures = [(figure.caption, base64.b64encode(figure.png).decode()) for figure in draw_all(report)]
-    return templates().get_template("report.html").render(report=report, figures=figures)
+    figures = [
+        (figure.caption, round(130 * figure.inches), base64.b64encode(figure.content).decode())
+        for figure in draw_all(report)
+    ]
+    title = report.title or "muonbench report"
+    return templates().get_template("report.html").render(title=title, report=report, figures=figures)

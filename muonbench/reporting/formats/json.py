@@ -4,6 +4,7 @@ from typing import Any
 from muonbench.reporting.leaderboard import Row
 from muonbench.reporting.report import Report
 from muonbench.reporting.stats import wilson
+from muonbench.reporting.table import Table
 
 
 def row_fields(row: Row) -> dict[str, Any]:
@@ -33,14 +34,20 @@ def row_fields(row: Row) -> dict[str, Any]:
         "weights_sha256": record.model.weights_sha256,
         "model_identity": record.model.identity,
         "warnings": record.warnings,
+        **(record.model.citation.model_dump() if record.model.citation else {}),
     }
+
+
+def _fields(table: Table) -> dict[str, Any]:
+    return {name: getattr(table, name) for name in ("title", "columns", "rows", "notes", "kind")}
 
 
 def render(report: Report) -> str:
     content = {
+        **({"title": report.title} if report.title else {}),
         "leaderboards": [{"title": board.title, "rows": list(map(row_fields, board.rows))} for board in report.boards],
-        "tables": [vars(table) for table in report.tables if table not in report.reported],
-        "reported": [vars(table) for table in report.reported],
+        "tables": [_fields(table) for table in report.tables if table.kind != "reported"],
+        "reported": [_fields(table) for table in report.reported],
         "diverged": list(report.sources.diverged),
         "left_out": report.sources.left_out,
     }

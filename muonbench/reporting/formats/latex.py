@@ -1,5 +1,8 @@
 """Table floats for a document that loads booktabs."""
 
+from collections import Counter
+from dataclasses import replace
+
 from muonbench.errors import printable
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Table
@@ -16,13 +19,25 @@ def escape(text: str) -> str:
     return " ".join(printable(text).split()).translate(_ESCAPES)
 
 
-def _float(table: Table) -> str:
-    head, *body = (" & ".join(map(escape, row)) + r" \\" for row in (table.columns, *table.rows))
+def _float(table: Table, name: str) -> str:
+    best = table.best_cells()
+    rows = [
+        [rf"\textbf{{{escape(cell)}}}" if (row, column) in best else escape(cell) for column, cell in enumerate(cells)]
+        for row, cells in enumerate(table.rows)
+    ]
+    head, *body = (" & ".join(row) + r" \\" for row in (map(escape, table.columns), *rows))
     sides = "".join("r" if numeric else "l" for numeric in table.numeric)
-    lines = [r"\begin{table}", r"\centering\small", rf"\caption{{{escape(table.title)}}}"]
+    lines = [r"\begin{table}", r"\centering\small", rf"\caption{{{escape(table.title)}}}", rf"\label{{tab:{name}}}"]
     lines += [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([*lines, *(rf"\par {escape(note)}" for note in table.notes), r"\end{table}"])
+    notes = (rf"\par\smallskip{{\footnotesize\raggedright {escape(note)}\par}}" for note in table.notes)
+    return "\n".join([*lines, *notes, r"\end{table}"])
 
 
 def render(report: Report) -> str:
-    return "\n\n".join([*map(_float, report.tables), *map(escape, report.remarks)]) + "\n"
+    """A table's label is its kind, with a number from the second of that kind on. A single table takes --title."""
+    floats, seen = [], Counter[str]()
+    for table in report.tables:
+        seen[table.kind] += 1
+        titled = replace(table, title=report.title) if report.title and len(report.tables) == 1 else table
+        floats.append(_float(titled, table.kind + f"-{seen[table.kind]}" * (seen[table.kind] > 1)))
+    return "\n\n".join([*floats, *map(escape, report.remarks)]) + "\n"

@@ -5,7 +5,8 @@ from tabulate import tabulate
 
 from muonbench.errors import printable
 from muonbench.reporting.report import Report
-from muonbench.reporting.table import Table
+from muonbench.reporting.table import Linked, Table
+from muonbench.specs.manifest import is_web_address
 
 # An underscore inside a word is no emphasis, and names are full of them.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -21,8 +22,15 @@ def paragraph(text: str) -> str:
     return re.sub(r"^(\d*)([-+.)=:])", r"\1\\\2", escape(text))
 
 
+def _cell(cell: str) -> str:
+    """Only a paper is linked. A link to each record would make the table unreadable in a terminal."""
+    if isinstance(cell, Linked) and is_web_address(cell.address):
+        return f"[{escape(cell)}]({quote(cell.address, safe='/:?#=&%+@,;~')})"
+    return escape(cell)
+
+
 def grid(table: Table) -> str:
-    rows = [[escape(cell) for cell in row] for row in table.rows]
+    rows = [[_cell(cell) for cell in row] for row in table.rows]
     sides = ["right" if numeric else "left" for numeric in table.numeric] if rows else None
     return tabulate(rows, [escape(column) for column in table.columns], "pipe", disable_numparse=True, colalign=sides)
 
@@ -32,7 +40,7 @@ def section(table: Table, level: int = 2) -> str:
 
 
 def render(report: Report) -> str:
-    figures = [
-        f"![{escape(caption)}]({quote(link, errors='surrogateescape')})" for link, caption in report.figures.items()
-    ]
-    return "\n\n".join([*map(section, report.tables), *figures, *map(paragraph, report.remarks)]) + "\n"
+    title = [f"# {escape(report.title)}"] if report.title else []
+    # Markdown can't show a PDF, so it links to it.
+    figures = [f"{'!' * (not link.endswith('.pdf'))}[{escape(text)}]({link})" for link, text in report.figures.items()]
+    return "\n\n".join([*title, *map(section, report.tables), *figures, *map(paragraph, report.remarks)]) + "\n"

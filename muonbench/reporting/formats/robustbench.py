@@ -5,24 +5,26 @@ from typing import Any
 
 from muonbench.reporting.leaderboard import Row, protocol_label
 from muonbench.reporting.report import Report
+from muonbench.specs.manifest import Citation
 from muonbench.store import slug
 
 
 def _entry(row: Row, norm: str) -> dict[str, Any]:
     record, outcomes = row.record, row.record.headline[norm]
+    cited = record.model.citation or Citation()
     reference = outcomes.attacks.get("autoattack") if record.protocol.autoattack else None
 
     def percent(mask: int) -> str:
         return f"{100 * mask.bit_count() / record.samples:.2f}"
 
     return {
-        "link": "",
-        "name": row.name,
-        "authors": "",
+        "link": cited.link,
+        "name": cited.title or row.name,
+        "authors": cited.authors,
         "additional_data": record.model.extra_data,
         "number_forward_passes": 1,
         "dataset": record.data.name,
-        "venue": "Unpublished",
+        "venue": cited.venue or "Unpublished",
         "architecture": record.model.architecture,
         "eps": outcomes.radius,
         "clean_acc": percent(record.correct),

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from muonbench.cli import flags as shared
+from muonbench.cli.declared import Command
+from muonbench.cli.flags import PATH
+from muonbench.errors import printable
+
+
+@click.command("show", cls=Command, options="muonbench.specs.reopening:ShowOptions")
+@click.argument("record", type=PATH, metavar="RECORD")
+@click.option("--out", required=True, type=PATH, metavar="DIR", help="For index.html and the PNG files.")
+@shared.runtime
+def command(record: Path, out: Path, **options: Any) -> None:
+    """Write a page of the samples that broke, with their counterexamples."""
+    from muonbench.evaluation.gallery import show
+    from muonbench.specs.documents import validate
+    from muonbench.specs.reopening import ShowOptions
+
+    runtime = shared.take_runtime(options)
+    page, cards, total = show(record, out, validate(ShowOptions, options, "options"), runtime)
+    found = [own for card in cards for own in card.breaks if own.predicted]
+    still = f"{sum(own.fools_at_8_bits for own in found)} of their {len(found)} counterexamples"
+    click.echo(printable(f"Page: {page}"))
+    click.echo(f"It shows {len(cards)} of {total} broken samples. {still} still fool the model at 8 bits.")

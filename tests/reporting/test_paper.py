@@ -1,0 +1,126 @@
+"""Tables and figures for a paper or a public page."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from muonbench import assert_robust
+from muonbench.records import Outcomes
+from muonbench.reporting.figures import accuracy
+from muonbench.reporting.report import Report
+from muonbench.reporting.sources import collect
+from muonbench.specs.manifest import Citation
+from tests.toys import first, record, saved
+
+ODD = "50%_&#$x {a}\\ ~^ <é>"
+
+
+@pytest.fixture
+def study():
+    for optimizer, robust in (("muon", 400), ("sgd", 300)):
+        for seed in range(3):
+            own = record(
+                f"{optimizer}-{seed}", robust + 10 * seed, correct=900 - robust, optimizer=optimizer, seed=seed
+            )
+            small = {"survived": first(450 + seed), "fooled": own.correct & ~first(450 + seed)}
+            own.outcomes.insert(0, Outcomes(norm="linf", radius="4/255", **small))
+            own.save(f"results/{optimizer}-{seed}.json")
+
+
+def test_latex_has_the_best_in_bold_a_label_and_the_chosen_columns(study, cli, refused):
+    words = ["report", "--format", "latex", "--tables", "seeds", "--title", "Our results"]
+    assert "Union" not in cli(*words).stdout
+    text = cli(*words, "--columns", "optimizer,linf,Clean", "--rename", "Muon=Ours", "--rename", "L∞=Robust").stdout
+    assert r"\caption{Our results}" in text and r"\label{tab:seeds}" in text and "Optimizer & Robust & Clean" in text
+    assert r"Ours & \textbf{41.00 $\pm$ 1.00} & 50.00" in text and r"SGD & 31.00 $\pm$ 1.00 & \textbf{60.00" in text
+    refused("Did you mean 'Clean'", *words, "--columns", "claen")
+
+
+def test_an_unreliable_row_is_never_bold_and_keeps_its_flag(study, cli):
+    saved("results/x.json", "masked", 480, flags=["masking"])
+    words = ["report", "--format", "latex", "--tables", "leaderboard", "--columns", "method,linf"]
+    assert r"masked & 48.00 & masking" in cli(*words).stdout and r"\textbf{42.00}" in cli(*words).stdout
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_latex_compiles(study, cli):
+    saved("results/odd.json", ODD, 100, warnings=[ODD])
+    cli("report", "--paper", "1", "--out", "tables.tex")
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
+    )
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0 and b"multiply defined" not in done.stdout, done.stdout[-600:]
+
+
+def test_an_option_at_its_default_is_not_in_a_methods_name(report):
+    for number, trades in enumerate((0.0, 0.0, 6.0, 6.0)):
+        own = record(str(number), 400 - number, optimizer="muon", seed=number)
+        own.training.recipe["trades"] = trades
+        own.save(f"results/{number}.json")
+    assert [row[0] for row in report("--tables", "seeds")["tables"][0]["rows"]] == ["Muon", "Muon (trades=6)"]
+
+
+def test_tables_holds_in_csv_and_a_pdf_is_never_markdown(study, cli, refused):
+    rows = list(csv.DictReader(io.StringIO(cli("report", "--tables", "seeds", "--format", "csv").stdout)))
+    assert [(row["Optimizer"], row["L∞"]) for row in rows] == [("Muon", "41.00 ± 1.00"), ("SGD", "31.00 ± 1.00")]
+    refused("--figure-format", "report", "--out", "fig.pdf")
+    assert not Path("fig.pdf").exists()
+
+
+@pytest.mark.parametrize(("form", "start"), [("pdf", b"%PDF"), ("svg", b"<?xml")])
+def test_vector_figures(form, start, study, cli):
+    cli("report", "--figures", "figures", "--figure-format", form)
+    content = Path(f"figures/radius.{form}").read_bytes()
+    assert content.startswith(start) and b"/Type3" not in content
+
+
+def test_the_radius_figure_has_a_line_for_each_method_and_its_legend_clear_of_them(study):
+    figure = next(figure for name, _, figure in accuracy.draw(Report(collect())) if name == "radius")
+    FigureCanvasAgg(figure).draw()
+    (axes,), (legend,) = figure.axes, figure.legends
+    assert [list(line.get_ydata()) for line in axes.lines] == [
+        pytest.approx([50, 45.1, 41]),
+        pytest.approx([60, 45.1, 31]),
+    ]
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].min() == 40
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "2/255", "4/255", "6/255", "8/255"]
+    assert not legend.get_window_extent().overlaps(axes.get_tightbbox())
+
+
+def test_a_class_without_robustness_shows_and_fails_the_gate(cli, refused, report):
+    own = record(robust=80, samples=100)
+    own.save("old.json")
+    refused("Attack again", "check", "old.json", "--min", "worst-class=20")
+    own.data.labels, own.data.class_names = [0] * 50 + [2] * 40 + [1] * 10, ["ant", "bee", "cat"]
+    own.save("r.json")
+    rows = report("r.json", "--tables", "classes")["tables"][0]["rows"]
+    assert rows == [
+        ["bee", "10", "100.00", "0.00"],
+        ["cat", "40", "100.00", "75.00"],
+        ["ant", "50", "100.00", "100.00"],
+    ]
+    assert "worst class, bee (10 images)" in cli("check", "r.json", "--min", "worst-class=20", code=1).stdout
+    with pytest.raises(AssertionError, match="bee"):
+        assert_robust("r.json", worst_class=20)
+
+
+def test_a_citation_reaches_the_tables_and_a_link_is_only_ever_on_the_web(cli, refused):
+    own = record("m")
+    own.model.citation = Citation(title="<i>A</i>", authors="Yan", venue="ICML", link='https://example.org/a?b="(c)"')
+    own.save("javascript:alert(1).json")
+    page = cli("report", ".", "--format", "html", "--title", "<b>Board</b>").stdout
+    assert '<a href="https://example.org/a?b=&#34;(c)&#34;" rel="noopener">&lt;i&gt;A' in page
+    assert 'href="javascript%3Aalert%281%29.json"' in page and "<title>&lt;b&gt;Board" in page
+    assert "](https://example.org/a?b=%22%28c%29%22)" in cli("report", ".").stdout
+    (entry,) = json.loads(cli("report", ".", "--format", "robustbench").stdout).values()
+    assert (entry["name"], entry["authors"], entry["venue"]) == ("<i>A</i>", "Yan", "ICML")
+    Path("entry.json").write_text(json.dumps(entry | {"link": "javascript:alert(1)"}))
+    assert "javascript" not in cli("report", "entry.json", "--format", "html").stdout
+    refused("http", "import", "small-cnn", "--link", "javascript:alert(1)", "--out", "m")
