@@ -2,12 +2,14 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from markdown_it import MarkdownIt
@@ -15,10 +17,10 @@ from PIL import Image
 
 import muonbench
 from muonbench.cli import main
-from tests.toys import ROOT, finish, labelled, linear, seeded, start
+from tests.toys import RADII, ROOT, exactly_robust, labelled, linear, seeded
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cl]*/README.md")])
-JOBS = ("own-optimizer", "own-model", "gate")
+JOBS = ("own-optimizer", "own-objective", "own-model", "gate", "submitting", "accepting", "publishing")
 """These pages need files of the user's, and have tests of their own."""
 
 
@@ -34,6 +36,10 @@ def commands(page):
     return [shlex.split(line) for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
 
 
+def run_page(page, cli, samples="1000"):
+    return [cli(*(samples if word == "1000" else word for word in words)).stdout for _, *words in commands(page)]
+
+
 def write_files(page):
     """Each block that follows a line such as `net.py`: is that file."""
     for name, content in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S):
@@ -42,39 +48,98 @@ def write_files(page):
 
 
 @pytest.mark.parametrize("size", ["cut down", pytest.param("as written", marks=pytest.mark.slow)])
-def test_compare_your_optimizer(size, cli):
-    write_files("docs/own-optimizer.md")
+@pytest.mark.parametrize(
+    ("page", "row"), [("own-optimizer", "signum"), ("own-objective", r"Muon \(objective=paired, weight=0.5\)")]
+)
+def test_from_a_plug_in_to_a_table_with_seeds(page, row, size, cli, registries):
+    write_files(f"docs/{page}.md")
     if size == "cut down":
-        study = Path("study.toml").read_text().replace("[0, 1, 2]", "[0, 1]")
-        study = study.replace("epochs = 4", "epochs = 1\ntrain_samples = 256\nval_samples = 16")
-        Path("study.toml").write_text(study.replace("samples = 500", 'samples = 4\nsuite = "apgd"'))
-    (_, script, *sweep), (_, *report) = commands("docs/own-optimizer.md")
-    finish(start(*sweep, module=Path(script).stem), seconds=3600)
-    assert re.search(r"\| signum .* ± ", cli(*report).stdout)
+        (path,) = Path().glob("*.toml")
+        study = path.read_text().replace("[0, 1, 2]", "[0, 1]")
+        study = study.replace("epochs = 4", "epochs = 1\ntrain_samples = 128\nval_samples = 4\ndiagnostics_every = 0")
+        path.write_text(study.replace("samples = 500", 'samples = 4\nattack = "pgd:steps=2"'))
+    assert re.search(rf"\| {row} .* ± ", run_page(f"docs/{page}.md", cli)[-1])
 
 
-def test_evaluate_your_model(cli):
+@pytest.fixture
+def network():
+    """The network of own-model.md with its weights.pt, and six photos of which it gets the dogs right."""
     write_files("docs/own-model.md")
-    namespace = {}
-    exec(Path("net.py").read_text(), namespace)
-    torch.save(seeded(namespace["build"]).state_dict(), "weights.pt")
+    network = seeded(runpy.run_path("net.py")["build"]).eval()
+    network[-1].bias.data[1] = 9
+    torch.save(network.state_dict(), "weights.pt")
     for number in range(6):
         folder = Path("photos", ("cat", "dog")[number % 2])
         folder.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (48, 40), (40 * number, 90, 200 - 30 * number)).save(folder / f"{number}.jpg")
-    outputs = [cli(*words).stdout for _, *words in commands("docs/own-model.md")]
-    assert "of 6)" in outputs[0] and "L∞ 4/255" in outputs[1]
+    return network
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_evaluate_your_model(network, cli, brief, monkeypatch):
+    transformers, state = pytest.importorskip("transformers"), network.state_dict()
+    copies = {f"model.{name}": -tensor for name, tensor in state.items()} | {
+        f"ema.{name}": t for name, t in state.items()
+    }
+    torch.save({"state_dict": copies, "epoch": 3}, "last.ckpt")
+    torch.export.save(torch.export.export(network, (torch.rand(2, 3, 32, 32),)), "model.pt2")
+    torch.jit.save(torch.jit.script(network), "scripted.pt")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], id2label={0: "cat", 1: "dog"})
+    seeded(lambda: transformers.ResNetForImageClassification(config)).save_pretrained("my-classifier")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("my-classifier")
+    np.savez("arrays.npz", x=np.full((2, 32, 32, 3), 99, np.uint8), y=[0, 1])
+    outputs = run_page("docs/own-model.md", cli)
+    assert sum("(3 of 6)" in text for text in outputs) >= 4
+    assert sum(bool(re.search(r"L∞ 4/255 +\| +50.00", text)) for text in outputs) >= 6
     assert "photos, 6 images" in Path("report.html").read_text("utf-8")
+    monkeypatch.syspath_prepend(".")
+    assert runpy.run_path("measure.py")["result"].robust_accuracy["linf"] == 0.5
+    del sys.modules["net"]
 
 
-@pytest.mark.parametrize("samples", ["30", pytest.param("1000", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("samples", ["16", pytest.param("1000", marks=pytest.mark.slow)])
 def test_gate_your_model(samples, cli):
     shutil.copytree(ROOT / "checkpoints" / "reference", "model")
     write_files("docs/gate.md")
-    for _, *words in commands("docs/gate.md"):
-        result = cli(*(samples if word == "1000" else word for word in words))
-    assert "Union went from" in result.stdout and Path("results/junit.xml").is_file()
-    assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_robustness.py"]).returncode == 0
+    *_, check, _ = run_page("docs/gate.md", cli, samples)
+    assert "Union went from" in check and Path("results/junit.xml").is_file()
+    assert "As a PNG file" in Path("broken/index.html").read_text("utf-8")
+    runpy.run_path("test_robustness.py")["test_the_model_is_robust"]()
+
+
+def test_the_workflow_runs_from_a_weights_file_twice_in_a_row(network, cli, brief):
+    write_files("docs/gate.md")
+    Path("pyproject.toml").write_text(Path("pyproject.toml").read_text().replace("clean = 70", "clean = 50"))
+    workflow = Path(".github/workflows/robustness.yml").read_text()
+    imports, attack, check = (
+        shlex.split(step) for step in re.findall(r"muonbench ([^:]+?(?::build.+?)?)(?=- run|\Z)", workflow, re.S)
+    )
+    cli(*imports)
+    cli(*attack, "--out", "baseline.json")
+    for bias, code in ((9, 0), (8, 0), (-9, 1)):
+        network[-1].bias.data[1] = bias
+        network[-1].weight.data *= 1 if bias > 0 else 1e3
+        torch.save(network.state_dict(), "weights.pt")
+        cli(*imports)
+        cli(*attack)
+        assert "Union went from" in cli(*check, code=code).stdout
+
+
+@pytest.mark.parametrize("samples", ["16", pytest.param("1000", marks=pytest.mark.slow)])
+def test_submit_a_model_and_accept_it(samples, cli):
+    shutil.copytree(ROOT / "checkpoints" / "reference", "checkpoints/reference")
+    run_page("docs/submitting.md", cli, samples)
+    assert run_page("docs/accepting.md", cli)[0].endswith("model: pass\n")
+    assert 'href="https://example.org"' in Path("index.html").read_text("utf-8")
+
+
+def test_tables_and_figures_for_a_paper(cli):
+    shutil.copytree(ROOT / "leaderboard", "leaderboard")
+    run_page("docs/publishing.md", cli)
+    assert "Muon (ours) & \\textbf{" in Path("paper/tables.tex").read_text("utf-8")
+    assert Path("paper/figures/trade-off.pdf").is_file() and 'href="leaderboard/cpu-track/' in Path(
+        "index.html"
+    ).read_text("utf-8")
 
 
 @pytest.mark.slow
@@ -97,11 +162,18 @@ def test_the_workflow_passes_actionlint():
     assert subprocess.run(["actionlint", ".github/workflows/robustness.yml"]).returncode == 0
 
 
-def test_the_design_pages_plug_ins(train, registries):
-    exec(blocks("docs/design.md", "python")[0], {"__name__": "example"})
+def test_the_example_plug_ins(train, registries):
+    for block in blocks("docs/plug-ins.md", "python"):
+        exec(block, {"__name__": "example"})
     assert train("run", arch="linear", arch_opt={}, opt={"matrices": "all"}).metrics[-1]["val_clean"] > 0.5
-    model = linear()
-    assert 0 < muonbench.evaluate(model, *labelled(model), {"linf": 0.1}, attacks=["noise"]).robust_accuracy["linf"] < 1
+    model = linear(2)
+    x, y = labelled(model, seed=1)
+    found = muonbench.evaluate(model, x, y, {"linf": RADII["linf"]}, attacks=["ascent"]).robust["linf"]
+    assert torch.equal(found, exactly_robust(model, x, y, "linf", RADII["linf"])) and not found.all()
+
+
+def test_the_reference_has_every_public_name():
+    assert all(f"`{name}" in (ROOT / "docs" / "python.md").read_text("utf-8") for name in muonbench.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=title)

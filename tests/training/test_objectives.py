@@ -22,7 +22,8 @@ from torch import nn
 
 @muonbench.register_architecture("mlp")
 def mlp(classes, shape):
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.Softplus(), nn.Linear(16, 16), nn.Linear(16, 8), nn.Linear(8, classes))
+    hidden = nn.Linear(16, 16), nn.Linear(16, 8)
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.Softplus(), *hidden, nn.Linear(8, classes))
 
 @muonbench.register_objective("both")
 def both(model, images, labels, adversary, weight=0.5):
