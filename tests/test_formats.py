@@ -16,9 +16,10 @@ from muonbench.training.folder import Run
 from tests.toys import ROOT
 from tools.write_schemas import DOCUMENTS
 
-V1 = ROOT / "tests" / "fixtures" / "v1"
+V1, V2 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2"))
 RECIPE = """--dataset fashion-mini --arch small-cnn --arch-opt width=4 --optimizer muon --epochs 2 --train-samples 1024
 --batch-size 32 --attack-steps 1 --val-samples 64 --val-steps 1 --ema 0.5"""
+RECIPE_V2 = RECIPE.replace("--attack-steps 1", "--adversary single-step --objective mart --no-decay-vectors")
 FILES = {"manifest": "run/best/manifest.json", "run": "run/run.json", "record": "record.json", "tuning": "tuning.json"}
 
 
@@ -58,10 +59,33 @@ def test_a_version_1_tuning_result_opens():
     assert TuningResult.load(V1 / "tuning.json").chosen == {"lr": 0.3}
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_stored_and_rewritten_files_fit_their_schema(name):
+def test_a_version_2_record_opens(cli):
+    record = Record.load(V2 / "record.json")
+    assert [mask.bit_count() for mask in record.masks.values()] == [26, 3, 3]
+    assert (record.model.citation.title, record.data.labels[:3]) == ("Fixture", [9, 2, 1])
+    assert "0.5967" in cli("check", V2 / "record.json", "--min-distance", "l2=0.59").stdout
+    assert "ankle boot" in cli("report", V2 / "record.json", "--tables", "classes").stdout
+
+
+def test_a_version_2_model_is_still_the_model_of_its_record(cli):
+    shutil.copytree(V2 / "imported", "imported")
+    assert cli("verify", V2 / "record.json", "--model", "imported", "--trust-code").stdout.endswith("pass\n")
+
+
+def test_a_version_2_run_resumes(cli):
+    shutil.copytree(V2 / "run", "run")
+    assert "Resuming at step 60 of 64" in cli("train", *RECIPE_V2.split(), "--out", "run").stderr
+    assert [row["train_loss"] for row in Run(Path("run")).metrics] == pytest.approx([2.5090, 2.4233], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [(folder, name) for folder in (V1, V2) for name, file in FILES.items() if (folder / file).exists()],
+    ids=lambda value: Path(value).name,
+)
+def test_stored_and_rewritten_files_fit_their_schema(folder, name):
     kind, own = DOCUMENTS[name], schema(name)
-    stored, rewritten = json.loads((V1 / FILES[name]).read_text()), kind.load(V1 / FILES[name]).to_dict()
+    stored, rewritten = json.loads((folder / FILES[name]).read_text()), kind.load(folder / FILES[name]).to_dict()
     for content in (stored, rewritten):
         jsonschema.validate(content, own)
     assert set(rewritten) == set(own["properties"]), "run `make schemas`"
@@ -73,7 +97,7 @@ def test_stored_and_new_states_fit_their_schema(cli):
     shutil.copytree(V1 / "run", "run")
     cli("train", *RECIPE.split(), "--out", "run")
     own = schema("state")
-    for folder in (V1 / "run", Path("run")):
+    for folder in (V1 / "run", V2 / "run", Path("run")):
         with safetensors.safe_open(folder / "state.safetensors", "pt") as file:
             jsonschema.validate(file.metadata(), own)
             jsonschema.validate(json.loads(file.metadata()["tree"]), {"$ref": "#/$defs/node", "$defs": own["$defs"]})
