@@ -40,5 +40,7 @@ def as_junit(verdict: Verdict) -> bytes:
             ElementTree.SubElement(case, "failure" if check in failures else "skipped", message=printable(check.text))
         every = f" Newly broken samples: {', '.join(check.newly_broken)}" if check.newly_broken else ""
         ElementTree.SubElement(case, "system-out").text = printable(check.message + every)
-    ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, verdict.warnings))
+    ElementTree.SubElement(suite, "system-err").text = "\n".join(
+        printable(f"Warning: {text}") for text in verdict.warnings
+    )
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -55,7 +56,9 @@ def test_control_characters_and_lone_surrogates_are_inert(name, cli):
     assert json.loads(cli("report", "--format", "json").stdout)["leaderboards"][0]["rows"][0]["method"] == name
 
 
-def test_a_folder_whose_name_is_not_utf_8_goes_through_every_command(train, cli):
+def test_a_folder_whose_name_is_not_utf_8_goes_through_every_command(train, cli, monkeypatch):
+    # pytest would put the name in its report, which a parallel worker can't send.
+    monkeypatch.setattr(logging.getLogger("muonbench"), "propagate", False)
     run = train("caf\udce9\n", epochs=1, train_samples=32)
     assert cli("attack", run.last, "--attack", "pgd:steps=1").stdout.startswith("## caf")
     assert (

@@ -47,7 +47,7 @@ def test_a_confirmed_drop_fails_and_names_the_samples(check):
 def test_a_drop_that_may_be_chance_is_inconclusive(check):
     saved("new.json", robust=NOISY)
     assert "samples would settle it" in check("--baseline", "base.json")
-    assert check("--baseline", "base.json", "--strict", code=1).endswith("inconclusive\n")
+    assert check("--baseline", "base.json", "--strict", code=1).splitlines()[-1].startswith("NEXT")
 
 
 def test_clean_accuracy_is_held_too(check):

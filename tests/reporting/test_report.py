@@ -22,7 +22,7 @@ def test_ranks_intervals_and_ties_with_the_leader(report):
         ("2", "b", "tied"),
         ("3", "c", "behind"),
     ]
-    assert (rows[0]["Union"], rows[0]["Union 95%"]) == ("40.00", "37.0–43.1")
+    assert (rows[0]["L∞"], rows[0]["L∞ 95%"]) == ("40.00", "37.0–43.1")
 
 
 @pytest.mark.parametrize("other", [{"radius": "0.031"}, {"samples": 999}, {"data": "other"}, {"suite": "apgd"}])
@@ -66,14 +66,14 @@ def test_optimizers_are_compared_over_seeds_in_the_papers_shapes(report):
                 name, facts = f"{optimizer}-{seed}", {"optimizer": optimizer, "seed": seed, "checkpoint": checkpoint}
                 saved(f"results/{name}-{checkpoint}.json", name, count - loss, weights=name + checkpoint, **facts)
     content = report()
-    rows = [(row["Optimizer"], row["Union"], row["Test"]) for row in table(content, "Over seeds, best")]
+    rows = [(row["Optimizer"], row["L∞"], row["Test"]) for row in table(content, "Over seeds, best")]
     assert rows == [
         ("Muon", "41.00 ± 1.00", "leader"),
         ("SGD", "40.17 ± 2.25", "tied"),
         ("AdamW", "30.50 ± 0.50", "behind"),
     ]
     muon = table(content, "Best and last")[1]
-    assert (muon["Best Union"], muon["Last Union"]) == ("41.00 ± 1.00", "40.00 ± 1.00")
+    assert (muon["Best L∞"], muon["Last L∞"]) == ("41.00 ± 1.00", "40.00 ± 1.00")
     assert table(content, "Training time")[0]["L∞"] == "1.5 min"
 
 
@@ -96,7 +96,7 @@ def test_the_flag_of_any_record_of_a_row_shows(report):
     saved("results/a.json", "m", 400)
     saved("results/b.json", "m", 401, flags=["masking"], warnings=["The cause."])
     content = report()
-    assert [(row["Union"], row["Unreliable"]) for row in table(content, "cifar10")] == [("40.00", "masking")]
+    assert [(row["L∞"], row["Unreliable"]) for row in table(content, "cifar10")] == [("40.00", "masking")]
     assert content["leaderboards"][0]["rows"][0]["warnings"] == ["The cause."]
 
 
