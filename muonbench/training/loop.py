@@ -240,7 +240,7 @@ class Loop:
             self._rescore_best()
 
     def _rescore_best(self) -> None:
-        """Release 0.1 validated with a weaker attack, whose scores no later epoch could beat."""
+        """A format 1 state holds scores from a weaker validation attack, which no later epoch could beat."""
         model, epoch = copy_of(self.learner.published), self._best_epoch()
         model.network.load_state_dict(self._best_weights())
         score = self._validate(model)[f"val_{self.recipe.select}"]
