@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -23,7 +24,8 @@ _HEADINGS = {
 }
 """For each column, the headings that it may have, without case, spaces or underscores. The earliest counts."""
 _SEPARATORS = ",;\t|"
-_INDEX = re.compile(r"(-?\d+)(?:[.,]0*)?")
+_NUMBER = re.compile(r"-?\d{1,18}(?:[.,]\d*)?(?:[eE][+-]\d\d?)?")
+"""As spreadsheets, pandas and `numpy.savetxt` write one."""
 
 
 class _Row(NamedTuple):
@@ -100,7 +102,21 @@ def _finder(home: Path) -> Callable[[_Row], Path]:
     return find
 
 
+def _indices(rows: list[_Row]) -> dict[str, int]:
+    """The labels that are whole numbers."""
+    numbers = {row.label: float(row.label.replace(",", ".")) for row in rows if _NUMBER.fullmatch(row.label)}
+    return {label: int(number) for label, number in numbers.items() if number.is_integer()}
+
+
+def _spelling(name: str) -> str:
+    """The same for two names that differ only by a slip of typing or of an export."""
+    return "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name))).casefold().rstrip(". ")
+
+
 def _of_split(path: Path, rows: list[_Row], split: str) -> list[_Row]:
+    known = [name for names in SPLITS.values() for name in names]
+    if stray := next((row for row in rows if row.split not in known), None):
+        raise MuonbenchError(f"{stray.where} has the split {stray.split!r}: write train, val or test, or delete it")
     for name in SPLITS[split]:
         if own := [row for row in rows if row.split == name]:
             return own
@@ -110,10 +126,10 @@ def _of_split(path: Path, rows: list[_Row], split: str) -> list[_Row]:
 def read_label_table(path: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None) -> Split:
     """Labels are class indices, or names. Names follow `class_names`, else their text order."""
     rows, find = _read_rows(path), _finder(path.parent)
-    indices = {row.label: int(match[1]) for row in rows if (match := _INDEX.fullmatch(row.label))}
+    indices = _indices(rows)
     by_index = all(row.label in indices for row in rows) and not any(name.isdecimal() for name in class_names or ())
     names = class_names or (None if by_index else sorted({composed(row.label) for row in rows}))
-    if not class_names and names and (indices or len({name.casefold() for name in names}) < len(names)):
+    if not class_names and names and (indices or len(set(map(_spelling, names))) < len(names)):
         raise MuonbenchError(
             f"{path} mixes numbers with names, or spells one class in two ways ({', '.join(names[:6])}, ...): write"
             " each label in one way"

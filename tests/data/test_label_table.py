@@ -35,6 +35,7 @@ def read(text, split="test", class_names=None):
         TABLE.replace("img/", "img\\"),
         TABLE.replace("img/", "").replace(".png", ""),
         TABLE.replace(".png", ".PNG"),
+        TABLE.replace(",1", ",1.000000000000000000e+00").replace(",0", ",0E+00"),
         TABLE.replace(",1", ",1.0") + "./img/c.png,2",
         ',class_name,"path",class_index\n0,x,"img/a.png",1\n1,y,img/b é.png,0\n2,z,img/c.png,2',
         TABLE.replace(",1", ",cat").replace(",0", ",bird").replace(",2", ",dog"),
@@ -58,7 +59,12 @@ def test_names_follow_the_models_classes_and_a_split_column_is_honoured():
         (TABLE.replace(",0", ","), "line 3 has no label"),
         (TABLE.replace(",0", ",N/A"), "mixes numbers with names"),
         (TABLE.replace(",0", ",-1"), "labels start at 0"),
-        (TABLE.replace(",1", ",cat").replace(",0", ",Cat").replace(",2", ",dog"), "in two ways"),
+        *(
+            (f"file,label\nimg/a.png,cat\nimg/c.png,{slip}", "in two ways")
+            for slip in ("Cat", "cat.", "ｃａｔ", "cat\0")
+        ),
+        ("file,label,split\nimg/a.png,0,test\nimg/c.png,1,tset", "line 3 has the split 'tset'"),
+        ("file,label,split\nimg/a.png,0,test\nTotal,6,", "line 3 has the split ''"),
         ("a,b,c\n1,2,3", "needs a header such as"),
         ("file,label\n", "no rows"),
     ],
