@@ -80,6 +80,15 @@ def conventions(dataset: str | None) -> Conventions:
     return DATASETS.get(dataset or "", Conventions())
 
 
+def usual_class_names(dataset: str | None) -> list[str] | None:
+    """What to call a built-in data set's classes in output."""
+    if dataset != "imagenet":
+        return conventions(dataset).class_names
+    from timm.data import ImageNetInfo
+
+    return [synonyms.partition(",")[0] for synonyms in ImageNetInfo().label_descriptions()]
+
+
 def _user_path(dataset: str, data_dir: str | Path | None) -> Path:
     """`data_dir` may be the data itself, which has moved, or the folder that holds it."""
     path = Path(dataset).expanduser()

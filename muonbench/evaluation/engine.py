@@ -12,7 +12,7 @@ from torch import Tensor
 from muonbench import identity
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
-from muonbench.data.catalog import conventions
+from muonbench.data.catalog import usual_class_names
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError, blaming_user_code, is_library
 from muonbench.evaluation.blocks import BlockRunner, TimeLimit
@@ -176,7 +176,7 @@ class Evaluation:
 
     def _data_info(self, classes: int) -> DataInfo:
         data, manifest, listed = self.data, self.subject.manifest, len(self.data.images) <= MAX_LISTED
-        names = (manifest and manifest.class_names) or data.class_names or conventions(data.source).class_names
+        names = (manifest and manifest.class_names) or data.class_names or usual_class_names(data.source)
         return DataInfo(
             name=data.name,
             split=data.split,

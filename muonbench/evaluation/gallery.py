@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from muonbench.data.catalog import conventions
+from muonbench.data.catalog import usual_class_names
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.reopened import Reopened
 from muonbench.norms.base import get_norm
@@ -129,7 +129,7 @@ def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple
         raise MuonbenchError(f"{out} has an {PAGE} or a folder {IMAGES} that `show` did not write: use another --out")
     reopened = Reopened(path, record, options, runtime)
     if not record.data.class_names and reopened.subject.manifest:  # Version 1 has no names.
-        record.data.class_names = reopened.subject.manifest.class_names or conventions(reopened.data.source).class_names
+        record.data.class_names = reopened.subject.manifest.class_names or usual_class_names(reopened.data.source)
     samples = [*members(new), *members(broken & ~new)]
     cards = [_card(reopened, sample, bool(new >> sample & 1)) for sample in samples[: options.limit]]
     with atomic_folder(out / IMAGES) as folder:

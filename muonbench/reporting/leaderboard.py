@@ -9,7 +9,7 @@ from muonbench.identity import same_model
 from muonbench.records import Record
 from muonbench.reporting.methods import grouped, optimizer_label
 from muonbench.reporting.stats import ALPHA, Change, against_the_best, wilson
-from muonbench.reporting.table import NONE, Linked, Number, Table, duration, percent, whole, yes_no
+from muonbench.reporting.table import NONE, ColumnNote, Linked, Number, Table, duration, percent, whole, yes_no
 from muonbench.specs.manifest import Citation
 from muonbench.specs.threat import label
 
@@ -179,8 +179,9 @@ def leaderboard_table(board: Board) -> Table:
     columns += [f"{columns[-1]} 95%", "Paired test", "Best known", "Unreliable", "Extra data", "Training"]
     ranked_by = ranking_label(board)
     notes = [
-        f"Accuracy in percent, ranked by {ranked_by}, with its Wilson interval. “Tied”: a paired test can't rule out"
-        " that the row is the best. One checkpoint says little about its optimizer."
+        f"Accuracy in percent, ranked by {ranked_by}, with its Wilson interval. One checkpoint says little about its"
+        " optimizer.",
+        ColumnNote("“Tied”: a paired test can't rule out that the row is the best.", "Paired test"),
     ]
     if len(revisions := {row.record.protocol.revision for row in board.rows}) > 1:
         older = ", ".join(row.name for row in board.rows if row.record.protocol.revision < max(revisions))

@@ -9,7 +9,7 @@ from muonbench.records import Record
 from muonbench.reporting.leaderboard import Board, flagged, ranking_label, versus_leader
 from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label
 from muonbench.reporting.stats import against_the_best, p_method_behind
-from muonbench.reporting.table import Table, duration, mean_and_spread, whole
+from muonbench.reporting.table import ColumnNote, Table, duration, mean_and_spread, whole
 from muonbench.specs.manifest import RunInfo
 from muonbench.specs.threat import label
 
@@ -76,9 +76,10 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
             ]
         )
     columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics), "Test", "Training"]
-    note = (
-        f"Mean ± standard deviation over seeds. “Behind”: the gap in {ranking_label(board)} to the leader stands out"
-        " from both the seeds' spread and the choice of images."
+    behind = (
+        f"“Behind”: the gap in {ranking_label(board)} to the leader stands out from both the seeds' spread and the"
+        " choice of images."
     )
-    title, notes = f"Over seeds, {checkpoint} checkpoint: {board.title}", [note, *unranked_notes(board)]
+    notes = ["Mean ± standard deviation over seeds.", ColumnNote(behind, "Test"), *unranked_notes(board)]
+    title = f"Over seeds, {checkpoint} checkpoint: {board.title}"
     return Table(title, columns, rows, notes, [method.competes for method in rivals])

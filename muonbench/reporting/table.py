@@ -34,6 +34,17 @@ class Linked(str):
         return cell
 
 
+class ColumnNote(str):
+    """A note that explains one column, and is left out with it."""
+
+    column: str
+
+    def __new__(cls, text: str, column: str) -> "ColumnNote":
+        note = super().__new__(cls, text)
+        note.column = column
+        return note
+
+
 @dataclass
 class Table:
     title: str
@@ -66,7 +77,9 @@ class Table:
         if not places:
             return self
         rows = [[row[place] for place in places] for row in self.rows]
-        return replace(self, columns=[self.columns[place] for place in places], rows=rows)
+        columns = [self.columns[place] for place in places]
+        notes = [note for note in self.notes if not isinstance(note, ColumnNote) or note.column in columns]
+        return replace(self, columns=columns, rows=rows, notes=notes)
 
     def renamed(self, names: Mapping[str, str]) -> "Table":
         rows = [[cell if isinstance(cell, Number) else renamed(cell, names) for cell in row] for row in self.rows]

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from muonbench import MuonbenchError, Record
-from muonbench.data.catalog import open_split
+from muonbench.data.catalog import open_split, usual_class_names
 from muonbench.data.folders import ROBUSTBENCH_LIST
 from muonbench.specs.manifest import Preprocessing
 from tests.toys import image_folder
@@ -71,6 +71,11 @@ def test_imagenet_labels_keep_their_index_among_the_thousand(shared):
         indices = sorted(int(row["class_index"]) for row in csv.DictReader(file))
     for where in (root, root / "val", root.parent):
         assert sorted(open_split("imagenet", where, "test").images.labels.tolist()) == indices
+
+
+def test_imagenets_classes_have_names_in_words():
+    names = usual_class_names("imagenet")
+    assert (len(names), names[0], names[276], names[999]) == (1000, "tench", "hyena", "toilet tissue")
 
 
 def test_imagenet_follows_robustbenchs_list():

@@ -28,7 +28,8 @@ def build():
 @pytest.fixture
 def attacked(cli):
     image_folder("d")
-    Path("d/test/class-1").rename("d/test/class-1<b>")
+    for folder in list(Path("d").glob("*/class-1")):
+        folder.rename(f"{folder}<b>")
 
     def attack(name, tilt, *flags):
         Path("net.py").write_text(NET.format(tilt=tilt))
@@ -43,7 +44,8 @@ def attacked(cli):
 @pytest.mark.parametrize("flags", [[], ["--save-adversarial"]])
 def test_a_failed_check_leads_to_a_page_with_the_newly_broken_first(flags, attacked, cli):
     old, new = attacked("old", 0.0), attacked("new", 1.0, *flags)
-    lost = [new.data.files[sample] for sample in members(old.masks["union"] & ~new.masks["union"])]
+    newly = old.masks["union"] & ~new.masks["union"] | old.correct & ~new.correct
+    lost = [new.data.files[sample] for sample in members(newly)]
     text = cli("check", "new.json", "--baseline", "old.json", "--strict", code=1).stdout
     assert lost and all(f"{name} ({name.partition('/')[0]})" in text for name in lost)
     assert "copy new.json over old.json" in text.splitlines()[-1]

@@ -39,6 +39,7 @@ def test_latex_has_the_best_in_bold_a_label_and_the_chosen_columns(study, cli, r
     text = cli(*words, "--columns", "optimizer,linf,Clean", "--rename", "Muon=Ours", "--rename", "L∞=Robust").stdout
     assert r"\caption{Our results}" in text and r"\label{tab:seeds}" in text and "Optimizer & Robust & Clean" in text
     assert r"Ours & \textbf{41.00 $\pm$ 1.00} & 50.00" in text and r"SGD & 31.00 $\pm$ 1.00 & \textbf{60.00" in text
+    assert "Behind" in cli(*words).stdout and "Behind" not in text
     refused("Did you mean 'Clean'", *words, "--columns", "claen")
 
 
