@@ -177,7 +177,8 @@ def test_the_reference_has_every_public_name():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=title)
-def test_every_command_parses_and_every_link_leads_somewhere(page):
+def test_every_command_parses_and_every_link_leads_somewhere(page, registries):
+    write_files(page)
     for program, *words in commands(page):
         if program == "muonbench":
             assert main.commands[words[0]].make_context(words[0], words[1:]).params

@@ -118,7 +118,7 @@ class AttackedModel:
             # Each kind of call would be one more graph, and Dynamo stops compiling at eight.
             if self.runtime.compile and (len(points) == 1 or not autocast or (differentiated and self.contexts)):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            logits = (self.stand_in or self.model)(images).float()
+            logits = (self.model if self.stand_in is None else self.stand_in)(images).float()
         if self.probabilities:
             logits = logits.clamp_min(1e-37).log()
         if differentiated and not logits.requires_grad:

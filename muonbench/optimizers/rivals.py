@@ -24,6 +24,12 @@ def _on_contiguous_weights(optimizer: Any) -> Any:
     return optimizer
 
 
+def _make_bases_contiguous(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """QR returns column-major bases, and a resumed run reads them row-major. Some processors round the two apart."""
+    for state in optimizer.state.values():
+        state["Q"] = [basis.contiguous() if len(basis) else basis for basis in state["Q"]]
+
+
 @register_optimizer("soap")
 def soap(
     params: ParamsT,
@@ -35,7 +41,9 @@ def soap(
 ) -> torch.optim.Optimizer:
     """SOAP: Adam in the eigenbasis of Shampoo's preconditioner. Needs the extra `optimizers`."""
     limits = {"precondition_frequency": precondition_frequency, "max_precondition_dim": max_precondition_dim}
-    return _on_contiguous_weights(_library().SOAP(params, lr=lr, betas=betas, weight_decay=weight_decay, **limits))
+    optimizer = _library().SOAP(params, lr=lr, betas=betas, weight_decay=weight_decay, **limits)
+    optimizer.register_step_post_hook(_make_bases_contiguous)
+    return _on_contiguous_weights(optimizer)
 
 
 @register_optimizer("shampoo")
