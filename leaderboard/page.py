@@ -6,6 +6,8 @@ from statistics import fmean
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from leaderboard import published_models
+from muonbench import Record
 from muonbench.reporting import grids
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.formats.markdown import grid
@@ -16,12 +18,13 @@ from muonbench.reporting.report import Report
 from muonbench.reporting.seeds import Method, methods, seeds_table
 from muonbench.reporting.sources import collect
 from muonbench.reporting.stats import p_methods_differ
-from muonbench.reporting.table import Table, percent, whole
+from muonbench.reporting.table import NONE, Table, percent, whole
 from muonbench.specs.study import TuningResult
 from muonbench.specs.threat import label
 
 HOME = Path(__file__).parent
 TRACK = HOME / "cpu-track"
+SINGLE_MODELS = HOME / "single-models"
 FIGURES = ("accuracy", "condition")
 _CONSTANT = {"Architecture", "Training norms", "Extra data", "Best known"}
 
@@ -67,6 +70,30 @@ def _fast_against_autoattack(fast: Board, full: Board) -> Table:
     return Table("", ["Run", "Norm", "Fast", "AutoAttack", "Broken only by AutoAttack"], rows)
 
 
+def _single_models(ours: Record, paper: Table) -> Table:
+    metrics = ("clean", "linf", "l2", "l1", "union")
+    measured = [percent(ours.masks[metric].bit_count() / ours.samples) for metric in metrics]
+    cost = f"{ours.model.parameters / 1e6:.1f} M parameters, {ours.training.recipe['epochs']} epochs of single steps"
+    rows = [[ours.model.name, "measured", *measured, cost]]
+    rows += [
+        [f"The paper's {row[1]}", "reported", *row[2:7], "11 M parameters, 100 epochs of APGD"]
+        for row in paper.rows
+        if row[0] == "L∞+L1" and row[1] in ("SGD", "Muon")
+    ]
+    rows += [["RAMP", "reported", "81.2", *[NONE] * 3, "44.6", "11 M parameters, 80 epochs of APGD in two norms"]]
+    return Table("", ["Model", "Figures", *map(label, metrics), "Training"], rows)
+
+
+def _second_opinions(fast: Record, others: list[Record]) -> Table:
+    rows = []
+    for other in others:
+        for norm in other.headline:
+            ours, theirs = fast.masks[norm] & (1 << other.samples) - 1, other.masks[norm]
+            counts = (whole(mask.bit_count()) for mask in (ours, theirs, ours & ~theirs))
+            rows.append([other.protocol.suite, label(norm), *counts])
+    return Table("", ["Suite", "Norm", "Fast", "That suite", "Broken only by that suite"], rows)
+
+
 def headline(report: Report) -> str:
     return _shown(seeds_table(report.boards[0], "best"))
 
@@ -76,6 +103,9 @@ def render(report: Report) -> str:
     rivals = {method.label: method for method in sorted(methods(fast), key=lambda method: method.label)}
     tuning = [TuningResult.load(path) for path in sorted(TRACK.glob("tuning/*.json"))]
     paper = paper_tables()["1"]
+
+    suites = ("fast-2000", "apgd-100", "autoattack-100")
+    quick, *checks = (Record.load(SINGLE_MODELS / f"cifar10-quick-{suite}.json") for suite in suites)
 
     def gap(other: str, metric: str) -> str:
         pair = rivals["Muon"], rivals[other]
@@ -105,6 +135,9 @@ def render(report: Report) -> str:
         by_epoch=grid(_by_epoch(rivals)),
         paper=grid(replace(paper, rows=[row for row in paper.rows if row[0] == "L∞+L1"])),
         paper_note=paper.notes[0],
+        single_models=grid(_single_models(quick, paper)),
+        second_opinions=grid(_second_opinions(quick, checks)),
+        published_models=grid(published_models.table()),
         gap=gap,
         passes=passes,
         conditions=conditions,

@@ -146,7 +146,7 @@ def test_tables_and_figures_for_a_paper(cli):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page.stem not in JOBS], ids=title)
 def test_a_pages_commands_run_as_written(page, shared):
     """In a copy of the checkout that has CIFAR-10 in place. `import timm:...` downloads the weights."""
-    for folder in ("checkpoints/reference", "leaderboard"):
+    for folder in ("checkpoints/reference", "checkpoints/cifar10-quick", "leaderboard"):
         shutil.copytree(ROOT / folder, folder)
     Path("data").mkdir()
     Path("data/cifar-10-batches-bin").symlink_to(shared / "data" / "cifar-10-batches-bin")
