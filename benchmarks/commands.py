@@ -16,6 +16,7 @@ import click
 
 from benchmarks.measure import TEST_DATA, megabytes, show
 from muonbench import Record
+from muonbench.records import members
 
 
 def timed(*words: object, repeats: int) -> tuple[float, float]:
@@ -40,7 +41,9 @@ def write_records(folder: Path, count: int) -> None:
         record.model.name = record.model.weights_sha256 = f"model-{number}"
         record.training.seed, record.training.recipe["lr"] = number % 5, number // 5
         for outcomes in record.outcomes:
-            outcomes.survived = record.correct & chance.getrandbits(record.samples)
+            survivors = chance.sample(members(record.correct), outcomes.survived.bit_count())
+            outcomes.survived = sum(1 << sample for sample in survivors)
+            outcomes.attacks = dict.fromkeys(outcomes.attacks, outcomes.survived)
             outcomes.fooled = record.correct & ~outcomes.survived
         record.save(folder / f"{number}.json")
 
