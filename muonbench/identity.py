@@ -69,15 +69,20 @@ def evaluation_identity(request: str, threats: Iterable[Threat]) -> str:
     return digest([request, *map(str, threats)])
 
 
-def shard_key(request: str, models: Iterable["ModelInfo"], protocol: "Protocol") -> str:
+def shard_key(request: str, models: Iterable["ModelInfo"], protocol: "Protocol", demands_fp32: bool) -> str:
     """Shards are shared only when nothing that could change a verdict differs. Each shard adds its own threat."""
-    return digest([request, [model.identity for model in models], protocol.plugin_code, protocol.revision])[:20]
+    how = [protocol.plugin_code, protocol.revision, demands_fp32]
+    return digest([request, [model.identity for model in models], *how])[:20]
 
 
-def evaluation_differences(stored: "Record", identity: str, model: "ModelInfo", protocol: "Protocol") -> list[str]:
+def evaluation_differences(
+    stored: "Record", identity: str, model: "ModelInfo", protocol: "Protocol", demands_fp32: bool
+) -> list[str]:
     """Why `stored` is not the finished result of the evaluation with this identity, model and protocol."""
     if stored.identity != identity:
         return ["other weights, data or settings"]
+    if demands_fp32 and stored.environment.get("precision") == "bf16":
+        return ["a search in bf16"]
     found = [] if same_model(stored.model, model) else ["a model that computed something else with these weights"]
     changed = stored.protocol.plugin_code not in (None, protocol.plugin_code)
     return found + ["an attack or a norm whose code has changed since"] * changed

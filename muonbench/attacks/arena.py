@@ -91,7 +91,7 @@ class Arena:
         Give each use its own `key`, and give a sample that is in `rows` several times a different `salt` each time.
         """
         ids = self.ids[rows.cpu()] + torch.as_tensor(salt).cpu() * 2**32
-        return uniform_rows(ids, width, self.seed, *key).to(self.x.device)
+        return uniform_rows(ids, width, self.seed, *key, device=self.x.device)
 
     def random_start(self, rows: Tensor, *key: int | str, salt: Tensor | int = 0, reach: float = 1) -> Tensor:
         """For each row, a random point within `reach` times the radius."""

@@ -58,9 +58,12 @@ class AttackedModel:
     masks_classes: bool = False
     slack: float = 0.0
     """A point whose margin in the search is under this goes to the verifier."""
+    close_call: float = 0.0
+    """In bf16, this much of a margin may be due to rounding."""
     usable_gradients: bool = True
     gradient_error: float | None = None
     """If the gradients disagree with finite differences: by this share."""
+    held_to_fp32: bool = False
     forwards: int = 0
     backwards: int = 0
 
@@ -73,6 +76,15 @@ class AttackedModel:
             yield
         finally:
             source.contexts = before
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """Search without bf16 for a while."""
+        before, self.held_to_fp32 = self.held_to_fp32, self.runtime.precision != "fp32"
+        try:
+            yield
+        finally:
+            self.held_to_fp32 = before
 
     def with_enough_memory(self, work: Callable[[], Value]) -> Value:
         """Run `work`, again and with half the batch each time that memory runs out."""
@@ -101,6 +113,7 @@ class AttackedModel:
 
     def _one_pass(self, points: Tensor, autocast: bool = True) -> Tensor:
         differentiated = points.requires_grad and torch.is_grad_enabled()
+        autocast = autocast and not self.held_to_fp32
         if self.twin and differentiated:
             values, smooth = self._one_pass(points.detach(), autocast), self.twin._one_pass(points, autocast)
             self.forwards += len(points)

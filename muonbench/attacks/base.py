@@ -29,6 +29,8 @@ class Stage:
 
     It must then take them through `arena.batches`, and draw all its noise from `arena.noise`.
     """
+    tolerates_bf16: bool = False
+    """Whether it may search in bf16. It must then finish its close calls within `arena.model.in_fp32()`."""
 
 
 Step = Stage
@@ -46,10 +48,12 @@ class Attack(BaseModel):
     """The norms that it is defined for; None for any."""
     pooled: ClassVar[bool] = False
     """See `Stage.pooled`."""
+    tolerates_bf16: ClassVar[bool] = False
+    """See `Stage.tolerates_bf16`. Rounding stalls any search that compares losses which differ little."""
 
     def run(self, arena: Arena) -> object:
         """Give candidate points to `arena.look` or `arena.submit`, or return one for each sample of `arena.x`."""
         raise NotImplementedError(f"{type(self).__name__} defines neither run() nor stages()")
 
     def stages(self) -> list[Stage]:
-        return [Stage("", self.run, self.black_box, pooled=self.pooled)]
+        return [Stage("", self.run, self.black_box, pooled=self.pooled, tolerates_bf16=self.tolerates_bf16)]

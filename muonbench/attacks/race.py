@@ -1,6 +1,7 @@
 """The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import chain
 from typing import ClassVar, NamedTuple
 
@@ -41,18 +42,21 @@ class Round(NamedTuple):
     """A pair enters while its margin ratio is under this."""
     search: Callable[[Arena, Pairs, int, int], Tensor]
     steps: int
+    exact: bool = False
+    """It runs in fp32 even when the others run in bf16, and so settles the close calls."""
 
 
-_DENSE = (Round(0.4, _go_on, 15), Round(0.12, _restart, LONG_STEPS), *[Round(0.04, _restart, LONG_STEPS)] * 2)
+_DENSE = (Round(0.4, _go_on, 15), Round(0.12, _restart, LONG_STEPS), *[Round(0.04, _restart, LONG_STEPS, True)] * 2)
 # A few pixels that move far give many local optima, so more pairs get more starts, of two kinds.
 _SPARSE = (
     Round(3.0, _anneal, 10),
     Round(0.9, _restart, 30),
     Round(0.5, _restart, 30),
     Round(0.35, _anneal, 25),
-    *(Round(limit, _restart, LONG_STEPS) for limit in (0.25, 0.15, 0.1)),
+    Round(0.25, _restart, LONG_STEPS),
+    *(Round(limit, _restart, LONG_STEPS, True) for limit in (0.15, 0.1)),
     *[Round(0.3, _restart, 30)] * 2,
-    Round(0.15, _anneal, 60),
+    Round(0.15, _anneal, 60, True),
 )
 
 
@@ -61,6 +65,7 @@ class Race(Attack):
     """Three steps for each likely target, then ever longer searches for the pairs that are close to falling."""
 
     pooled: ClassVar[bool] = True
+    tolerates_bf16: ClassVar[bool] = True
     targets: Count = 9
     caution: float = Field(1.0, gt=0)
     """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
@@ -72,15 +77,16 @@ class Race(Attack):
         return frank_wolfe(arena, self.targets)
 
     def run(self, arena: Arena) -> None:
-        first = next(rounds := self._rounds(arena))
-        opened = [each.select(each.margin_ratio < self.caution * first.limit) for each in self._open(arena)]
+        first, doubt = next(rounds := self._rounds(arena)), arena.model.close_call
+        opened = [each.select(each.margin_ratio(doubt) < self.caution * first.limit) for each in self._open(arena)]
         if not opened:
             return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
-        for number, (limit, search, steps) in enumerate(chain([first], rounds)):
-            pairs = pairs.select((pairs.margin_ratio < self.caution * limit) & ~arena.fooled[pairs.rows])
-            for batch in arena.batches(pairs.rows):
-                pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
+        for number, (limit, search, steps, exact) in enumerate(chain([first], rounds)):
+            pairs = pairs.select((pairs.margin_ratio(doubt) < self.caution * limit) & ~arena.fooled[pairs.rows])
+            with arena.model.in_fp32() if exact else nullcontext():
+                for batch in arena.batches(pairs.rows):
+                    pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
 
 
 class ShortRace(Race):

@@ -33,7 +33,7 @@ def command(out: Path, **options: Any) -> None:
 
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
-    models = [train("demo", out=out / name, **vars(runtime), **settings).best for name, settings in RUNS.items()]
+    models = [train("demo", out=out / name, **runtime.keywords(), **settings).best for name, settings in RUNS.items()]
     Job(AttackOptions(samples=500, save_adversarial=True), runtime).run(models, out / "results")
     sources = collect([out / "results"])
     click.echo(markdown.render(Report(sources, ["leaderboard"])), nl=False)

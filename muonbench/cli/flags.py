@@ -26,7 +26,7 @@ _precision = click.option(
     "--precision",
     type=click.Choice(["auto", "fp32", "bf16"], case_sensitive=False),
     default="auto",
-    help="auto is bf16 on a GPU that has it. Verdicts are always fp32.",
+    help="auto is bf16 on a GPU or CPU that has instructions for it. Verdicts are always fp32.",
 )
 _compile = click.option("--compile/--no-compile", default=None, help="torch.compile.  [default: on CUDA]")
 

@@ -25,6 +25,6 @@ def command(**options: Any) -> None:
     from muonbench.training.run import train
 
     runtime = shared.take_runtime(options)
-    run = train(**vars(runtime), **options)
+    run = train(**runtime.keywords(), **options)
     if not options["dry_run"] and shared.is_first_rank():
         click.echo(printable(str(run.path)))

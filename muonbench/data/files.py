@@ -22,6 +22,9 @@ from muonbench.runtime.signals import unheard_by_children
 from muonbench.specs.manifest import Preprocessing
 from muonbench.store import digest
 
+DECODED_BYTES = 2**30
+"""So much of the prepared images is kept between the stages of an attack: about 7,000 ImageNet crops."""
+
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's `convert` would clip deeper grey at 255."""
@@ -70,6 +73,7 @@ class Files(Images):
         self.paths, self.names, self.labels = paths, names, labels
         self.preprocessing, self.shape = preprocessing, preprocessing.shape
         self.resizing = preprocessing.model_dump(exclude={"mean", "std"})
+        self._decoded: dict[int, Tensor] = {}
 
     @classmethod
     def shuffled(cls, found: Mapping[str, tuple[Path, int]], preprocessing: Preprocessing) -> "Files":
@@ -99,7 +103,15 @@ class Files(Images):
 
     def take(self, ids: Tensor) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.stack(list(pool.map(self.load, ids.tolist())))
+            return torch.stack(list(pool.map(self._pixels, ids.tolist()))) / 255
+
+    def _pixels(self, index: int) -> Tensor:
+        """As bytes. The first images stay: every stage reads in the same order, so evicting them would keep none."""
+        if (pixels := self._decoded.get(index)) is None:
+            pixels = (255 * self.load(index)).round().byte()
+            if len(self._decoded) * pixels.numel() < DECODED_BYTES:
+                self._decoded[index] = pixels
+        return pixels
 
     def subset(self, ids: Tensor) -> "Files":
         paths, names = ([each[index] for index in ids.tolist()] for each in (self.paths, self.names))

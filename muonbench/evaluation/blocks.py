@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -90,7 +91,8 @@ class BlockRunner:
     def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
         arena = self.arena(threat, ids)
         arena.ledger.merge(arena.rows, known[ids].only("lowest_margin", "rival").to(arena.x.device))
-        returned = stage.run(arena)
+        with nullcontext() if stage.tolerates_bf16 else self.model.in_fp32():
+            returned = stage.run(arena)
         for each in returned if isinstance(returned, tuple | list) else [returned]:
             if isinstance(each, Tensor | np.ndarray) and each.shape in (arena.x.shape, (len(ids), *arena.shape)):
                 arena.submit(arena.rows, torch.as_tensor(each))

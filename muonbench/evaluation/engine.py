@@ -83,14 +83,19 @@ class Evaluation:
         self.protocol = describe_protocol(self.suite, self.options, self.threats, self.surrogates)
         self.protocol.gradients_from = self.twin.info.identity if self.twin else None
         surrogates = [each.key for each in self.surrogates]
-        precision = self.runtime.precision
+        precision = self.runtime.nominal_precision
         self.request = identity.request_key(self.subject.key, self.data_sha256, surrogates, self.protocol, precision)
         self.identity = identity.evaluation_identity(self.request, self.threats)
         self._ledgers: list[ThreatLedger] = []
 
+    @property
+    def demands_fp32(self) -> bool:
+        return self.runtime.precision == "fp32" and not self.runtime.automatic
+
     def shard_folder(self, work: Path) -> Path:
         models = [each.info for each in (self.subject, *self.surrogates)]
-        return work / (identity.shard_key(self.request, models, self.protocol) + "-points" * self.keep_points)
+        key = identity.shard_key(self.request, models, self.protocol, self.demands_fp32)
+        return work / (key + "-points" * self.keep_points)
 
     def run(self, work: Path | None = None, notices: Findings | None = None) -> Record:
         """With a `work` folder, finished blocks are stored in it and those found there are not done again."""

@@ -166,7 +166,9 @@ class Job:
         except MuonbenchError as error:
             raise MuonbenchError(f"{error}. Pass --overwrite to replace it, or use another --out") from None
         if record.complete or record.identity != evaluation.identity:
-            causes = evaluation_differences(record, evaluation.identity, evaluation.subject.info, evaluation.protocol)
+            causes = evaluation_differences(
+                record, evaluation.identity, evaluation.subject.info, evaluation.protocol, evaluation.demands_fp32
+            )
             for cause in causes:
                 raise MuonbenchError(f"{path} holds the record of {cause}. Pass --overwrite, or use another --out")
         has_points = record.counterexamples and (path.parent / record.counterexamples).is_dir()

@@ -99,15 +99,27 @@ def search_mismatch(model: AttackedModel, eager: AttackedModel, x: Tensor, class
     return mismatch(partial(values, model), expected, _TOLERANCES, again)
 
 
+@torch.no_grad()
+def _rounding(model: AttackedModel, x: Tensor) -> float:
+    """The most that the search's precision changes the lead of an image's class over its nearest rivals."""
+    with forked(x.device, "rounding"), model.in_fp32():
+        exact = model.logits(x)
+    with forked(x.device, "rounding"):
+        errors = (model.logits(x) - exact).gather(1, exact.topk(min(3, exact.shape[1])).indices)
+    return float((errors - errors[:, :1]).abs().nan_to_num(torch.inf).max())
+
+
 def _on_a_proven_path(model: AttackedModel, x: Tensor, classes: Tensor, found: Findings) -> AttackedModel:
     """Compiled and in bf16 as far as the runtime asks for that and the results agree with eager fp32."""
     runtime, eager = model.runtime, replace(model, runtime=Runtime(model.runtime.device))
+    if model.eot:  # Rounding could not be told from its own noise.
+        runtime = replace(runtime, precision="fp32")
     while runtime != eager.runtime:
         fast = replace(model, runtime=runtime)
         if runtime.compile and not model.twin:
             fast.stand_in = torch.compile(model.stand_in or model.model, dynamic=True)
         if not (cause := search_mismatch(fast, eager, x[: model.batch_size], classes[: model.batch_size])):
-            return fast
+            return replace(fast, close_call=_rounding(fast, x[: model.batch_size]))
         log.warning("%s", notice := fallback_notice(runtime, cause))
         found.note(notice)
         runtime = simpler(runtime)
@@ -193,6 +205,6 @@ def _with_usable_scale(model: AttackedModel, logits: Tensor, found: Findings) ->
         probabilities=probabilities,
         temperature=temperature,
         masks_classes=masks,
-        slack=gap * (0.02 if model.runtime.precision == "bf16" else 5e-5),
+        slack=gap * 5e-5,
         usable_gradients=not saturated,
     )

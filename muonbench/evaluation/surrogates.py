@@ -1,6 +1,7 @@
 """A surrogate's examples, made once and kept for every target that sees the same images."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ _GROUP = 64
 class SurrogateModel:
     def __init__(self, model: nn.Module, key: Any, like: BlockRunner, classes: int, store: ShardStore) -> None:
         """`key` identifies the model and the images. `like` runs the attacked model, which has `classes` classes."""
-        runtime = like.model.runtime
+        runtime = replace(like.model.runtime, precision="fp32")  # Stored examples serve evaluations of any precision.
         try:
             probed = probe(model, probed_images(like.images, runtime.device), runtime, like.model.batch_size)
         except MuonbenchError as error:

@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from itertools import chain
@@ -21,17 +21,26 @@ from muonbench.runtime import ranks
 PRECISIONS = ("auto", "fp32", "bf16")
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """Elsewhere bf16 is emulated, and slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
     precision: str = "fp32"
     compile: bool = False
+    automatic: bool = field(default=False, compare=False)
+    """Whether the precision was left to `choose`."""
 
     @classmethod
     def choose(
         cls, device: str | torch.device | None = None, precision: str = "auto", compile: bool | None = None
     ) -> "Runtime":
-        """CUDA when present, and there bf16 and compilation, unless the caller says otherwise."""
+        """Unless the caller says otherwise: CUDA when present, compilation on CUDA, and bf16 where it is native."""
         try:
             where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
             if where.type == "cuda" and where.index is None:
@@ -41,10 +50,18 @@ class Runtime:
             raise MuonbenchError(f"cannot use the device {device}: {brief(error)}") from error
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
-        cuda = where.type == "cuda"
-        if precision == "auto":
-            precision = "bf16" if cuda and torch.cuda.get_device_capability(where)[0] >= 8 else "fp32"
-        return cls(where, precision, cuda if compile is None else compile)
+        if automatic := precision == "auto":
+            precision = "bf16" if has_native_bf16(where) else "fp32"
+        return cls(where, precision, where.type == "cuda" if compile is None else compile, automatic)
+
+    def keywords(self) -> dict[str, Any]:
+        """For `train`, which chooses its runtime itself."""
+        return {"device": self.device, "precision": self.precision, "compile": self.compile}
+
+    @property
+    def nominal_precision(self) -> str:
+        """What names a record. `auto` counts as fp32 on every CPU, so that a study can move between processors."""
+        return "fp32" if self.automatic and self.device.type == "cpu" else self.precision
 
     @property
     def path(self) -> str:

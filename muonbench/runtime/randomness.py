@@ -8,6 +8,8 @@ from torch import Tensor
 
 from muonbench.store import digest
 
+_WORD = 2**32 - 1
+
 
 def derive_seed(*key: int | str) -> int:
     return int(digest(key)[:15], 16)
@@ -17,8 +19,25 @@ def generator(*key: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))
 
 
-def uniform_rows(ids: Tensor, width: int, *key: int | str) -> Tensor:
+def _mixed(words: Tensor) -> Tensor:
+    """A bijection of 32-bit words in which each bit changes about half of the others. No product passes 2⁶³."""
+    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        words = ((words ^ (words >> shift)) * factor) & _WORD
+    return words ^ (words >> 15)
+
+
+def hashed_rows(ids: Tensor, width: int, *key: int | str) -> Tensor:
+    """Like `uniform_rows`, but all rows at once and on the device of `ids`: each number is a hash of its place."""
+    seed, ids = derive_seed(*key), ids[:, None]
+    low = _mixed((ids ^ seed) & _WORD)
+    high = _mixed(low ^ ((ids ^ seed) >> 32) & _WORD)
+    return (_mixed(_mixed(torch.arange(width, device=ids.device) ^ high) ^ low) >> 8) / 2**24
+
+
+def uniform_rows(ids: Tensor, width: int, *key: int | str, device: torch.device | None = None) -> Tensor:
     """One row of uniform noise for each sample id, the same in whatever batch the sample comes."""
+    if device is not None and device.type != "cpu":  # A generator for each row is the faster way only on a CPU.
+        return hashed_rows(ids.to(device), width, *key)
     rows = torch.empty(len(ids), width)
     for row, sample in zip(rows, ids.tolist(), strict=True):
         row.uniform_(generator=generator(*key, sample))

@@ -121,7 +121,7 @@ class Sweep:
                 data_dir=self.data_dir,
                 workers=self.workers,
                 trust_code=self.trust_code,
-                **vars(self.runtime),
+                **self.runtime.keywords(),
                 **options,
             )
         except Diverged as error:

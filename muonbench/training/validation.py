@@ -1,5 +1,6 @@
-"""Accuracy on the held-out split under a short form of the race. It picks checkpoints and learning rates."""
+"""Accuracy on the held-out split under the race, or a short form of it. It picks checkpoints and learning rates."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -8,13 +9,23 @@ from torch import nn
 from muonbench.attacks.arena import Arena
 from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.attacks.losses import misclassified
-from muonbench.attacks.race import ShortRace
+from muonbench.attacks.race import Race, ShortRace
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, cudnn_tuning
 from muonbench.runtime.frozen import frozen_copy
 from muonbench.training.plan import Plan
 
 _BATCHES_IN_A_BLOCK = 4
+_SECONDS_OF_WORK = 1e11
+"""Parameters × pixels × images. Up to this, the whole race takes seconds on a CPU."""
+_HURRIED_STEPS = 5
+
+
+def validation_attack(model: nn.Module, plan: Plan) -> Race:
+    """The whole race where it is cheap, as a model can learn to mislead a short one. Few --val-steps decline it."""
+    parameters, steps = sum(each.numel() for each in model.parameters()), plan.recipe.val_steps
+    cheap = parameters * math.prod(plan.validation.shape) * len(plan.validation) <= _SECONDS_OF_WORK
+    return Race() if cheap and steps >= _HURRIED_STEPS else ShortRace(steps=steps)
 
 
 @torch.no_grad()
@@ -24,7 +35,7 @@ def validate(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, float]
     size = max(plan.recipe.batch_size // plan.recipe.accumulate // ranks.count(), 1)
     frozen = frozen_copy(model.eval(), images.take(torch.arange(1)).to(device))
     attacked = AttackedModel(model, images.shape, replace(runtime, compile=False), size, stand_in=frozen)
-    race = ShortRace(steps=plan.recipe.val_steps)
+    race = validation_attack(model, plan)
     names = ["clean", *(threat.norm for threat in threats), *(["union"] if threats else [])]
     counts = torch.zeros(len(names), device=device)
     for ids in torch.arange(len(images))[ranks.rank() :: ranks.count()].split(_BATCHES_IN_A_BLOCK * size):

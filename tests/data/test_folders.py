@@ -166,3 +166,13 @@ def test_labels_in_doubt_bring_a_warning_that_class_names_answers(names, folders
         assert "100.00%" in cli(*words, "--class-names", given).stdout and "Warning" not in cli(*attack).stderr
     data = Record.load("r.json").data
     assert [f"{names[label]}/1.png" for label in data.labels] == data.files
+
+
+@pytest.mark.parametrize(("limit", "decoded_again"), [(2**30, 0), (10 * 3 * 8 * 8, 6)])
+def test_images_are_decoded_once_up_to_a_limit(limit, decoded_again, monkeypatch):
+    monkeypatch.setattr("muonbench.data.files.DECODED_BYTES", limit)
+    split, opened, open_image = open_split(str(image_folder("data")), None, "test", SMALL), [], Image.open
+    expected = torch.stack([split.images.load(index) for index in range(16)])
+    assert torch.equal(everything(split), expected)
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or open_image(path))
+    assert torch.equal(everything(split), expected) and len(opened) == decoded_again
