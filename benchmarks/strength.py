@@ -26,9 +26,9 @@ class Case(NamedTuple):
     earlier_passes: int | None = None
     """Of revision 2 of `fast`, at seed 0. The target is at most 1.3 times as many."""
 
-    def run(self, seed: int = 0) -> Record:
+    def run(self, seed: int = 0, precision: str = "auto") -> Record:
         model, data = reference_models.load(self.model), reference_models.images(self.model, self.samples)
-        return evaluate(model, *data, self.radii, seed=seed).record
+        return evaluate(model, *data, self.radii, seed=seed, precision=precision).record
 
     @property
     def most_passes(self) -> float:
@@ -61,11 +61,12 @@ SMOOTH = [
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1)
 @click.option("--seeds", default=3, show_default=True)
-def main(models: tuple[str, ...], seeds: int) -> None:
+@click.option("--precision", default="auto", show_default=True)
+def main(models: tuple[str, ...], seeds: int, precision: str) -> None:
     keep_freed_memory()
     rows = []
     for case in (case for case in (*RUGGED, *SMOOTH) if not models or case.model in models):
-        records = [case.run(seed) for seed in range(seeds)]
+        records = [case.run(seed, precision) for seed in range(seeds)]
         robust = [record.masks["union"].bit_count() for record in records]
         passes = max(record.cost.forwards + record.cost.backwards for record in records)
         autoattack = AUTOATTACK_PASSES * sum(entry.survived.bit_count() for entry in records[0].outcomes)

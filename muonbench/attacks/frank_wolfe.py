@@ -26,12 +26,10 @@ class Pairs(NamedTuple):
     def select(self, keep: Tensor) -> "Pairs":
         return Pairs(*(tensor[keep] for tensor in self))
 
-    def margin_ratio(self, doubt: float = 0.0) -> Tensor:
-        """The remaining margin divided by the margin that the attack has removed. Near 0, the pair is about to fall.
-
-        So much `doubt` about the remaining margin counts in the attack's favour.
-        """
-        return -(self.loss + doubt) / (self.loss + doubt - self.clean_loss).clamp_min(1e-30)
+    @property
+    def margin_ratio(self) -> Tensor:
+        """The remaining margin divided by the margin that the attack has removed. Near 0, the pair is about to fall."""
+        return -self.loss / (self.loss - self.clean_loss).clamp_min(1e-30)
 
 
 def frank_wolfe(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:

@@ -76,14 +76,18 @@ class Race(Attack):
     def _open(self, arena: Arena) -> Iterator[Pairs]:
         return frank_wolfe(arena, self.targets)
 
+    def _in_doubt(self, arena: Arena, pairs: Pairs, limit: float) -> Pairs:
+        close = (pairs.margin_ratio < self.caution * limit) | (-pairs.loss < arena.model.close_call)
+        return pairs.select(close & ~arena.fooled[pairs.rows])
+
     def run(self, arena: Arena) -> None:
-        first, doubt = next(rounds := self._rounds(arena)), arena.model.close_call
-        opened = [each.select(each.margin_ratio(doubt) < self.caution * first.limit) for each in self._open(arena)]
+        first = next(rounds := self._rounds(arena))
+        opened = [self._in_doubt(arena, each, first.limit) for each in self._open(arena)]
         if not opened:
             return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
         for number, (limit, search, steps, exact) in enumerate(chain([first], rounds)):
-            pairs = pairs.select((pairs.margin_ratio(doubt) < self.caution * limit) & ~arena.fooled[pairs.rows])
+            pairs = self._in_doubt(arena, pairs, limit)
             with arena.model.in_fp32() if exact else nullcontext():
                 for batch in arena.batches(pairs.rows):
                     pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))

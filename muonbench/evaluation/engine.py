@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +121,7 @@ class Evaluation:
         first, options, twin = probed_images(images, device), self.options, None
         if self.twin:
             stack.enter_context(untouched(self.twin.model))
-            twin = probe(self.twin.model, first, self.runtime, size)
+            twin = probe(self.twin.model, first, replace(self.runtime, precision="fp32"), size)
         model, classes, findings = probe(
             self.subject.model, first, self.runtime, size, options.eot, options.reject_class, twin
         )

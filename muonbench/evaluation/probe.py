@@ -55,7 +55,7 @@ def probe(
     adapter, classes = adapt(network, images[:1])
     _check_classes(classes, reject_class, twin)
     shape = (images.shape[1], images.shape[2], images.shape[3])
-    plain = AttackedModel(adapter, shape, runtime, batch_size, eot, reject_class, twin and twin.model)
+    plain = AttackedModel(adapter, shape, Runtime(runtime.device), batch_size, eot, reject_class, twin and twin.model)
 
     def examine() -> Probed:
         x, found = images.flatten(1), Findings()
@@ -77,7 +77,7 @@ def probe(
             found.adopt(twin.findings, "Of the model that gives the gradients: ")
         else:
             model = with_checked_gradients(model, x, logits.argmax(1), found)
-        return Probed(_on_a_proven_path(model, x, logits.argmax(1), found), classes, found)
+        return Probed(_on_a_proven_path(model, runtime, x, logits.argmax(1), found), classes, found)
 
     return plain.with_enough_memory(examine)
 
@@ -109,17 +109,19 @@ def _rounding(model: AttackedModel, x: Tensor) -> float:
     return float((errors - errors[:, :1]).abs().nan_to_num(torch.inf).max())
 
 
-def _on_a_proven_path(model: AttackedModel, x: Tensor, classes: Tensor, found: Findings) -> AttackedModel:
-    """Compiled and in bf16 as far as the runtime asks for that and the results agree with eager fp32."""
-    runtime, eager = model.runtime, replace(model, runtime=Runtime(model.runtime.device))
-    if model.eot:  # Rounding could not be told from its own noise.
+def _on_a_proven_path(
+    eager: AttackedModel, runtime: Runtime, x: Tensor, classes: Tensor, found: Findings
+) -> AttackedModel:
+    """Compiled and in bf16 as far as `runtime` asks for that and the results agree with eager fp32."""
+    x, classes = x[: eager.batch_size], classes[: eager.batch_size]
+    if eager.eot:  # Rounding could not be told from its own noise.
         runtime = replace(runtime, precision="fp32")
     while runtime != eager.runtime:
-        fast = replace(model, runtime=runtime)
-        if runtime.compile and not model.twin:
-            fast.stand_in = torch.compile(model.stand_in or model.model, dynamic=True)
-        if not (cause := search_mismatch(fast, eager, x[: model.batch_size], classes[: model.batch_size])):
-            return replace(fast, close_call=_rounding(fast, x[: model.batch_size]))
+        fast = replace(eager, runtime=runtime)
+        if runtime.compile and not eager.twin:
+            fast.stand_in = torch.compile(eager.stand_in or eager.model, dynamic=True)
+        if not (cause := search_mismatch(fast, eager, x, classes)):
+            return replace(fast, close_call=_rounding(fast, x))
         log.warning("%s", notice := fallback_notice(runtime, cause))
         found.note(notice)
         runtime = simpler(runtime)

@@ -55,7 +55,7 @@ class Recipe(BaseModel):
     """Some of linf,l2,l1, or none for normal training."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
     """[default: the data set's]"""
-    adversary: Annotated[str, Flag("apgd|single-step")] = "apgd"
+    adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step")] = "apgd"
     """The attack that makes the training examples."""
     adversary_opt: Pairs = {}
     """An option of the adversary."""

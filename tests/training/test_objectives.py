@@ -86,7 +86,8 @@ def test_two_ranks_with_a_plug_in_objective_match_one_process(toy_data, cli, reg
     Path("mine.py").write_text(PLUGIN)
     words = ["train", "--plugin", "mine.py", "--dataset", toy_data, "--arch", "mlp", "--objective", "both"]
     words += ["--optimizer", "sam", "--opt", "base=muon", "--norms", "l2", "--eps", "l2=0.3", "--attack-steps", "1"]
-    words += ["--batch-size", "32", "--train-samples", "96", "--val-samples", "5", "--epochs", "1", "--out"]
+    words += ["--batch-size", "32", "--train-samples", "96", "--val-samples", "5", "--epochs", "1"]
+    words += ["--precision", "fp32", "--out"]
     finish(start(*words, "two", ranks=2))
     cli(*words, "one")
     torch.testing.assert_close(*(load_model(name).state_dict() for name in ("one", "two")), atol=2e-3, rtol=0)

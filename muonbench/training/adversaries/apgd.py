@@ -69,10 +69,13 @@ class APGDInTraining(TrainingAttack):
         super().__init__(setting)
         self._graphs: dict[Any, Captured] = {}
 
+    def driver_class(self, threat: Threat) -> type[FixedAPGD]:
+        return FixedAPGD
+
     def _driver(self, index: int, loss: losses.Loss) -> Callable[..., tuple[Tensor, ...]]:
         """A graph would freeze the tensors that a loss has captured, so only a loss without any is recorded."""
         model, frozen, threats, steps, runtime = self.setting
-        driver = FixedAPGD(frozen or model, threats[index], steps[index], runtime, loss)
+        driver = self.driver_class(threats[index])(frozen or model, threats[index], steps[index], runtime, loss)
         if not (runtime.compile and runtime.device.type == "cuda" and isinstance(loss, FunctionType)):
             return driver
         if loss.__closure__ or loss.__defaults__ or loss.__kwdefaults__:
