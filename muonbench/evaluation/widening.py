@@ -118,7 +118,7 @@ def _is_rugged(ledger: ThreatLedger, probe: Sweep) -> bool:
     if ledger.runner.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
         return probe.breaks > len(probe.ids) / 4
     # Random search also comes close on a linear model of few pixels, but there no other start gains anything.
-    beyond_rounding = gains > _ROUNDING + ledger.runner.model.close_call / by_race
+    beyond_rounding = gains > _ROUNDING + 2 * ledger.runner.model.close_call / by_race
     keeps_up = len(shares) and shares.median() >= _RUGGED_SHARE and beyond_rounding.any()
     return bool(keeps_up or gains.quantile(0.75) >= _RUGGED_GAIN or probe.breaks > len(probe.ids) / 4)
 
