@@ -3,6 +3,7 @@
 `fast` gives them to its closest survivors. None is registered, as each starts from what the race has found.
 """
 
+from collections import deque
 from contextlib import nullcontext
 from functools import partial
 
@@ -15,6 +16,7 @@ from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.arena import Arena
 from muonbench.attacks.backward_passes import SoftReLU
 from muonbench.attacks.base import Attack, Count, Stage
+from muonbench.attacks.frank_wolfe import towards
 from muonbench.attacks.losses import carlini_wagner, cross_entropy, targeted_margin
 from muonbench.attacks.square import random_search
 from muonbench.norms.base import gaussian
@@ -87,6 +89,13 @@ class SmoothedAscent(Attack):
                 if not len(rows):
                     break
         arena.no_gradient = no_gradient  # A flat spot at a random corner is no fault of the model's gradients.
+
+
+class LinearStep(Attack):
+    """One step towards the class that has come nearest. On a linear model it gives the lowest margin exactly."""
+
+    def run(self, arena: Arena) -> None:
+        deque(towards(arena, arena.rows, arena.ledger.rival.clamp_min(0)[:, None], steps=1), maxlen=0)
 
 
 class PolishedSquare(Attack):

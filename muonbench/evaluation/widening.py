@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.base import Attack
-from muonbench.attacks.rugged import PolishedSquare, SmoothedAscent
+from muonbench.attacks.rugged import LinearStep, PolishedSquare, SmoothedAscent
 from muonbench.attacks.square import Square
 from muonbench.evaluation.gradient_checks import ADVICE
 from muonbench.evaluation.threat_ledger import MASKING_SHARE, ThreatLedger
@@ -47,6 +47,7 @@ def _gradients(soft: int, noisy: int, first_start: int, soft_steps: int = 50) ->
     ]
 
 
+RESCORE = Degree("probe", [LinearStep()], breadth=2, reach=0)
 PROBE = Degree("probe", [*_gradients(3, 2, 0, soft_steps=25), PolishedSquare(queries=220)], breadth=1)
 NEAR = Degree("near", _gradients(3, 4, 19), breadth=0, reach=1.5)
 WIDE = Degree("wide", [*_gradients(5, 6, 38), PolishedSquare(queries=500, steps=50, attempt=1)], breadth=1.5)
@@ -78,7 +79,7 @@ def _window(ledger: ThreatLedger) -> int:
 def _label(attack: Attack) -> str:
     if isinstance(attack, SmoothedAscent):
         return "soft-relu" if attack.soft_relu else "smoothed"
-    return "square"
+    return "linear" if isinstance(attack, LinearStep) else "square"
 
 
 def _sweep(ledger: ThreatLedger, degree: Degree, reach: float = 0.0) -> Sweep:
@@ -118,15 +119,18 @@ def _is_rugged(ledger: ThreatLedger, probe: Sweep) -> bool:
     if ledger.runner.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
         return probe.breaks > len(probe.ids) / 4
     # Random search also comes close on a linear model of few pixels, but there no other start gains anything.
-    beyond_rounding = gains > _ROUNDING + 2 * ledger.runner.model.close_call / by_race
-    keeps_up = len(shares) and shares.median() >= _RUGGED_SHARE and beyond_rounding.any()
+    keeps_up = len(shares) and shares.median() >= _RUGGED_SHARE and gains.max() > _ROUNDING
     return bool(keeps_up or gains.quantile(0.75) >= _RUGGED_GAIN or probe.breaks > len(probe.ids) / 4)
 
 
 def widen(ledger: ThreatLedger) -> None:
     """The rule of the suite `fast`."""
     before, count = int(ledger.standing.sum()), len(ledger.correct)
-    if not ledger.runner.model.usable_gradients or not len((probe := _sweep(ledger, PROBE)).ids):
+    if not ledger.runner.model.usable_gradients:
+        return
+    if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
+        _sweep(ledger, RESCORE)
+    if not len((probe := _sweep(ledger, PROBE)).ids):
         return
     if not _is_rugged(ledger, probe):
         reach = NEAR.reach * float(_removed(ledger, probe.ids, probe.before).max())

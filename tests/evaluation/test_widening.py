@@ -30,8 +30,9 @@ def test_misleading_gradients_are_reported_as_masking_in_l1(brief):
 
 
 @pytest.mark.parametrize("norm", RADII)
-def test_a_smooth_model_gets_only_the_probe(norm):
-    record = evaluate(MODEL, X, Y, {norm: RADII[norm]}).record
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_smooth_model_gets_only_the_probe(norm, precision):
+    record = evaluate(MODEL, X, Y, {norm: RADII[norm]}, precision=precision).record
     assert stages(record) == {"race", "probe"} and record.tested_for_masking and not record.notes
 
 
