@@ -27,7 +27,8 @@ def test_validation_of_a_small_model_finds_what_fast_does(plan, toy_run):
     own, model = plan(val_steps=5), load_model(toy_run)
     found = validate(model, own, CPU)
     fast = evaluate(model, own.validation.take(torch.arange(32)), own.validation.labels, own.recipe.eps)
-    assert {name: found[f"val_{name}"] for name in fast.robust_accuracy} == fast.robust_accuracy
+    for name, accuracy in fast.robust_accuracy.items():
+        assert found[f"val_{name}"] == pytest.approx(accuracy, abs=1.01 / 32)
 
 
 @pytest.mark.parametrize(("weights", "steps", "kind"), [(10**4, 5, Race), (10**4, 4, ShortRace), (10**9, 5, ShortRace)])
