@@ -42,11 +42,15 @@ class Round(NamedTuple):
     """A pair enters while its margin ratio is under this."""
     search: Callable[[Arena, Pairs, int, int], Tensor]
     steps: int
-    exact: bool = False
+    fp32: bool = False
     """It runs in fp32 even when the others run in bf16, and so settles the close calls."""
 
 
-_DENSE = (Round(0.4, _go_on, 15), Round(0.12, _restart, LONG_STEPS), *[Round(0.04, _restart, LONG_STEPS, True)] * 2)
+_DENSE = (
+    Round(0.4, _go_on, 15),
+    Round(0.12, _restart, LONG_STEPS),
+    *[Round(0.04, _restart, LONG_STEPS, fp32=True)] * 2,
+)
 # A few pixels that move far give many local optima, so more pairs get more starts, of two kinds.
 _SPARSE = (
     Round(3.0, _anneal, 10),
@@ -54,9 +58,9 @@ _SPARSE = (
     Round(0.5, _restart, 30),
     Round(0.35, _anneal, 25),
     Round(0.25, _restart, LONG_STEPS),
-    *(Round(limit, _restart, LONG_STEPS, True) for limit in (0.15, 0.1)),
+    *(Round(limit, _restart, LONG_STEPS, fp32=True) for limit in (0.15, 0.1)),
     *[Round(0.3, _restart, 30)] * 2,
-    Round(0.15, _anneal, 60, True),
+    Round(0.15, _anneal, 60, fp32=True),
 )
 
 
@@ -86,9 +90,9 @@ class Race(Attack):
         if not opened:
             return
         pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
-        for number, (limit, search, steps, exact) in enumerate(chain([first], rounds)):
+        for number, (limit, search, steps, fp32) in enumerate(chain([first], rounds)):
             pairs = self._in_doubt(arena, pairs, limit)
-            with arena.model.in_fp32() if exact else nullcontext():
+            with arena.model.in_fp32() if fp32 else nullcontext():
                 for batch in arena.batches(pairs.rows):
                     pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
 

@@ -30,7 +30,7 @@ def hashed_rows(ids: Tensor, width: int, *key: int | str) -> Tensor:
     """Like `uniform_rows`, but all rows at once and on the device of `ids`: each number is a hash of its place."""
     seed, ids = derive_seed(*key), ids[:, None]
     low = _mixed((ids ^ seed) & _WORD)
-    high = _mixed(low ^ ((ids ^ seed) >> 32) & _WORD)
+    high = _mixed(low ^ (((ids ^ seed) >> 32) & _WORD))
     return (_mixed(_mixed(torch.arange(width, device=ids.device) ^ high) ^ low) >> 8) / 2**24
 
 

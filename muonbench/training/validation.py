@@ -16,16 +16,17 @@ from muonbench.runtime.frozen import frozen_copy
 from muonbench.training.plan import Plan
 
 _BATCHES_IN_A_BLOCK = 4
-_SECONDS_OF_WORK = 1e11
+_MOST_WORK_FOR_WHOLE_RACE = 1e11
 """Parameters × pixels × images. Up to this, the whole race takes seconds on a CPU."""
-_HURRIED_STEPS = 5
+_FEWEST_STEPS_FOR_WHOLE_RACE = 5
+"""A lower --val-steps asks for speed, and always gets the short form."""
 
 
 def validation_attack(model: nn.Module, plan: Plan) -> Race:
-    """The whole race where it is cheap, as a model can learn to mislead a short one. Few --val-steps decline it."""
+    """The whole race where it is cheap, as a model can learn to mislead a short one."""
     parameters, steps = sum(each.numel() for each in model.parameters()), plan.recipe.val_steps
-    cheap = parameters * math.prod(plan.validation.shape) * len(plan.validation) <= _SECONDS_OF_WORK
-    return Race() if cheap and steps >= _HURRIED_STEPS else ShortRace(steps=steps)
+    cheap = parameters * math.prod(plan.validation.shape) * len(plan.validation) <= _MOST_WORK_FOR_WHOLE_RACE
+    return Race() if cheap and steps >= _FEWEST_STEPS_FOR_WHOLE_RACE else ShortRace(steps=steps)
 
 
 @torch.no_grad()
