@@ -1,5 +1,6 @@
 """A study: a grid of recipes, an equal tuning budget for each optimizer, and the attacks that judge the runs."""
 
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -24,11 +25,17 @@ def combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 class Tuning(Options):
     recipe: dict[str, Any] = {}
     """What makes a trial shorter than a run."""
     trials: dict[str, Axes] = {}
     """For each optimizer, the values of its options to try in every combination."""
+    budget: int | None = Field(None, ge=1)
+    """So many of the combinations are tried, each chosen by the scores of the earlier ones."""
 
 
 class Evaluation(AttackOptions):
@@ -78,12 +85,27 @@ class Study(Options):
         size = prod(map(len, self.grid.values())) * (len(self.seeds) + max(budgets.values(), default=0))
         if size > MAX_RUNS:
             raise ValueError(f"it asks for {size:,} runs, and the limit is {MAX_RUNS:,}")
-        if len(set(budgets.values())) > 1:
+        if self.tuning.budget:
+            self._check_search()
+        elif len(set(budgets.values())) > 1:
             counts = ", ".join(f"{name} has {count}" for name, count in budgets.items())
             raise ValueError(f"every optimizer needs the same number of tuning trials, but {counts}")
         if "seed" in self.grid or "seed" in normalise(self.recipe) or len(set(self.seeds)) < len(self.seeds):
             raise ValueError("list each seed once, under `seeds` at the top")
         return self
+
+    def _check_search(self) -> None:
+        budget = self.tuning.budget or 0
+        if not self.tuning.trials:
+            raise ValueError("a tuning budget needs lists of values under [tuning.trials]")
+        for name, axes in self.tuning.trials.items():
+            for option, values in axes.items():
+                if any(values.count(value) > 1 for value in values):
+                    raise ValueError(f"the tuning trials of {name} list a value of {option} twice")
+                if all(map(is_number, values)):
+                    values.sort()  # The search takes neighbours in a list for similar values.
+            if (count := len(combinations(axes))) < budget:
+                raise ValueError(f"the tuning budget is {budget} trials, but {name} has values for only {count}")
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -94,6 +116,12 @@ class Trial(BaseModel):
     options: dict[str, Any]
     score: float | None
     """The best validation score; None if the trial diverged."""
+
+
+def best_options(trials: Sequence[Trial]) -> dict[str, Any] | None:
+    """Of equal scores, the earliest. None if every trial diverged."""
+    finished = [trial for trial in trials if trial.score is not None]
+    return max(finished, key=lambda trial: trial.score or 0).options if finished else None
 
 
 class TuningResult(Document):
@@ -107,5 +135,4 @@ class TuningResult(Document):
 
     @property
     def chosen(self) -> dict[str, Any] | None:
-        finished = [trial for trial in self.trials if trial.score is not None]
-        return max(finished, key=lambda trial: trial.score or 0).options if finished else None
+        return best_options(self.trials)

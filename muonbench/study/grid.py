@@ -1,6 +1,6 @@
 """The cells of a study's grid, each with its name and its recipe options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,10 @@ class Cell:
     name: str
     options: dict[str, Any]
     trials: list[dict[str, Any]]
-    """The optimizer options of each tuning trial."""
+    """The optimizer options that a tuning trial can have: every combination of the values in `axes`."""
+    axes: dict[str, list[Any]] = field(default_factory=dict)
+    budget: int | None = None
+    """How many of `trials` are run. None for all."""
 
     def with_options(self, *layers: dict[str, Any]) -> dict[str, Any]:
         options = self.options
@@ -55,7 +58,7 @@ def cells(study: Study, path: Path) -> list[Cell]:
         if study.tuning.trials and recipe["optimizer"] not in study.tuning.trials:
             raise MuonbenchError(f"{path}: {recipe['optimizer']} has no tuning trials, and other optimizers do")
         axes = study.tuning.trials.get(recipe["optimizer"])
-        found.append(Cell(name, options, combinations(axes) if axes else []))
+        found.append(Cell(name, options, combinations(axes) if axes else [], axes or {}, study.tuning.budget))
     if len({cell.name for cell in found}) < len(found):
         raise MuonbenchError(f"{path}: the grid lists a value twice")
     optimizers = {cell.recipe().optimizer for cell in found}

@@ -20,10 +20,10 @@ from muonbench.specs.recipe import gather_options, make_recipe, normalise
 from muonbench.specs.study import Evaluation, Study
 from muonbench.specs.threat import parse_norms
 from muonbench.store import digest
-from muonbench.study import tuning
 from muonbench.study.expected import Expected, refuse
 from muonbench.study.grid import Cell, cells
 from muonbench.study.tasks import Task
+from muonbench.study.tuning import Tuner
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import complete_recipe, make_plan
@@ -111,8 +111,8 @@ class Sweep:
         return tasks
 
     def warnings(self) -> list[str]:
-        tuned = [cell for cell in self.cells if self._tuning_path(cell).is_file()]
-        return [warning for cell in tuned for warning in self._tuning(cell).warnings]
+        results = (self._tuner(cell).result() for cell in self.cells)
+        return [warning for result in results if result for warning in result.warnings]
 
     def _train(self, options: dict[str, Any], run: Run) -> None:
         try:
@@ -144,29 +144,24 @@ class Sweep:
             self._estimates[key] = estimate_seconds(plan, Learner(plan, self.runtime))
         return self._estimates[key]
 
-    def _tuning_path(self, cell: Cell) -> Path:
-        return self.out / "tuning" / f"{cell.name}.json"
-
-    def _shared_by_trials(self, cell: Cell) -> dict[str, Any]:
-        return cell.with_options(self.study.tuning.recipe, {"seed": self.study.seeds[0]})
-
-    def _tuning(self, cell: Cell) -> tuning.TuningResult:
-        return tuning.read_result(self._tuning_path(cell), cell, self._shared_by_trials(cell))
+    def _tuner(self, cell: Cell) -> Tuner:
+        shared = cell.with_options(self.study.tuning.recipe, {"seed": self.study.seeds[0]})
+        return Tuner(cell, shared, self.out / "tuning" / f"{cell.name}.json", self.runs / "tuning", self._ended)
 
     def _tuning_tasks(self, cell: Cell) -> list[Task]:
-        path, shared = self._tuning_path(cell), self._shared_by_trials(cell)
-        if not cell.trials or path.is_file():
-            return []
-        runs = [Run(self.runs / "tuning" / f"{cell.name}-{index}") for index in range(len(cell.trials))]
-        tasks = []
-        for trial, run in zip(cell.trials, runs, strict=True):
-            options = cell.with_options(shared, {"opt": trial})
-            done, action = partial(self._ended, options, run), partial(self._train, options, run)
-            tasks.append(Task(f"tune {run.path.name} {trial}", done, action, seconds=partial(self._estimate, options)))
-        choose = Task(
-            f"choose {cell.name}", path.is_file, lambda: tuning.conclude(cell, shared, runs).save(path), tasks
-        )
-        return [*tasks, choose]
+        tuner = self._tuner(cell)
+
+        def action(number: int) -> None:
+            self._train(tuner.trial_recipe(number) or {}, tuner.run(number))
+
+        tasks: list[Task] = []
+        for number in range(len(tuner.stored()), tuner.count) if cell.trials else ():
+            name = f"tune {tuner.run(number).path.name}" + ("" if cell.budget else f" {cell.trials[number]}")
+            after = tasks[-1:] if cell.budget else []
+            estimate = partial(self._estimate, tuner.recipe(cell.trials[0 if cell.budget else number]))
+            tasks.append(Task(name, partial(tuner.has_tried, number), partial(action, number), after, estimate))
+        choose = Task(f"choose {cell.name}", lambda: tuner.result() is not None, tuner.conclude, tasks)
+        return [*tasks, choose] if tasks else []
 
     def _surrogate_task(self) -> list[Task]:
         if self.study.surrogate is None:
@@ -192,7 +187,8 @@ class Sweep:
 
     def _options(self, cell: Cell, seed: int) -> dict[str, Any] | None:
         """None until the cell is tuned, and if every trial diverged."""
-        chosen = {} if not cell.trials else self._tuning(cell).chosen if self._tuning_path(cell).is_file() else None
+        result = self._tuner(cell).result()
+        chosen = result.chosen if result else None if cell.trials else {}
         return None if chosen is None else cell.with_options({"opt": chosen, "seed": seed})
 
     def _run(self, cell: Cell, seed: int) -> Run:
@@ -202,7 +198,7 @@ class Sweep:
         return self.out / "diverged" / self._run(cell, seed).path.name / RUN
 
     def _abandoned(self, cell: Cell, seed: int) -> bool:
-        untunable = self._tuning_path(cell).is_file() and self._options(cell, seed) is None
+        untunable = self._tuner(cell).result() is not None and self._options(cell, seed) is None
         path, options = self._divergence_path(cell, seed), self._options(cell, seed)
         if path.is_file() and options:
             refuse(path, self.expected.run_differences(RunInfo.load(path), options))

@@ -1,11 +1,14 @@
 """Choosing a cell's optimizer options from its trials, on the validation split alone."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from muonbench.errors import MuonbenchError
-from muonbench.specs.study import Trial, TuningResult
+from muonbench.specs.study import Trial, TuningResult, is_number
 from muonbench.study.grid import Cell
+from muonbench.study.search import next_trial
 from muonbench.training.folder import Run
 
 
@@ -14,26 +17,82 @@ def _score(run: Run) -> float | None:
     return max(row[f"val_{info.recipe['select']}"] for row in run.metrics) if info.status == "finished" else None
 
 
-def _edges(cell: Cell, chosen: dict[str, Any]) -> list[str]:
+def _edges(cell: Cell, trials: list[Trial], chosen: dict[str, Any]) -> list[str]:
+    """Two values of an option other than a rate are alternatives, not a range. Nothing lies beyond 0."""
     warnings = []
     for option, value in chosen.items():
-        tried = [trial[option] for trial in cell.trials]
-        if option.endswith("lr") and len(set(tried)) > 1 and value in (min(tried), max(tried)):
+        values, tried = cell.axes[option], [trial.options[option] for trial in trials]
+        is_range = all(map(is_number, values)) and len(set(values)) > (1 if option.endswith("lr") else 2)
+        if is_range and value != 0 and value in (min(tried), max(tried)):
             side = "lowest" if value == min(tried) else "highest"
             warnings.append(f"{cell.name}: the best {option}, {value}, is the {side} tried; the optimum may lie beyond")
     return warnings
 
 
-def conclude(cell: Cell, shared: dict[str, Any], runs: list[Run]) -> TuningResult:
-    trials = [Trial(options=options, score=_score(run)) for options, run in zip(cell.trials, runs, strict=True)]
-    result = TuningResult(recipe=shared, metric=runs[0].info.recipe["select"], trials=trials)
-    chosen = result.chosen
-    result.warnings = [f"{cell.name}: every trial diverged"] if chosen is None else _edges(cell, chosen)
-    return result
+@dataclass
+class Tuner:
+    """One cell's trials. Those in its stored result are never run again, so a study's budget can be raised."""
 
+    cell: Cell
+    shared: dict[str, Any]
+    """The recipe options of every trial."""
+    path: Path
+    """Of the result."""
+    runs: Path
+    ended: Callable[[dict[str, Any], Run], bool]
+    """Whether the run with these options has finished or diverged."""
 
-def read_result(path: Path, cell: Cell, shared: dict[str, Any]) -> TuningResult:
-    result = TuningResult.load(path)
-    if result.recipe != shared or [trial.options for trial in result.trials] != cell.trials:
-        raise MuonbenchError(f"{path} is from other tuning trials than the study now names; use another --out")
-    return result
+    @property
+    def count(self) -> int:
+        return self.cell.budget or len(self.cell.trials)
+
+    def run(self, number: int) -> Run:
+        return Run(self.runs / f"{self.cell.name}-{number}")
+
+    def recipe(self, options: dict[str, Any]) -> dict[str, Any]:
+        return self.cell.with_options(self.shared, {"opt": options})
+
+    def _following(self, earlier: Sequence[Trial]) -> dict[str, Any]:
+        return next_trial(self.cell.axes, earlier) if self.cell.budget else self.cell.trials[len(earlier)]
+
+    def stored(self) -> list[Trial]:
+        if not self.path.is_file():
+            return []
+        result = TuningResult.load(self.path)
+        trials = result.trials
+        as_planned = (trial.options == self._following(trials[:number]) for number, trial in enumerate(trials))
+        if result.recipe != self.shared or len(trials) > self.count or not all(as_planned):
+            raise MuonbenchError(f"{self.path} is from other tuning trials than the study now names; use another --out")
+        return trials
+
+    def _first_trials(self, count: int) -> list[Trial] | None:
+        """None unless they have all ended."""
+        trials = self.stored()[:count]
+        for run in map(self.run, range(len(trials), count)):
+            options = self._following(trials)
+            if not self.ended(self.recipe(options), run):
+                return None
+            trials.append(Trial(options=options, score=_score(run)))
+        return trials
+
+    def trial_recipe(self, number: int) -> dict[str, Any] | None:
+        """None while a search waits for the score of an earlier trial."""
+        if not self.cell.budget:
+            return self.recipe(self.cell.trials[number])
+        earlier = self._first_trials(number)
+        return None if earlier is None else self.recipe(self._following(earlier))
+
+    def has_tried(self, number: int) -> bool:
+        recipe = self.trial_recipe(number)
+        return recipe is not None and self.ended(recipe, self.run(number))
+
+    def conclude(self) -> None:
+        metric, trials = self.run(self.count - 1).info.recipe["select"], self._first_trials(self.count) or []
+        result = TuningResult(recipe=self.shared, metric=metric, trials=trials)
+        name, chosen = self.cell.name, result.chosen
+        result.warnings = [f"{name}: every trial diverged"] if chosen is None else _edges(self.cell, trials, chosen)
+        result.save(self.path)
+
+    def result(self) -> TuningResult | None:
+        """None until every trial is in it, and for a cell that has no trials."""
+        return TuningResult.load(self.path) if self.count and len(self.stored()) == self.count else None

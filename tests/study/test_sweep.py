@@ -11,6 +11,7 @@ import torch
 
 from muonbench import Record
 from muonbench.runtime.device import Runtime
+from muonbench.specs.study import TuningResult
 from muonbench.study.sweep import Sweep
 from muonbench.training.learner import Learner
 from muonbench.training.loop import Loop
@@ -65,6 +66,27 @@ def test_a_study_tunes_trains_attacks_reports_and_resumes(study, cli, refused, m
     assert cli("sweep", study("\n", "\r\n")).stdout == result.stdout and contents("results") == before
     refused("it has epochs 2, not 3", "sweep", study("epochs = 2", "epochs = 3"))
     refused("other tuning trials", "sweep", study("1e-6", "1e-5"))
+
+
+def test_a_search_keeps_to_its_budget_and_goes_on_from_its_stored_result_when_that_is_raised(study, cli, refused):
+    text = Path(study()).read_text().replace("[1e-6, 0.1]", "[0.1, 1e-7, 1e-6, 1e-8, 1e30]")
+    text = text.replace("[0.1, 1e30]", "[0.1, 1e29, 1e30, 1e31]").replace("seeds = [0, 1]", "")
+
+    def with_budget(budget):
+        Path("s.toml").write_text(text.replace("[tuning]", f"[tuning]\nbudget = {budget}"))
+        return "s.toml"
+
+    def rates(name):
+        return [trial.options["lr"] for trial in TuningResult.load(f"results/s/tuning/{name}.json").trials]
+
+    cli("sweep", with_budget(2), "--no-attack")
+    assert rates("muon") == [1e-6, 1e-7] and rates("sgd") == [1e29, 0.1]
+    shutil.rmtree("checkpoints")
+    cli("sweep", with_budget(3), "--no-attack")
+    assert rates("muon")[:2] == [1e-6, 1e-7] and len(set(rates("muon"))) == 3 and rates("sgd") == [1e29, 0.1, 1e30]
+    assert sorted(path.name for path in Path("checkpoints/s/tuning").glob("*-?")) == ["muon-2", "sgd-2"]
+    refused("other tuning trials", "sweep", with_budget(2))
+    refused("sgd has values for only 4", "sweep", with_budget(5))
 
 
 def test_workers_under_torchrun_give_the_records_of_one(study, cli):
