@@ -22,8 +22,9 @@ from muonbench.cli import (
     train,
     verify,
 )
-from muonbench.cli.flags import is_first_rank, plugin_flag
+from muonbench.cli.flags import CORE_WATCH, is_first_rank, plugin_flag
 from muonbench.errors import Interrupted, MuonbenchError, printable
+from muonbench.runtime.cores import CoreWatch
 
 _RESUMES = "Finished work is kept; the same command goes on"
 
@@ -42,6 +43,13 @@ class _Stderr(logging.Handler):
 
 
 class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A --plugin loads torch while the arguments are parsed, and these two must come before that."""
+        # By default torch's idle threads spin, which on shared cores takes the time of the busy ones.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        ctx.meta[CORE_WATCH] = CoreWatch.start()
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("muonbench"), _Stderr()
         level, before = log.level, signal.signal(signal.SIGTERM, _terminate)
@@ -78,8 +86,6 @@ def main() -> None:
 
     Exit codes: 0 success; 1 a failed check or verification, or a diverged run; 2 bad input.
     """
-    # Read when torch loads. By default its idle threads spin, which on shared cores takes the time of the busy ones.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 for _module in (demo, train, attack, report, check, show, verify, import_model, inspect, sweep, doctor, listing):

@@ -12,6 +12,8 @@ from muonbench.errors import MuonbenchError, printable
 if TYPE_CHECKING:
     from muonbench.runtime.device import Runtime
 
+CORE_WATCH = "muonbench.core_watch"
+"""The key of a `CoreWatch` in the context's `meta`."""
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 
@@ -37,10 +39,15 @@ def runtime(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def take_runtime(options: dict[str, Any]) -> "Runtime":
     """Removes the runtime's options from `options`."""
+    from muonbench.runtime import threads
     from muonbench.runtime.device import Runtime, keep_freed_memory
 
     keep_freed_memory()
-    return Runtime.choose(**{name: options.pop(name) for name in ("device", "precision", "compile") if name in options})
+    wishes = {name: options.pop(name) for name in ("device", "precision", "compile") if name in options}
+    runtime, watch = Runtime.choose(**wishes), click.get_current_context().meta.get(CORE_WATCH)
+    if watch and runtime.device.type == "cpu":
+        threads.keep_to(watch.idle_cores())
+    return runtime
 
 
 def is_first_rank() -> bool:

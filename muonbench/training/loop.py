@@ -17,7 +17,7 @@ from muonbench.diagnostics.margins import first_order_radii, margins_and_gradien
 from muonbench.diagnostics.spectra import layer_spectra, summarise
 from muonbench.errors import Diverged, Interrupted
 from muonbench.optimizers.build import parameter_split
-from muonbench.runtime import ranks
+from muonbench.runtime import ranks, threads
 from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.randomness import forked
 from muonbench.specs.manifest import RUN, STATE, WEIGHTS, Status, Training
@@ -54,6 +54,8 @@ class Loop:
         self.scores: list[float] = []
         """By which `best/` is chosen, one for each row."""
         self.projection: Projection = {}
+        self.threads: list[int] | None = None
+        """The choice of threads that a resumed run had."""
         # Each tally is the summed loss, then the fooled samples in each norm, then the attacked ones.
         self.recent = torch.zeros(1 + 2 * len(plan.recipe.norms), device=self.runtime.device)
         self.epoch_tally = torch.zeros(len(self.recent), dtype=torch.float64)
@@ -222,6 +224,7 @@ class Loop:
         names = ("step", "seconds", "rows", "scores", "recent", "epoch_tally", "projection")
         progress = {name: getattr(self, name) for name in names}
         state = progress | {"learner": self.learner.state_dict(), "norm_errors": self.sampler.errors}
+        state["threads"] = threads.automatic_choice()
         ranks.on_first(lambda: save_state(self.run.path / STATE, state))
         self.saved_at = time.monotonic()
 
@@ -232,7 +235,7 @@ class Loop:
         self.recent.copy_(state["recent"])
         self.epoch_tally, self.sampler.errors = state["epoch_tally"], state["norm_errors"]
         self.scores = state.get("scores") or [row[f"val_{self.recipe.select}"] for row in self.rows]
-        self.projection = state.get("projection", {})
+        self.projection, self.threads = state.get("projection", {}), state.get("threads")
         log.info("Resuming at step %d of %d.", self.step, self.learner.total_steps)
         if self.step % self.plan.steps_per_epoch == 0:
             ranks.on_first(self._publish)

@@ -12,7 +12,7 @@ import torch
 from muonbench.data.catalog import dataset_name
 from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
 from muonbench.models.folder import model_folders
-from muonbench.runtime import ranks
+from muonbench.runtime import ranks, threads
 from muonbench.runtime.device import Runtime, cudnn_tuning, true_fp32
 from muonbench.runtime.signals import stop_requests
 from muonbench.specs.manifest import MANIFEST, RUN, Manifest
@@ -123,4 +123,5 @@ def _carry_out(loop: Loop, checkpoint_seconds: float, tensorboard: bool, callbac
         if loop.runtime.precision == "fp32":
             stack.enter_context(true_fp32(loop.runtime.device))
         stack.enter_context(cudnn_tuning(True))
+        stack.enter_context(threads.as_before(loop.threads))
         loop.train(checkpoint_seconds, stack.enter_context(stop_requests()), callbacks)
