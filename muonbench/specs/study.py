@@ -15,6 +15,7 @@ from muonbench.specs.recipe import normalise
 from muonbench.specs.threat import format_radius, parse_norms, parse_threats
 
 MAX_RUNS = 10_000
+DECAY = "weight_decay"
 
 
 Values = Annotated[list[Any], BeforeValidator(listed), Field(min_length=1)]
@@ -36,6 +37,18 @@ class Tuning(Options):
     """For each optimizer, the values of its options to try in every combination."""
     budget: int | None = Field(None, ge=1)
     """So many of the combinations are tried, each chosen by the scores of the earlier ones."""
+    scale_decay: bool = False
+    """Whether a run takes the chosen weight decay times the share of its epochs that a trial had."""
+
+    @model_validator(mode="after")
+    def _decay_can_be_scaled(self) -> Self:
+        if not self.scale_decay:
+            return self
+        if not self.trials or not all(is_number(x) for own in self.trials.values() for x in own.get(DECAY, [None])):
+            raise ValueError(f"scale_decay needs numbers for {DECAY} in every optimizer's tuning trials")
+        if others := sorted({"train_samples", "batch_size"} & set(normalise(self.recipe))):
+            raise ValueError(f"scale_decay goes by epochs, so a trial must have the run's {' and '.join(others)}")
+        return self
 
 
 class Evaluation(AttackOptions):

@@ -17,7 +17,7 @@ from muonbench.runtime.device import Runtime
 from muonbench.specs.attack import AttackOptions
 from muonbench.specs.manifest import RUN, RunInfo
 from muonbench.specs.recipe import gather_options, make_recipe, normalise
-from muonbench.specs.study import Evaluation, Study
+from muonbench.specs.study import DECAY, Evaluation, Study
 from muonbench.specs.threat import parse_norms
 from muonbench.store import digest
 from muonbench.study.expected import Expected, refuse
@@ -189,6 +189,9 @@ class Sweep:
         """None until the cell is tuned, and if every trial diverged."""
         result = self._tuner(cell).result()
         chosen = result.chosen if result else None if cell.trials else {}
+        if chosen and self.study.tuning.scale_decay:
+            share = cell.recipe(self.study.tuning.recipe).epochs / cell.recipe().epochs
+            chosen = chosen | {DECAY: share * chosen[DECAY]}
         return None if chosen is None else cell.with_options({"opt": chosen, "seed": seed})
 
     def _run(self, cell: Cell, seed: int) -> Run:

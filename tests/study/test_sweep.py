@@ -68,6 +68,21 @@ def test_a_study_tunes_trains_attacks_reports_and_resumes(study, cli, refused, m
     refused("other tuning trials", "sweep", study("1e-6", "1e-5"))
 
 
+def test_a_scaled_decay_shrinks_the_weights_as_much_over_a_run_as_over_a_trial(study, cli, refused):
+    path = Path(study("[tuning]", "[tuning]\nscale_decay = true"))
+    refused("needs numbers for weight_decay", "sweep", path)
+    text = path.read_text().replace("[1e-6, 0.1]", "[0.1], weight_decay = [0.5]").replace("[0, 1]", "[0]")
+    text = text.replace("[0.1, 1e30]", "[0.1], weight_decay = [0.01]")
+    path.write_text(text.replace("{ epochs = 1 }", "{ epochs = 1, train_samples = 32 }"))
+    refused("the run's train_samples", "sweep", path)
+    path.write_text(text)
+    cli("sweep", path)
+    runs = [Record.load(record).training for record in sorted(Path("results/s").glob("*.json"))]
+    assert [run.recipe["opt"]["weight_decay"] for run in runs] == [0.25, 0.005]
+    path.write_text(text.replace("scale_decay = true", ""))
+    refused("from another experiment", "sweep", path)
+
+
 def test_a_search_keeps_to_its_budget_and_goes_on_from_its_stored_result_when_that_is_raised(study, cli, refused):
     text = Path(study()).read_text().replace("[1e-6, 0.1]", "[0.1, 1e-7, 1e-6, 1e-8, 1e30]")
     text = text.replace("[0.1, 1e30]", "[0.1, 1e29, 1e30, 1e31]").replace("seeds = [0, 1]", "")
