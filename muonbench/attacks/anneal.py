@@ -15,19 +15,21 @@ FIRST_REACH = 3.0
 _SHRINKING = 0.6
 """The share of the steps after which the ball has its true radius."""
 _FIRST_LENGTH, _LAST_LENGTH = 3.0, 0.3
-"""In L2, as multiples of √radius: the length of a change that moves `radius` pixels across the box."""
+
+
+def step_length(radius: float, progress: float, last: float = _LAST_LENGTH) -> float:
+    """In L2, as `progress` goes from 0 to 1. Its unit, √radius, moves `radius` pixels across the box."""
+    return min(radius, radius**0.5) * (_FIRST_LENGTH + (last - _FIRST_LENGTH) * progress)
 
 
 def anneal(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Tensor:
     """The highest loss inside the ball for each of `rows`; a sample that falls leaves at once."""
     reached, live = torch.full_like(point[:, 0], -torch.inf), torch.arange(len(rows), device=rows.device)
     _, gradient = arena.look(rows, point, loss, targets, inside=False)
-    unit = min(arena.radius, arena.radius**0.5)
     for step in range(steps):
         progress = step / (steps - 1)
         reach = max(1.0, FIRST_REACH - (FIRST_REACH - 1) * progress / _SHRINKING)
-        length = unit * (_FIRST_LENGTH + (_LAST_LENGTH - _FIRST_LENGTH) * progress)
-        point = point.add(L2().ascent(gradient, gradient), alpha=length)
+        point = point.add(L2().ascent(gradient, gradient), alpha=step_length(arena.radius, progress))
         point = arena.norm.project(arena.x[rows], point, reach * arena.radius)
         value, gradient = arena.look(rows, point, loss, targets, gradient=step < steps - 1, inside=reach == 1)
         if reach == 1:

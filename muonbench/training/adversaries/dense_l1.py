@@ -6,14 +6,14 @@ APGD's L1 steps touch only the steepest pixels, and over a few steps a model can
 import torch
 from torch import Tensor
 
+from muonbench.attacks.anneal import step_length
 from muonbench.norms.base import get_norm
 from muonbench.norms.l2 import L2
 from muonbench.plugins import ADVERSARIES
 from muonbench.specs.threat import Threat
 from muonbench.training.adversaries.apgd import APGDInTraining, FixedAPGD
 
-_FIRST_LENGTH, _LAST_LENGTH = 3.0, 1.0
-"""In L2, as multiples of √radius: the length of a change that moves `radius` pixels across the box."""
+_LAST_LENGTH = 1.0
 
 
 class DenseSteps(FixedAPGD):
@@ -23,8 +23,8 @@ class DenseSteps(FixedAPGD):
         best_loss, gradient, fooled = self._look(start, labels, extra)
         point = best = start.flatten(1)
         for step in range(self.steps):
-            length = _FIRST_LENGTH + (_LAST_LENGTH - _FIRST_LENGTH) * step / max(1, self.steps - 1)
-            moved = point.add(L2().ascent(gradient, gradient), alpha=length * min(radius, radius**0.5))
+            length = step_length(radius, step / max(1, self.steps - 1), _LAST_LENGTH)
+            moved = point.add(L2().ascent(gradient, gradient), alpha=length)
             point = norm.project(x, moved, radius)
             if step < self.steps - 1:
                 loss, gradient, wrong = self._look(point.view_as(images), labels, extra)
