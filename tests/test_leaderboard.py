@@ -2,35 +2,38 @@
 
 import pytest
 
-from leaderboard import page, published_models
+from leaderboard import page, published_models, single_models
 from muonbench import Record, load_model
 from muonbench.checkpoint import module_digest
+from muonbench.reporting.formats.markdown import grid
 from muonbench.reporting.table import NONE
 from tests.toys import ROOT
 
 
 @pytest.fixture(scope="module")
-def report():
+def tracks():
     return page.load()
 
 
-def test_the_page_is_what_the_records_give(report):
-    assert (page.HOME / "README.md").read_text("utf-8") == page.render(report), "run `make leaderboard`"
+def test_the_page_is_what_the_records_give(tracks):
+    assert (page.HOME / "README.md").read_text("utf-8") == page.render(tracks), "run `make leaderboard`"
 
 
-def test_the_readme_shows_the_headline_table(report):
-    assert page.headline(report) in (ROOT / "README.md").read_text("utf-8")
+def test_the_readme_shows_the_headline_table(tracks):
+    assert grid(tracks["cpu-track"].over_seeds()) in (ROOT / "README.md").read_text("utf-8")
 
 
-def test_every_record_is_ranked_and_reliable(report):
-    records = [record for board in report.boards for record in board.ranked]
-    assert len(records) == len(list(page.TRACK.glob("*.json")))
+@pytest.mark.parametrize("name", page.TRACKS)
+def test_every_record_is_ranked_and_reliable(tracks, name):
+    records = [record for board in tracks[name].report.boards for record in board.ranked]
+    assert len(records) == len(list(tracks[name].folder.glob("*.json")))
     assert not any(record.flags for record in records)
 
 
 def test_the_committed_model_is_the_one_that_its_record_and_the_readme_describe():
-    record = Record.load(page.SINGLE_MODELS / "cifar10-quick-fast-2000.json")
-    assert module_digest(load_model(ROOT / "checkpoints" / "cifar10-quick")) == record.model.weights_sha256
+    record = single_models.load("fast-2000")
+    weights = {Record.load(path).model.weights_sha256 for path in single_models.RECORDS.glob("*.json")}
+    assert weights == {module_digest(load_model(ROOT / "checkpoints" / "cifar10-quick"))}
     union, clean = (100 * record.masks[name].bit_count() / record.samples for name in ("union", "clean"))
     assert f"{union:.2f}% union at {clean:.2f}% clean" in (ROOT / "README.md").read_text("utf-8") and not record.flags
 

@@ -1,0 +1,42 @@
+"""The committed model `cifar10-quick`, beside published results and under stronger attacks."""
+
+from pathlib import Path
+
+from muonbench import Record
+from muonbench.reporting.table import NONE, Table, percent, whole
+from muonbench.specs.threat import label
+
+RECORDS = Path(__file__).parent / "single-models"
+
+
+def load(attack: str) -> Record:
+    return Record.load(RECORDS / f"cifar10-quick-{attack}.json")
+
+
+def table(paper: Table) -> Table:
+    """`paper` is its Table 1."""
+    ours, metrics = load("fast-2000"), ("clean", "linf", "l2", "l1", "union")
+    measured = [percent(ours.masks[metric].bit_count() / ours.samples) for metric in metrics]
+    size, epochs, minutes = ours.model.parameters / 1e6, ours.training.recipe["epochs"], ours.training.seconds / 60
+    cost = f"{size:.1f} M parameters, {epochs} epochs of single steps: {minutes:.0f} minutes on two CPU cores"
+    rows = [[ours.model.name, "measured", *measured, cost]]
+    rows += [
+        [f"The paper's {row[1]}", "reported", *row[2:7], "11 M parameters, 100 epochs of APGD"]
+        for row in paper.rows
+        if row[0] == "L∞+L1" and row[1] in ("SGD", "Muon")
+    ]
+    rows += [["RAMP", "reported", "81.2", *[NONE] * 3, "44.6", "11 M parameters, 80 epochs of APGD in two norms"]]
+    return Table("", ["Model", "Figures", *map(label, metrics), "Training"], rows)
+
+
+def second_opinions() -> Table:
+    """Every suite takes the first test images, so the longest record's masks cover the others'."""
+    fast, rows = load("fast-2000"), []
+    for other in map(Record.load, sorted(RECORDS.glob("*.json"))):
+        if other.identity == fast.identity:
+            continue
+        for norm in other.headline:
+            ours, theirs = fast.masks[norm] & (1 << other.samples) - 1, other.masks[norm]
+            counts = (whole(mask.bit_count()) for mask in (ours, theirs, ours & ~theirs))
+            rows.append([other.protocol.suite, label(norm), whole(other.samples), *counts])
+    return Table("", ["Suite", "Norm", "Images", "Fast", "That suite", "Broken only by that suite"], rows)

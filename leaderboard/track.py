@@ -1,0 +1,110 @@
+"""What the page says about one study's records. Every comparison is of the runs' best checkpoints."""
+
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+
+from leaderboard import tuning
+from muonbench.reporting import grids
+from muonbench.reporting.figures import draw_all
+from muonbench.reporting.leaderboard import Board, leaderboard_table
+from muonbench.reporting.report import Report
+from muonbench.reporting.seeds import methods, seeds_table
+from muonbench.reporting.sources import collect
+from muonbench.reporting.stats import p_methods_differ
+from muonbench.reporting.table import Number, Table, percent, whole
+from muonbench.specs.threat import label
+
+_LEFT_OUT = {"Training", "Architecture", "Training norms", "Extra data", "Best known"}
+"""The runs shared their machine, so their whole times mislead. The other columns are the same in every row."""
+
+
+def _shown(table: Table) -> Table:
+    return table.with_columns([name for name in table.columns if name not in _LEFT_OUT])
+
+
+class Track:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.report, self.tuning = folder, Report(collect([folder])), tuning.load(folder)
+        self.fast = self._board("fast")
+        self.rivals = {method.label: method for method in sorted(methods(self.fast), key=lambda method: method.label)}
+
+    def _board(self, suite: str) -> Board:
+        """The one in all norms, which has no curves."""
+        protocols = ((board, board.rows[0].record.protocol) for board in self.report.boards)
+        return next(board for board, protocol in protocols if protocol.suite == suite and not protocol.curve)
+
+    def _histories(self, name: str, column: str) -> list[list[float]]:
+        """For each seed, the column's value in each epoch."""
+        return [record.training.history[column] for record in self.rivals[name].records["best"]]
+
+    def _unions(self, name: str) -> list[float]:
+        """By epoch, the validation union's mean over seeds."""
+        return [fmean(values) for values in zip(*self._histories(name, "val_union"), strict=True)]
+
+    def _epoch_seconds(self, name: str) -> float:
+        """The median, without validation."""
+        runs = zip(self._histories(name, "seconds"), self._histories(name, "validation_seconds"), strict=True)
+        return median(
+            end - start - validating
+            for clock, validations in runs
+            for (start, end), validating in zip(pairwise([0, *clock]), validations, strict=True)
+        )
+
+    def over_seeds(self, checkpoint: str = "best") -> Table:
+        return _shown(seeds_table(self.fast, checkpoint))
+
+    def runs(self) -> Table:
+        return _shown(leaderboard_table(self.fast))
+
+    def gap(self, other: str) -> str:
+        """Muon's lead in union."""
+        pair = self.rivals["Muon"], self.rivals[other]
+        ours, theirs = (fmean(method.shares("best", "union")) for method in pair)
+        p_value = p_methods_differ(*(method.masks("best", "union") for method in pair))
+        return f"{100 * (ours - theirs):+.1f} points ({'p < 0.001' if p_value < 0.001 else f'p = {p_value:.2g}'})"
+
+    def passes(self, other: str) -> int:
+        """The first epoch at which Muon's validation union is at least the other's highest."""
+        return next(epoch for epoch, value in enumerate(self._unions("Muon"), 1) if value >= max(self._unions(other)))
+
+    def conditions(self, name: str) -> str:
+        values = [history[-1] for history in self._histories(name, "condition_mean")]
+        return f"{fmean(values):.0f}" + f" ({min(values):.0f} to {max(values):.0f})" * (len(values) > 1)
+
+    def by_epoch(self) -> Table:
+        epochs = enumerate(zip(*map(self._unions, self.rivals), strict=True), 1)
+        return Table("", ["Epoch", *self.rivals], [[whole(epoch), *map(percent, row)] for epoch, row in epochs])
+
+    def at_equal_time(self) -> Table:
+        """Each optimizer's best validation union by the time that the quickest has finished."""
+        seconds = {name: self._epoch_seconds(name) for name in self.rivals}
+        rows = []
+        for name, own in seconds.items():
+            unions = self._unions(name)
+            epochs = round(len(unions) * min(seconds.values()) / own)
+            rows.append([name, Number(f"{own:.0f}", own), whole(epochs), percent(max(unions[:epochs]))])
+        return Table("", ["Optimizer", "Seconds an epoch", "Epochs in that time", "Validation union"], rows)
+
+    def full(self) -> list[Table]:
+        """The whole suite, and then AutoAttack, PGD and CW, and transfer alone."""
+        board, shapes = self._board("full"), (grids.autoattack_tables, grids.white_box_tables, grids.transfer_tables)
+        return [_shown(table) for table in (leaderboard_table(board), *(t for shape in shapes for t in shape(board)))]
+
+    def fast_against_autoattack(self) -> Table:
+        """Both suites take the first test images, so the longer record's masks cover the shorter one's."""
+        longer, rows = {record.model.weights_sha256: record for record in self.fast.ranked}, []
+        for record in sorted(self._board("full").ranked, key=lambda record: record.model.name):
+            for norm, outcomes in record.headline.items():
+                ours = longer[record.model.weights_sha256].masks[norm] & (1 << record.samples) - 1
+                theirs = outcomes.attacks["autoattack"]
+                counts = (whole(mask.bit_count()) for mask in (ours, theirs, ours & ~theirs))
+                rows.append([record.model.name, label(norm), *counts])
+        return Table("", ["Run", "Norm", "Fast", "AutoAttack", "Broken only by AutoAttack"], rows)
+
+    def draw(self, figures: Path) -> None:
+        figures.mkdir(parents=True, exist_ok=True)
+        for drawn in draw_all(self.report):
+            if drawn.name in ("accuracy", "condition", "radius"):
+                (figures / f"{drawn.name}.png").write_bytes(drawn.content)
+        tuning.draw_rates(self.tuning, figures / "rates.png")
