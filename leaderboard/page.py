@@ -33,6 +33,7 @@ def render(tracks: dict[str, Track]) -> str:
         paper=replace(paper, rows=[row for row in paper.rows if row[0] == "L∞+L1"]),
         single_models=single_models.table(paper),
         second_opinions=single_models.second_opinions(),
+        best_known_union=single_models.best_known_union(),
         published_models=published_models.table(),
     )
 

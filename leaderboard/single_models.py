@@ -7,6 +7,8 @@ from muonbench.reporting.table import NONE, Table, percent, whole
 from muonbench.specs.threat import label
 
 RECORDS = Path(__file__).parent / "single-models"
+OTHER_SUITES = ("apgd-500", "autoattack-100")
+"""Every suite takes the first test images, so the masks of `fast` on 2,000 cover theirs."""
 
 
 def load(attack: str) -> Record:
@@ -29,14 +31,20 @@ def table(paper: Table) -> Table:
     return Table("", ["Model", "Figures", *map(label, metrics), "Training"], rows)
 
 
+def best_known_union() -> str:
+    """In percent, without the images that any of the suites broke."""
+    fast = load("fast-2000")
+    survivors = fast.masks["union"]
+    for other in map(load, OTHER_SUITES):
+        survivors &= other.masks["union"] | -1 << other.samples
+    return f"{100 * survivors.bit_count() / fast.samples:.2f}"
+
+
 def second_opinions() -> Table:
-    """Every suite takes the first test images, so the longest record's masks cover the others'."""
     fast, rows = load("fast-2000"), []
-    for other in map(Record.load, sorted(RECORDS.glob("*.json"))):
-        if other.identity == fast.identity:
-            continue
-        for norm in other.headline:
-            ours, theirs = fast.masks[norm] & (1 << other.samples) - 1, other.masks[norm]
+    for other in map(load, OTHER_SUITES):
+        for metric in (*other.headline, "union"):
+            ours, theirs = fast.masks[metric] & (1 << other.samples) - 1, other.masks[metric]
             counts = (whole(mask.bit_count()) for mask in (ours, theirs, ours & ~theirs))
-            rows.append([other.protocol.suite, label(norm), whole(other.samples), *counts])
-    return Table("", ["Suite", "Norm", "Images", "Fast", "That suite", "Broken only by that suite"], rows)
+            rows.append([other.protocol.suite, label(metric), whole(other.samples), *counts])
+    return Table("", ["Suite", "Threat", "Images", "Fast", "That suite", "Broken only by that suite"], rows)
