@@ -36,7 +36,7 @@ def timed(*words: object, repeats: int) -> tuple[float, float]:
 
 def write_records(folder: Path, count: int) -> None:
     """One leaderboard of `count` runs, five seeds a method: a real record, with other survivors each time."""
-    record, chance = Record.load(next(Path("leaderboard/cpu-track").glob("muon*-fast-*.json"))), random.Random(0)
+    record, chance = Record.load(Path("leaderboard/cpu-track/muon-s0-best-fast-2000.json")), random.Random(0)
     for number in range(count):
         record.model.name = record.model.weights_sha256 = f"model-{number}"
         record.training.seed, record.training.recipe["lr"] = number % 5, number // 5

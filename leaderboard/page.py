@@ -12,7 +12,7 @@ from muonbench.reporting.published import paper_tables
 from muonbench.reporting.table import Table
 
 HOME = Path(__file__).parent
-TRACKS = ("cpu-track",)
+TRACKS = ("cpu-track", "cpu-short")
 
 
 def load() -> dict[str, Track]:
@@ -28,7 +28,8 @@ def render(tracks: dict[str, Track]) -> str:
         finalize=lambda value: grid(value) if isinstance(value, Table) else value,
     )
     return environment.get_template("page.md.j2").render(
-        tracks=tracks,
+        cpu=tracks["cpu-track"],
+        short=tracks["cpu-short"],
         trials_table=tuning.trials_table,
         paper=replace(paper, rows=[row for row in paper.rows if row[0] == "L∞+L1"]),
         single_models=single_models.table(paper),
@@ -41,5 +42,4 @@ def render(tracks: dict[str, Track]) -> str:
 if __name__ == "__main__":
     tracks = load()
     (HOME / "README.md").write_text(render(tracks), "utf-8")
-    for name, track in tracks.items():
-        track.draw(HOME / "figures" / name)
+    tracks["cpu-track"].draw(HOME / "figures" / "cpu-track")

@@ -51,15 +51,15 @@ class Track:
             for (start, end), validating in zip(pairwise([0, *clock]), validations, strict=True)
         )
 
-    def over_seeds(self, checkpoint: str = "best") -> Table:
-        return _shown(seeds_table(self.fast, checkpoint))
+    def over_seeds(self) -> Table:
+        return _shown(seeds_table(self.fast, "best"))
 
     def runs(self) -> Table:
         return _shown(leaderboard_table(self.fast))
 
-    def gap(self, other: str) -> str:
-        """Muon's lead in union."""
-        pair = self.rivals["Muon"], self.rivals[other]
+    def gap(self, other: str, track: "Track | None" = None) -> str:
+        """Muon's lead in union over an optimizer of this track, or of another with the same images."""
+        pair = self.rivals["Muon"], (track or self).rivals[other]
         ours, theirs = (fmean(method.shares("best", "union")) for method in pair)
         p_value = p_methods_differ(*(method.masks("best", "union") for method in pair))
         return f"{100 * (ours - theirs):+.1f} points ({'p < 0.001' if p_value < 0.001 else f'p = {p_value:.2g}'})"
@@ -77,12 +77,12 @@ class Track:
         return Table("", ["Epoch", *self.rivals], [[whole(epoch), *map(percent, row)] for epoch, row in epochs])
 
     def at_equal_time(self) -> Table:
-        """Each optimizer's best validation union by the time that the quickest has finished."""
+        """Each optimizer's best validation union by the time that Muon has finished."""
         seconds = {name: self._epoch_seconds(name) for name in self.rivals}
         rows = []
         for name, own in seconds.items():
             unions = self._unions(name)
-            epochs = round(len(unions) * min(seconds.values()) / own)
+            epochs = min(len(unions), round(len(unions) * seconds["Muon"] / own))
             rows.append([name, Number(f"{own:.0f}", own), whole(epochs), percent(max(unions[:epochs]))])
         return Table("", ["Optimizer", "Seconds an epoch", "Epochs in that time", "Validation union"], rows)
 

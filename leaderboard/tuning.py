@@ -42,5 +42,6 @@ def draw_rates(results: dict[str, TuningResult], path: Path) -> None:
             for name, look in looks(results).items()
         }
         axes.set(xscale="log", xlabel="Learning rate", ylabel="Union, validation (%)")
+        axes.xaxis.set_major_formatter("{x:g}")  # The style turns off the mathematical text of the default labels.
         legend(figure, lines, {})
         figure.savefig(path, dpi=150, metadata={"Software": None})

@@ -1,5 +1,8 @@
 """The leaderboard's page says what the committed records say."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from leaderboard import page, published_models, single_models
@@ -28,6 +31,23 @@ def test_every_record_is_ranked_and_reliable(tracks, name):
     records = [record for board in tracks[name].report.boards for record in board.ranked]
     assert len(records) == len(list(tracks[name].folder.glob("*.json")))
     assert not any(record.flags for record in records)
+
+
+def test_every_optimizer_had_as_many_trials_and_chose_no_value_at_an_edge(tracks):
+    track = tracks["cpu-track"]
+    assert set(track.tuning) == set(track.rivals) == {"SGD", "AdamW", "Muon", "SAM", "SOAP"}
+    assert len({len(result.trials) for result in track.tuning.values()}) == 1
+    for result in track.tuning.values():
+        for option in ("lr", "weight_decay"):
+            tried = [trial.options[option] for trial in result.trials]
+            assert min(tried) < result.chosen[option] < max(tried)
+
+
+@pytest.mark.parametrize("name", page.TRACKS)
+def test_the_records_are_all_that_their_study_asks_for(name, cli):
+    shutil.copytree(page.HOME / name, "out")
+    cli("sweep", page.HOME / "studies" / f"{name}.toml", "--out", "out")
+    assert not Path("checkpoints").exists()
 
 
 def test_the_committed_model_is_the_one_that_its_record_and_the_readme_describe():

@@ -238,8 +238,9 @@ def test_attack_tables_that_differ_in_any_key_each_run(small, cli):
 
 
 @pytest.mark.parametrize("with_data", [False, True])
-def test_the_committed_version_1_study_is_done(with_data, request, cli):
+def test_a_study_stored_in_version_1_is_done(with_data, request, cli):
     flags = ["--data-dir", request.getfixturevalue("shared") / "data"] if with_data else []
-    shutil.copytree(ROOT / "leaderboard" / "cpu-track", "out")
-    words = ["sweep", ROOT / "leaderboard" / "studies" / "cpu-track.toml", "--out", "out", *flags]
+    home = ROOT / "tests" / "fixtures" / "v1" / "study"
+    shutil.copytree(home / "records", "out")
+    words = ["sweep", home / "study.toml", "--out", "out", *flags]
     assert "25.70 ± 0.60" in cli(*words).stdout and not Path("checkpoints").exists()
