@@ -136,7 +136,10 @@ def test_submit_a_model_and_accept_it(samples, cli):
 def test_tables_and_figures_for_a_paper(cli):
     shutil.copytree(ROOT / "leaderboard", "leaderboard")
     run_page("docs/publishing.md", cli)
-    assert "Muon (ours) & \\textbf{" in Path("paper/tables.tex").read_text("utf-8")
+    ours = next(
+        line for line in Path("paper/tables.tex").read_text("utf-8").splitlines() if line.startswith("Muon (ours)")
+    )
+    assert ours.split(" & ")[-1].startswith("\\textbf{")
     assert Path("paper/figures/trade-off.pdf").is_file() and 'href="leaderboard/cpu-track/' in Path(
         "index.html"
     ).read_text("utf-8")
