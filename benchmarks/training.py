@@ -16,6 +16,7 @@ from pyautoattack.autopgd_base import APGDAttack
 from benchmarks.measure import show, side_by_side
 from muonbench.data.catalog import conventions
 from muonbench.norms.base import get_norm
+from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime, keep_freed_memory
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan, make_plan
@@ -63,10 +64,10 @@ def tuned(options: dict[str, object], where: str, seconds: float) -> tuple[float
     """A step with Muon, and Muon's update alone."""
     keep_freed_memory()  # As `muonbench train` does.
     plan, runtime = make_plan(resolve_recipe(None, options)), Runtime.choose(where)
-    torch.backends.cudnn.benchmark = True
-    learner, (x, y) = Learner(plan, runtime), _batch(plan, runtime.device)
-    whole = _median_seconds(lambda: learner.step(0, x, y, [0]), runtime.device, seconds)
-    return whole, _median_seconds(learner.optimizer.step, runtime.device, seconds / 10)
+    with set_for_training(runtime.device):
+        learner, (x, y) = Learner(plan, runtime), _batch(plan, runtime.device)
+        whole = _median_seconds(lambda: learner.step(0, x, y, [0]), runtime.device, seconds)
+        return whole, _median_seconds(learner.optimizer.step, runtime.device, seconds / 10)
 
 
 @click.command(help=__doc__)

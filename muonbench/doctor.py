@@ -16,7 +16,8 @@ from muonbench.attacks.race import ShortRace
 from muonbench.data.catalog import conventions
 from muonbench.errors import brief
 from muonbench.evaluation.probe import search_mismatch
-from muonbench.runtime.device import Runtime, true_fp32
+from muonbench.runtime.backends import set_for_training, true_fp32
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import copy_of, frozen_copy
 from muonbench.specs.threat import STANDARD_NORMS
 from muonbench.training.learner import Learner
@@ -65,7 +66,8 @@ def _batch(plan: Plan, device: torch.device) -> tuple[torch.Tensor, torch.Tensor
 def _training(plan: Plan, runtime: Runtime) -> str | float:
     """What is wrong, or else the images in a second."""
     learner, (x, y) = Learner(replace(plan, model=copy_of(plan.model)), runtime), _batch(plan, runtime.device)
-    return training_mismatch(learner, plan) or _rate(lambda: float(learner.step(0, x, y, [0])[0]))
+    with set_for_training(runtime.device):
+        return training_mismatch(learner, plan) or _rate(lambda: float(learner.step(0, x, y, [0])[0]))
 
 
 @torch.no_grad()
@@ -84,8 +86,7 @@ def _attack(plan: Plan, runtime: Runtime) -> str | float:
 
     if cause := search_mismatch(fast, plain, x.flatten(1), labels):
         return cause
-    with true_fp32(runtime.device):
-        expected = margin_removed(plain)
+    expected = margin_removed(plain)
     if not 0.8 * expected <= (found := margin_removed(fast)) <= 1.25 * expected:
         return f"its search removed a margin of {found:.3g}, and the eager fp32 one {expected:.3g}"
     return _rate(partial(margin_removed, fast))
@@ -102,7 +103,8 @@ def examine(runtime: Runtime, also_compiled: bool) -> Iterator[Finding]:
         for work, check in (("training", _training), ("attack", _attack)):
             for norm, plan in plans.items():
                 try:
-                    result = check(plan, path)
+                    with true_fp32(path.device):
+                        result = check(plan, path)
                 except Exception as error:  # Finding out what raises is this command's job.
                     result = f"{_RAISED} {brief(error)}"
                 problem, rate = (result, None) if isinstance(result, str) else (None, round(result, 1))

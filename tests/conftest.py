@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -7,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from hypothesis import settings
 
 import muonbench
 from muonbench import plugins
@@ -15,8 +15,11 @@ from muonbench.cli import main
 from tests.toys import TINY, blobs
 
 torch.set_num_threads(1)
-settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # The GPU tests need no hypothesis, and a GPU machine may lack it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -3,7 +3,7 @@
 from collections import deque
 
 from muonbench.attacks import losses
-from muonbench.attacks.apgd_driver import restart_apgd
+from muonbench.attacks.apgd_step import restart_apgd
 from muonbench.attacks.arena import Arena
 from muonbench.attacks.base import Attack, Count, Stage
 from muonbench.attacks.frank_wolfe import frank_wolfe

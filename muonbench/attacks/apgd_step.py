@@ -1,15 +1,15 @@
-"""APGD as a map from state to state (Croce and Hein: arXiv:2003.01690, and arXiv:2103.01208 for sparse norms).
-
-Every tensor is batch-first and nothing here reads a value back to the host. Training runs the step a fixed number
-of times at a fixed shape; evaluation slices the state down to the survivors between steps.
-"""
+"""APGD as a step rule (Croce and Hein: arXiv:2003.01690, and arXiv:2103.01208 for sparse norms)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import StepRule, ascend, choose
+from muonbench.attacks.losses import Loss
 from muonbench.norms.base import Norm
 
 
@@ -33,9 +33,6 @@ class State(NamedTuple):
     width: Tensor
     """Pixels that a sparse step moves."""
 
-    def select(self, keep: Tensor) -> "State":
-        return State(*(tensor[keep] for tensor in self))
-
 
 def checkpoints(steps: int, sparse: bool) -> dict[int, int]:
     """The steps after which the step size is reconsidered, each with the length of the window that it closes."""
@@ -50,74 +47,66 @@ def checkpoints(steps: int, sparse: bool) -> dict[int, int]:
     return found
 
 
-def _choose(flag: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    # Exact for finite values, and on a CPU three times as fast as `where` over whole images.
-    return torch.lerp(old, new, flag.to(old.dtype))
-
-
 def _changed(x: Tensor, point: Tensor) -> Tensor:
     return (point - x).ne_(0).sum(1, keepdim=True)
 
 
 @dataclass(frozen=True)
-class Stepper:
+class Stepper(StepRule[State]):
     norm: Norm
     radius: float
+    steps: int
     first_step: float = 1.0
     """As a share of APGD's own, which crosses the ball."""
+    share: float | None = 0.2
+    """Of the pixels, which move in the first sparse step. With None, about as many move as the start has changed."""
+    inside: bool = True
+    """False if `radius` is larger than the threat's."""
 
-    def start(self, x: Tensor, point: Tensor, loss: Tensor, gradient: Tensor, share: float | None) -> State:
-        """`share` of the pixels move in the first sparse step; None goes on from the support of `point`."""
+    @cached_property
+    def _windows(self) -> dict[int, int]:
+        return checkpoints(self.steps, self.norm.sparse)
+
+    def is_inside(self, step: int) -> bool:
+        return self.inside
+
+    def begin(self, x: Tensor, point: Tensor) -> State:
+        ones = torch.ones_like(x[:, :1])
+        support = _changed(x, point) if self.share is None else ones * x.shape[1]
+        width = support / 1.5 if self.share is None else support * self.share
+        step_size, lowest = ones * self.radius * self.first_step * (1 if self.norm.sparse else 2), -torch.inf * ones
+        return State(x, point, point, point, point, point, lowest, lowest, step_size, 0 * ones, lowest, support, width)
+
+    def move(self, state: State, step: int) -> State:
+        uphill = self.norm.ascent(state.gradient, state.width)
+        point = self.norm.project(state.x, torch.addcmul(state.point, uphill, state.step_size), self.radius)
+        if step > 1 and not self.norm.sparse:
+            # point + 0.75·(step taken) + 0.25·(last move)
+            blend = torch.lerp(point, state.previous, 0.25).add_(state.point - state.previous, alpha=0.5)
+            point = self.norm.project(state.x, blend, self.radius)
+        return state._replace(point=point, previous=state.point)
+
+    def accept(self, state: State, step: int, loss: Tensor, gradient: Tensor) -> State:
         loss = loss[:, None]
-        ones = torch.ones_like(loss)
-        support = _changed(x, point) if share is None else ones * x.shape[1]
-        width = support / 1.5 if share is None else support * share
-        step_size = ones * self.radius * self.first_step * (1 if self.norm.sparse else 2)
-        return State(
-            x,
-            point,
-            point,
-            gradient,
-            point,
-            gradient,
-            loss,
-            loss,
-            step_size,
-            0 * ones,
-            -torch.inf * ones,
-            support,
-            width,
-        )
-
-    def propose(self, state: State, first: bool) -> Tensor:
-        """The next point to look at."""
-        step = self.norm.ascent(state.gradient, state.width)
-        point = self.norm.project(state.x, torch.addcmul(state.point, step, state.step_size), self.radius)
-        if first or self.norm.sparse:
-            return point
-        # point + 0.75·(step taken) + 0.25·(last move)
-        blend = torch.lerp(point, state.previous, 0.25).add_(state.point - state.previous, alpha=0.5)
-        return self.norm.project(state.x, blend, self.radius)
-
-    def accept(self, state: State, point: Tensor, loss: Tensor, gradient: Tensor, window: int) -> State:
-        """Move to `point`. A `window` above 0 makes this step a checkpoint."""
-        loss = loss[:, None]
+        if not step:
+            return state._replace(gradient=gradient, best_gradient=gradient, loss=loss, best_loss=loss)
         better = loss > state.best_loss
         state = state._replace(
-            point=point,
-            previous=state.point,
+            best=choose(better, state.point, state.best), best_loss=torch.where(better, loss, state.best_loss)
+        )
+        if step == self.steps:
+            return state
+        state = state._replace(
             gradient=gradient,
-            best=_choose(better, point, state.best),
-            best_gradient=_choose(better, gradient, state.best_gradient),
+            best_gradient=choose(better, gradient, state.best_gradient),
             loss=loss,
-            best_loss=torch.where(better, loss, state.best_loss),
             gains=state.gains + (loss > state.loss),
         )
-        if not window:
+        if not (window := self._windows.get(step)):
             return state
         state, back = self._adapt_sparsity(state) if self.norm.sparse else self._halve_if_stuck(state, window)
         return state._replace(
-            point=_choose(back, state.best, state.point), gradient=_choose(back, state.best_gradient, state.gradient)
+            point=choose(back, state.best, state.point), gradient=choose(back, state.best_gradient, state.gradient)
         )
 
     def _halve_if_stuck(self, state: State, window: int) -> tuple[State, Tensor]:
@@ -136,6 +125,20 @@ class Stepper:
         return state._replace(step_size=step_size, support=support, width=support / 1.5), sparser
 
 
-def finite(loss: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """A NaN loss is never the best, and a NaN gradient moves nothing."""
-    return loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), gradient.nan_to_num(0.0, 1e30, -1e30)
+def restart_apgd(arena: Arena, rows: Tensor, loss: Loss, targets: Tensor, steps: int, *key: int | str) -> Tensor:
+    """The highest loss from a random start. In a sparse norm the radius goes 3ε, 2ε, ε, so other pixels can win."""
+    early = 3 * steps // 10
+    phases = [(3, early), (2, early), (1, steps - 2 * early)] if arena.norm.sparse and early else [(1, steps)]
+    x, point = arena.x[rows], arena.random_start(rows, *key, salt=targets, reach=phases[0][0])
+    for phase, (reach, count) in enumerate(phases):
+        share = None if phase else Stepper.share
+        rule = Stepper(arena.norm, reach * arena.radius, count, share=share, inside=reach == 1)
+        state = ascend(arena, rule, rule.begin(x, arena.norm.project(x, point, rule.radius)), rows, loss, targets)
+        point = state.best
+    return state.best_loss[:, 0]
+
+
+def continue_apgd(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Tensor:
+    """The highest loss from a `point` that another search has found, with steps of half the usual length."""
+    rule = Stepper(arena.norm, arena.radius, steps, first_step=0.5, share=None)
+    return ascend(arena, rule, rule.begin(arena.x[rows], point), rows, loss, targets).best_loss[:, 0]

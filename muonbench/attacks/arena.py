@@ -6,10 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from muonbench.attacks.apgd_step import finite
 from muonbench.attacks.attacked_model import AttackedModel, Look
 from muonbench.attacks.ledger import Ledger
-from muonbench.attacks.losses import Loss, margin, rivals
+from muonbench.attacks.losses import Loss, finite, margin, rivals
 from muonbench.attacks.verifier import Verifier
 from muonbench.norms.base import get_norm, may_stop_early
 from muonbench.runtime.randomness import uniform_rows

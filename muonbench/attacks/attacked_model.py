@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from muonbench.attacks.losses import Loss, rivals
 from muonbench.errors import MuonbenchError
-from muonbench.runtime.device import Runtime, true_fp32
+from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import is_out_of_memory
 
 Value = TypeVar("Value")

@@ -1,15 +1,49 @@
 """The minimum-norm L2 attack of Carlini and Wagner (arXiv:1608.04644)."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import StepRule, ascend, choose
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.losses import carlini_wagner
 from muonbench.plugins import register_attack
+
+
+class _State(NamedTuple):
+    x: Tensor
+    constant: Tensor
+    point: Tensor
+    nearest: Tensor
+    distance: Tensor
+
+
+class _AdamSteps(StepRule[_State]):
+    """Adam on a latent image, whose tanh lies in the box."""
+
+    def __init__(self, x: Tensor, steps: int, lr: float) -> None:
+        self.steps, self.latent = steps, torch.atanh((2 * x - 1) * (1 - 1e-3))
+        self.optimizer = torch.optim.Adam([self.latent], lr=lr)
+
+    def is_inside(self, step: int) -> bool:
+        return False
+
+    def move(self, state: _State, step: int) -> _State:
+        self.optimizer.step()
+        return state._replace(point=(self.latent.tanh() + 1) / 2)
+
+    def accept(self, state: _State, step: int, loss: Tensor, gradient: Tensor) -> _State:
+        change = state.point - state.x
+        length = torch.linalg.vector_norm(change, dim=1)
+        if len(gradient):
+            pull = 2 * change - state.constant * (loss <= 0)[:, None] * gradient
+            self.latent.grad = pull * (1 - self.latent.tanh().square()) / 2
+        nearer = (loss > 0) & (length < state.distance)
+        nearest = choose(nearer[:, None], state.point, state.nearest)
+        return state._replace(nearest=nearest, distance=length.where(nearer, state.distance))
 
 
 @register_attack("cw-l2")
@@ -36,17 +70,8 @@ class CWL2(Attack):
     def _descend(self, arena: Arena, rows: Tensor, constant: Tensor) -> Tensor:
         """Whether each sample was misclassified at any distance."""
         x = arena.x[rows]
-        latent = torch.atanh((2 * x - 1) * (1 - 1e-3))
-        optimizer = torch.optim.Adam([latent], lr=self.lr)
-        nearest, distance = x.clone(), torch.full_like(x[:, 0], torch.inf)
-        for _ in range(self.steps):
-            squashed = latent.tanh()
-            point = (squashed + 1) / 2
-            loss, gradient = arena.look(rows, point, carlini_wagner, inside=False)
-            length = arena.norm.size(point - x)
-            nearer = (loss > 0) & (length < distance)
-            nearest[nearer], distance[nearer] = point[nearer], length[nearer]
-            latent.grad = (2 * (point - x) - constant * (loss <= 0)[:, None] * gradient) * (1 - squashed.square()) / 2
-            optimizer.step()
-        arena.submit(rows, nearest)
-        return distance.isfinite()
+        rule = _AdamSteps(x, self.steps - 1, self.lr)
+        start = rule.move(_State(x, constant, x, x, torch.full_like(x[:, 0], torch.inf)), 0)
+        end = ascend(arena, rule, start, rows, carlini_wagner, arena.labels[rows], shrink=False)
+        arena.submit(rows, end.nearest)
+        return end.distance.isfinite()

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import ascend
 from muonbench.attacks.linearisation import candidate_classes, linearised
 from muonbench.attacks.losses import targeted_margin
+from muonbench.attacks.projected import Climb, Climber
 
 RANKED_CLASSES = 100
 
@@ -22,9 +24,6 @@ class Pairs(NamedTuple):
     clean_loss: Tensor
     loss: Tensor
     point: Tensor
-
-    def select(self, keep: Tensor) -> "Pairs":
-        return Pairs(*(tensor[keep] for tensor in self))
 
     @property
     def margin_ratio(self) -> Tensor:
@@ -55,23 +54,20 @@ def _nearest_targets(arena: Arena, rows: Tensor, count: int) -> Tensor:
     return reached.topk(count).indices
 
 
-def towards(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
+class _FrankWolfe(Climber):
     """Each step goes part of the way to the best corner of ball ∩ box for the present gradient."""
+
+    def move(self, state: Climb, step: int) -> Climb:
+        corner = self.norm.vertex(state.x, state.gradient, self.radius)
+        return state._replace(point=torch.lerp(state.point, corner, 2 / (step + 1)))
+
+
+def towards(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
+    """The pairs of `samples` with their `chosen` classes after so many steps, a batch at a time."""
     all_rows, all_targets = samples.repeat(chosen.shape[1]), chosen.T.flatten()
+    rule = _FrankWolfe(arena.norm, arena.radius, steps)
     for batch in arena.batches(all_rows):
         rows, classes = all_rows[batch], all_targets[batch]
-        x = point = arena.x[rows]
-        clean_loss, gradient = arena.look(rows, x, targeted_margin, classes)
-        pairs = Pairs(rows, classes, clean_loss, clean_loss, x)
-        for step in range(steps):
-            point = torch.lerp(point, arena.norm.vertex(x, gradient, arena.radius), 2 / (step + 2))
-            loss, gradient = arena.look(pairs.rows, point, targeted_margin, pairs.targets, gradient=step < steps - 1)
-            better = (loss > pairs.loss)[:, None].to(point.dtype)
-            pairs = pairs._replace(loss=loss.maximum(pairs.loss), point=torch.lerp(pairs.point, point, better))
-            standing = ~arena.fooled[pairs.rows]
-            if not standing.all():
-                pairs, x, point = pairs.select(standing), x[standing], point[standing]
-                gradient = gradient[standing] if len(gradient) else gradient
-            if not len(x):
-                break
-        yield pairs
+        x = arena.x[rows]
+        end = ascend(arena, rule, rule.begin(x, x), rows, targeted_margin, classes)
+        yield Pairs(rows, classes, end.first_loss, end.best_loss, end.best)

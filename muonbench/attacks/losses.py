@@ -58,3 +58,8 @@ def divergence(logits: Tensor, labels: Tensor, reference: Tensor) -> Tensor:
     """KL(reference ‖ prediction), from the logits of both."""
     log_reference = reference.log_softmax(1)
     return (log_reference.exp() * (log_reference - logits.log_softmax(1))).sum(1)
+
+
+def finite(loss: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """A NaN loss is never the best, and a NaN gradient moves nothing."""
+    return loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), gradient.nan_to_num(0.0, 1e30, -1e30)

@@ -6,7 +6,7 @@ FMN (arXiv:2102.12827). Each point is submitted, so every distance is that of a 
 """
 
 import math
-from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,10 +14,14 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import StepRule, ascend, joined, select
+from muonbench.attacks.attacked_model import Context
 from muonbench.attacks.backward_passes import SoftReLU
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.linearisation import candidate_classes, linearised
 from muonbench.attacks.losses import targeted_margin
+from muonbench.attacks.projected import dense_step
+from muonbench.norms.base import Norm
 from muonbench.norms.l2 import L2
 
 _BISECTIONS = 14
@@ -41,9 +45,6 @@ class _Pairs(NamedTuple):
     radius: Tensor
     """(pairs, 1)."""
     point: Tensor
-
-    def select(self, keep: Tensor) -> "_Pairs":
-        return _Pairs(*(tensor[keep] for tensor in self))
 
 
 def _linear_distance(arena: Arena, x: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
@@ -89,35 +90,71 @@ def _linear_solution(arena: Arena, rows: Tensor, targets: Tensor) -> _Pairs:
     return _Pairs(rows, targets, value, radius, arena.norm.vertex(x, gradient, radius))
 
 
+class _Descent(NamedTuple):
+    x: Tensor
+    clean_loss: Tensor
+    point: Tensor
+    direction: Tensor
+    radius: Tensor
+    best: Tensor
+    best_radius: Tensor
+
+
+@dataclass(frozen=True)
+class _ShrinkingBall(StepRule[_Descent]):
+    norm: Norm
+    largest: float
+    steps: int
+    slack: float
+    soft: bool
+
+    def _fading(self, step: int) -> float:
+        return (1 + math.cos(math.pi * step / (self.steps + 1))) / 2
+
+    def is_inside(self, step: int) -> bool:
+        return False
+
+    def smoothing(self, step: int) -> Context | None:
+        width = _SOFT_WIDTH * max(0.0, 1 - step / (_SOFT_SHARE * (self.steps + 1))) ** 2
+        return partial(SoftReLU, width) if self.soft and width else None
+
+    def wants_gradient(self, step: int) -> bool:
+        return True
+
+    def accept(self, state: _Descent, step: int, loss: Tensor, gradient: Tensor) -> _Descent:
+        size, adversarial = self.norm.size(state.point - state.x)[:, None], (loss > self.slack)[:, None]
+        nearer = adversarial & (size < state.best_radius)
+        best, best_radius = torch.where(nearer, state.point, state.best), torch.where(nearer, size, state.best_radius)
+        shrink = _LAST_SHRINK + (_FIRST_SHRINK - _LAST_SHRINK) * self._fading(step) ** 2
+        # Until it has crossed the boundary, the ball grows to where the loss would reach 0 at its mean rate so far.
+        secant = (state.clean_loss / (state.clean_loss - loss).clamp_max(-1e-30)).clamp(1, 2)[:, None]
+        growth = torch.where(best_radius.isinf(), secant, 1.0) * (1 + shrink)
+        radius = torch.where(adversarial, state.radius.minimum(best_radius) * (1 - shrink), state.radius * growth)
+        direction = _MOMENTUM * state.direction + L2().ascent(gradient, gradient)
+        return state._replace(
+            direction=direction, radius=radius.clamp_max(self.largest), best=best, best_radius=best_radius
+        )
+
+    def move(self, state: _Descent, step: int) -> _Descent:
+        x, _, point, direction, radius, *_ = state
+        length = _LAST_STEP + _FIRST_STEP * self._fading(step - 1)
+        if self.norm.sparse:
+            point = dense_step(self.norm, x, point, direction, 3 * length * radius.minimum(radius.sqrt()), radius)
+        else:
+            point = self.norm.project(x, point + self.norm.ascent(direction, direction) * (length * radius), radius)
+        return state._replace(point=point)
+
+
 def _descend(arena: Arena, pairs: _Pairs, steps: int, soft: bool) -> _Pairs:
     """Returns each pair at its nearest adversarial point or, if it found none, at its last."""
     rows, targets, clean_loss, radius, point = pairs
-    x, direction, norm = arena.x[rows], torch.zeros_like(point), arena.norm
-    best, best_radius = point, torch.full_like(radius, torch.inf)
-    for step in range(steps):
-        width = soft * _SOFT_WIDTH * max(0.0, 1 - step / (_SOFT_SHARE * steps)) ** 2
-        with arena.model.within(partial(SoftReLU, width)) if width else nullcontext():
-            loss, gradient = arena.look(rows, point, targeted_margin, targets, inside=False)
-        size, adversarial = norm.size(point - x)[:, None], (loss > arena.model.slack)[:, None]
-        nearer = adversarial & (size < best_radius)
-        best, best_radius = torch.where(nearer, point, best), torch.where(nearer, size, best_radius)
-        fading = (1 + math.cos(math.pi * step / steps)) / 2
-        shrink = _LAST_SHRINK + (_FIRST_SHRINK - _LAST_SHRINK) * fading**2
-        # Until it has crossed the boundary, the ball grows to where the loss would reach 0 at its mean rate so far.
-        secant = (clean_loss / (clean_loss - loss).clamp_max(-1e-30)).clamp(1, 2)[:, None]
-        growth = torch.where(best_radius.isinf(), secant, 1.0) * (1 + shrink)
-        radius = torch.where(adversarial, radius.minimum(best_radius) * (1 - shrink), radius * growth)
-        radius = radius.clamp_max(arena.radius)
-        direction = _MOMENTUM * direction + L2().ascent(gradient, gradient)
-        length = _LAST_STEP + _FIRST_STEP * fading
-        if norm.sparse:  # Dense steps, from which the projection picks the pixels.
-            uphill = L2().ascent(direction, direction) * (3 * length * radius.minimum(radius.sqrt()))
-        else:
-            uphill = norm.ascent(direction, direction) * (length * radius)
-        point = norm.project(x, point + uphill, radius)
-    found = best_radius.isfinite()
-    arena.submit(rows[found[:, 0]], best[found[:, 0]], nearer=True)
-    return _Pairs(rows, targets, clean_loss, torch.where(found, best_radius, radius), torch.where(found, best, point))
+    rule = _ShrinkingBall(arena.norm, arena.radius, steps - 1, arena.model.slack, soft)
+    unknown = torch.full_like(radius, torch.inf)
+    start = _Descent(arena.x[rows], clean_loss, point, torch.zeros_like(point), radius, point, unknown)
+    end = rule.move(ascend(arena, rule, start, rows, targeted_margin, targets, shrink=False), steps)
+    found = end.best_radius.isfinite()
+    arena.submit(rows[found[:, 0]], end.best[found[:, 0]], nearer=True)
+    return pairs._replace(radius=end.best_radius.where(found, end.radius), point=end.best.where(found, end.point))
 
 
 class MinimumNorm(Attack):
@@ -137,11 +174,11 @@ class MinimumNorm(Attack):
                 start = _linear_solution(arena, rows, targets)
                 arena.submit(rows, start.point, nearer=True)
                 tried.append(_descend(arena, start, self.first_steps, soft=False))
-            pairs = _Pairs(*map(torch.cat, zip(*tried, strict=True)))
+            pairs = joined(tried)
             nearest = pairs.radius.view(len(tried), -1).argmin(0) * len(rows) + torch.arange(len(rows)).to(rows)
             # Softened ReLUs find better optima on some models and worse on others, so both kinds get a run.
             for soft in (True, False):
-                _descend(arena, pairs.select(nearest), self.steps, soft)
+                _descend(arena, select(pairs, nearest), self.steps, soft)
         self._pull_in(arena)
 
     def _pull_in(self, arena: Arena) -> None:

@@ -1,5 +1,6 @@
 """Projected gradient ascent with a fixed step, on cross-entropy or on the Carlini–Wagner margin."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -8,10 +9,26 @@ from torch import Tensor
 
 from muonbench.attacks import losses
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import ascend
 from muonbench.attacks.base import Attack, Count
+from muonbench.attacks.projected import Climb, Climber
 from muonbench.plugins import register_attack
 
 _SPARSE_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class _FixedSteps(Climber):
+    step_size: float
+    judged: bool
+
+    def is_inside(self, step: int) -> bool:
+        return self.judged
+
+    def move(self, state: Climb, step: int) -> Climb:
+        support = torch.full_like(state.x[:, :1], _SPARSE_SHARE * state.x.shape[1])
+        point = state.point.add(self.norm.ascent(state.gradient, support), alpha=self.step_size * self.radius)
+        return state._replace(point=self.norm.project(state.x, point, self.radius))
 
 
 @register_attack("pgd")
@@ -31,23 +48,13 @@ class PGD(Attack):
     def ascend(self, arena: Arena, judged: bool) -> Tensor:
         """The highest-loss point of each sample. Unless `judged`, no sample falls, so each gets every step."""
         best, best_loss = arena.x.clone(), torch.full_like(arena.lowest_margin, -torch.inf)
-        loss = getattr(losses, self.loss)
+        rule = _FixedSteps(arena.norm, arena.radius, self.steps, self.step_size, judged)
         for restart in range(self.restarts):
             for rows in arena.batches(arena.rows):
-                point = arena.random_start(rows, "pgd", self.loss, restart)
-                for step in range(self.steps + 1):
-                    value, gradient = arena.look(rows, point, loss, gradient=step < self.steps, inside=judged)
-                    better = value > best_loss[rows]
-                    best[rows[better]], best_loss[rows[better]] = point[better], value[better]
-                    standing = ~arena.fooled[rows]
-                    if step == self.steps or not standing.any():
-                        break
-                    rows, point, gradient = rows[standing], point[standing], gradient[standing]
-                    direction = arena.norm.ascent(
-                        gradient, torch.full_like(point[:, :1], _SPARSE_SHARE * point.shape[1])
-                    )
-                    point = point.add(direction, alpha=self.step_size * arena.radius)
-                    point = arena.norm.project(arena.x[rows], point, arena.radius)
+                start = rule.begin(arena.x[rows], arena.random_start(rows, "pgd", self.loss, restart))
+                end = ascend(arena, rule, start, rows, getattr(losses, self.loss), arena.labels[rows])
+                better = end.best_loss > best_loss[rows]
+                best[rows[better]], best_loss[rows[better]] = end.best[better], end.best_loss[better]
         return best
 
 

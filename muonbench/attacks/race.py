@@ -5,14 +5,13 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import ClassVar, NamedTuple
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from muonbench.attacks.anneal import FIRST_REACH, anneal
-from muonbench.attacks.apgd_driver import restart_apgd, run_apgd
-from muonbench.attacks.apgd_step import Stepper
+from muonbench.attacks.anneal import FIRST_REACH, Anneal
+from muonbench.attacks.apgd_step import continue_apgd, restart_apgd
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import ascend, joined, select
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.frank_wolfe import Pairs, frank_wolfe, towards
 from muonbench.attacks.losses import targeted_margin
@@ -21,20 +20,20 @@ from muonbench.plugins import register_attack
 LONG_STEPS = 100
 
 
-def _go_on(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
-    stepper = Stepper(arena.norm, arena.radius, first_step=0.5)
-    return run_apgd(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps, stepper, None)[1]
+def _continue_apgd(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
+    return continue_apgd(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps)
 
 
 def _restart(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
-    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number)[1]
+    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number)
 
 
 def _anneal(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
-    start = arena.x[pairs.rows]
+    x = start = arena.x[pairs.rows]
     if number:
         start = arena.random_start(pairs.rows, "race", number, salt=pairs.targets, reach=FIRST_REACH)
-    return anneal(arena, pairs.rows, start, targeted_margin, pairs.targets, steps)
+    rule = Anneal(arena.norm, arena.radius, steps)
+    return ascend(arena, rule, rule.begin(x, start), pairs.rows, targeted_margin, pairs.targets).best_loss
 
 
 class Round(NamedTuple):
@@ -47,7 +46,7 @@ class Round(NamedTuple):
 
 
 _DENSE = (
-    Round(0.4, _go_on, 15),
+    Round(0.4, _continue_apgd, 15),
     Round(0.12, _restart, LONG_STEPS),
     *[Round(0.04, _restart, LONG_STEPS, fp32=True)] * 2,
 )
@@ -82,19 +81,19 @@ class Race(Attack):
 
     def _in_doubt(self, arena: Arena, pairs: Pairs, limit: float) -> Pairs:
         close = (pairs.margin_ratio < self.caution * limit) | (-pairs.loss < arena.model.close_call)
-        return pairs.select(close & ~arena.fooled[pairs.rows])
+        return select(pairs, (close & ~arena.fooled[pairs.rows]).nonzero()[:, 0])
 
     def run(self, arena: Arena) -> None:
         first = next(rounds := self._rounds(arena))
         opened = [self._in_doubt(arena, each, first.limit) for each in self._open(arena)]
         if not opened:
             return
-        pairs = Pairs(*map(torch.cat, zip(*opened, strict=True)))
+        pairs = joined(opened)
         for number, (limit, search, steps, fp32) in enumerate(chain([first], rounds)):
             pairs = self._in_doubt(arena, pairs, limit)
             with arena.model.in_fp32() if fp32 else nullcontext():
                 for batch in arena.batches(pairs.rows):
-                    pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, pairs.select(batch), steps, number))
+                    pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, select(pairs, batch), steps, number))
 
 
 class ShortRace(Race):
@@ -109,7 +108,7 @@ class ShortRace(Race):
 
     def _rounds(self, arena: Arena) -> Iterator[Round]:
         if not arena.norm.sparse:
-            yield Round(0.3, _go_on, self.steps)
+            yield Round(0.3, _continue_apgd, self.steps)
             return
         yield Round(2.0, _anneal, max(2, self.steps))
         for limit in (0.5, 0.9, 0.5, 0.35, 0.35, 0.25):

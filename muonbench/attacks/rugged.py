@@ -4,22 +4,24 @@
 """
 
 from collections import deque
-from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from muonbench.attacks.apgd_driver import run_apgd
-from muonbench.attacks.apgd_step import Stepper
+from muonbench.attacks.apgd_step import continue_apgd
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import StepRule, ascend
+from muonbench.attacks.attacked_model import Context
 from muonbench.attacks.backward_passes import SoftReLU
 from muonbench.attacks.base import Attack, Count, Stage
 from muonbench.attacks.frank_wolfe import towards
 from muonbench.attacks.losses import carlini_wagner, cross_entropy, targeted_margin
 from muonbench.attacks.square import random_search
-from muonbench.norms.base import gaussian
+from muonbench.norms.base import Norm, gaussian
 
 _RIVAL, _ANY = -2, -1
 _AIMS = (_RIVAL, _ANY, 0, _RIVAL, 1, 2, _RIVAL, _ANY, 3, 0, 1, 4, _RIVAL, 5, 2, 6, _ANY, 7, 8)
@@ -43,6 +45,50 @@ def _patterned_start(arena: Arena, start: int) -> Tensor:
     grid = [min(side, cells or side) for side, cells in zip(size, _GRIDS[start % len(_GRIDS)], strict=True)]
     pattern = gaussian(arena.noise(arena.rows, channels * grid[0] * grid[1], "pattern", start))
     return arena.norm.vertex(arena.x, F.interpolate(pattern.view(-1, channels, *grid), size).flatten(1), arena.radius)
+
+
+class _Smoothed(NamedTuple):
+    x: Tensor
+    point: Tensor
+    direction: Tensor
+    shift: Tensor
+    """Noise of the size of the ball."""
+
+
+@dataclass(frozen=True)
+class _SmoothedSteps(StepRule[_Smoothed]):
+    norm: Norm
+    radius: float
+    steps: int
+    soft_relu: bool
+
+    def _strength(self, step: int) -> float:
+        return max(0.0, 1 - step / (_SMOOTHED_SHARE * (self.steps + 1)))
+
+    def wants_gradient(self, step: int) -> bool:
+        return True
+
+    def is_inside(self, step: int) -> bool:
+        return self.soft_relu or not self._strength(step)
+
+    def smoothing(self, step: int) -> Context | None:
+        strength = self._strength(step)
+        return partial(SoftReLU, _FIRST_WIDTH * strength**2) if self.soft_relu and strength else None
+
+    def query(self, state: _Smoothed, step: int) -> Tensor:
+        if self.is_inside(step):
+            return state.point
+        # Rotating one draw of noise gives each pixel a fresh value, for far less than a new draw costs.
+        return state.point.add(state.shift.roll(37 * step, 1), alpha=self._strength(step)).clamp_(0, 1)
+
+    def accept(self, state: _Smoothed, step: int, loss: Tensor, gradient: Tensor) -> _Smoothed:
+        unit = gradient / gradient.abs().sum(1, keepdim=True).clamp_min(1e-30)
+        return state._replace(direction=_MOMENTUM * state.direction + unit)
+
+    def move(self, state: _Smoothed, step: int) -> _Smoothed:
+        length = _LAST_STEP + _FIRST_STEP * (1 - (step - 1) / (self.steps + 1))
+        corner = self.norm.vertex(state.x, state.direction, self.radius)
+        return state._replace(point=torch.lerp(state.point, corner, length))
 
 
 class SmoothedAscent(Attack):
@@ -72,22 +118,9 @@ class SmoothedAscent(Attack):
     def _ascend(self, arena: Arena, rows: Tensor, point: Tensor, targets: Tensor, salt: Tensor) -> None:
         noise = arena.noise(rows, point.shape[1], "smoothing", salt=salt)
         shift = arena.norm.random_start(torch.full_like(point, 0.5), arena.radius, noise) - 0.5
-        direction, no_gradient = torch.zeros_like(point), arena.no_gradient.clone()
-        for step in range(self.steps):
-            smoothing = max(0.0, 1 - step / (_SMOOTHED_SHARE * self.steps))
-            noisy, soft = bool(smoothing) and not self.soft_relu, bool(smoothing) and self.soft_relu
-            # Rotating one draw of noise gives each pixel a fresh value, for far less than a new draw costs.
-            query = point.add(shift.roll(37 * step, 1), alpha=smoothing).clamp_(0, 1) if noisy else point
-            with arena.model.within(partial(SoftReLU, _FIRST_WIDTH * smoothing**2)) if soft else nullcontext():
-                _, gradient = arena.look(rows, query, _aimed_loss, targets, inside=not noisy)
-            direction = _MOMENTUM * direction + gradient / gradient.abs().sum(1, keepdim=True).clamp_min(1e-30)
-            length = _LAST_STEP + _FIRST_STEP * (1 - step / self.steps)
-            point = torch.lerp(point, arena.norm.vertex(arena.x[rows], direction, arena.radius), length)
-            standing = ~arena.fooled[rows]
-            if not standing.all():
-                rows, point, targets, shift, direction = (t[standing] for t in (rows, point, targets, shift, direction))
-                if not len(rows):
-                    break
+        rule = _SmoothedSteps(arena.norm, arena.radius, self.steps - 1, self.soft_relu)
+        no_gradient = arena.no_gradient.clone()
+        ascend(arena, rule, _Smoothed(arena.x[rows], point, torch.zeros_like(point), shift), rows, _aimed_loss, targets)
         arena.no_gradient = no_gradient  # A flat spot at a random corner is no fault of the model's gradients.
 
 
@@ -115,6 +148,5 @@ class PolishedSquare(Attack):
         for rows in arena.batches(arena.rows):
             best = random_search(arena, rows, self.queries, "polished", self.attempt, together=together)
             if self.steps:
-                stepper = Stepper(arena.norm, arena.radius, first_step=0.5)
-                run_apgd(arena, rows, best, carlini_wagner, arena.labels[rows], self.steps, stepper, None)
+                continue_apgd(arena, rows, best, carlini_wagner, arena.labels[rows], self.steps)
         arena.no_gradient = no_gradient

@@ -5,14 +5,17 @@ norm and any image shape. In L∞ that is the Square attack itself.
 """
 
 from bisect import bisect_left
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from muonbench.attacks.arena import Arena
+from muonbench.attacks.ascent import StepRule, ascend, choose
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.losses import carlini_wagner
+from muonbench.norms.base import Norm
 from muonbench.plugins import register_attack
 
 _FIRST_AREA = 0.8
@@ -36,32 +39,61 @@ def _patched(direction: Tensor, dice: Tensor, area: float) -> Tensor:
     return torch.lerp(direction / peak.clamp_min(1e-30), bump * heights[:, :, None, None], bump.sign())
 
 
+class _Search(NamedTuple):
+    x: Tensor
+    dice: Tensor
+    """(rows, steps, patches tried together, 3 + channels)."""
+    direction: Tensor
+    best: Tensor
+    best_loss: Tensor
+    candidates: Tensor
+    """(rows, patches tried together, ...): directions."""
+    point: Tensor
+    """(rows, patches tried together, pixels): the corners that they lead to."""
+
+
+@dataclass(frozen=True)
+class _Patches(StepRule[_Search]):
+    norm: Norm
+    radius: float
+    steps: int
+    together: int
+
+    def wants_gradient(self, step: int) -> bool:
+        return False
+
+    def query(self, state: _Search, step: int) -> Tensor:
+        return state.point.flatten(0, 1)
+
+    def move(self, state: _Search, step: int) -> _Search:
+        x, candidates = (each.repeat_interleave(self.together, 0) for each in (state.x, state.direction))
+        if step:
+            area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / (self.steps + 1))
+            candidates = _patched(candidates, state.dice[:, step].flatten(0, 1), area)
+        point, by_row = self.norm.vertex(x, candidates.flatten(1), self.radius), (-1, self.together)
+        return state._replace(candidates=candidates.unflatten(0, by_row), point=point.unflatten(0, by_row))
+
+    def accept(self, state: _Search, step: int, loss: Tensor, gradient: Tensor) -> _Search:
+        loss, chosen = loss.view(-1, self.together).max(1)
+        # Equal counts as better, so that the search walks across the plateaus of a quantised model.
+        better, each = loss >= state.best_loss, torch.arange(len(loss), device=loss.device)
+        return state._replace(
+            direction=choose(better[:, None, None, None], state.candidates[each, chosen], state.direction),
+            best=choose(better[:, None], state.point[each, chosen], state.best),
+            best_loss=loss.where(better, state.best_loss),
+        )
+
+
 def random_search(arena: Arena, rows: Tensor, queries: int, *key: int | str, together: int = 1) -> Tensor:
     """The best point found for each of `rows`. Each step tries so many patches `together`, and keeps the best."""
     (channels, height, width), steps = arena.shape, max(1, queries // together)
     stripes = arena.noise(rows, channels * width, "stripes", *key).view(-1, channels, 1, width) - 0.5
-    direction = stripes.expand(-1, -1, height, -1).clone()
     dice = arena.noise(rows, steps * together * (3 + channels), "square", *key).view(len(rows), steps, together, -1)
-    x, best = arena.x[rows], arena.x[rows]
-    best_loss = torch.full_like(x[:, 0], -torch.inf)
-    falls = -1
-    for step in range(steps):
-        if falls != (falls := arena.falls):
-            live = (~arena.fooled[rows]).nonzero()[:, 0]
-            each, firsts = live.repeat_interleave(together), together * torch.arange(len(live), device=live.device)
-        if not len(live):
-            break
-        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / steps)
-        candidate = _patched(direction[each], dice[live, step].flatten(0, 1), area) if step else direction[each]
-        point = arena.norm.vertex(x[each], candidate.flatten(1), arena.radius)
-        loss, chosen = arena.look(rows[each], point, carlini_wagner, gradient=False)[0].view(-1, together).max(1)
-        # Equal counts as better, so that the search walks across the plateaus of a quantised model.
-        better, chosen = loss >= best_loss[live], firsts + chosen
-        weight = better.to(x.dtype)[:, None]  # Unlike a mask, it picks without a wait for the device.
-        direction[live] = torch.lerp(direction[live], candidate[chosen], weight[..., None, None])
-        best[live], best_loss[live] = torch.lerp(best[live], point[chosen], weight), loss.where(better, best_loss[live])
-    arena.ledger.square_margin[rows] = -best_loss
-    return best
+    x, rule = arena.x[rows], _Patches(arena.norm, arena.radius, steps - 1, together)
+    start = _Search(x, dice, stripes.expand(-1, -1, height, -1), x, torch.full_like(x[:, 0], -torch.inf), x, x)
+    end = ascend(arena, rule, rule.move(start, 0), rows, carlini_wagner, arena.labels[rows])
+    arena.ledger.square_margin[rows] = -end.best_loss
+    return end.best
 
 
 @register_attack("square")

@@ -1,8 +1,10 @@
 """The command line, one file a command. A command imports its engine when it runs, so `--help` is quick."""
 
+import io
 import logging
 import os
 import signal
+import sys
 from typing import Any
 
 import click
@@ -43,6 +45,13 @@ class _Stderr(logging.Handler):
 
 
 class _Group(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """Tables hold characters such as ∞, which the encoding that Windows gives a pipe lacks."""
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        return super().main(*args, **kwargs)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A --plugin loads torch while the arguments are parsed, and these two must come before that."""
         # By default torch's idle threads spin, which on shared cores takes the time of the busy ones.

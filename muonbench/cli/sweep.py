@@ -1,5 +1,4 @@
 import logging
-import os
 import signal
 import threading
 from pathlib import Path
@@ -55,7 +54,7 @@ def command(
 
     Any number of these commands may run at once on a shared file system; each takes whole runs.
     """
-    timer = threading.Timer(time_limit or 0, os.kill, (os.getpid(), signal.SIGTERM))
+    timer = threading.Timer(time_limit or 0, signal.raise_signal, (signal.SIGTERM,))
     if time_limit is not None:
         timer.start()
         click.get_current_context().call_on_close(timer.cancel)

@@ -1,6 +1,7 @@
 """Images that stay in their files until a batch needs them."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +19,7 @@ from muonbench.data.fingerprints import fingerprint
 from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
 from muonbench.runtime.randomness import forked
-from muonbench.runtime.signals import unheard_by_children
+from muonbench.runtime.signals import ignore_interrupts, unheard_by_children
 from muonbench.specs.manifest import Preprocessing
 from muonbench.store import digest
 
@@ -135,10 +136,12 @@ class Files(Images):
     def stream(
         self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = 0
     ) -> Batches:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         loader = DataLoader(
             _Batches(self, batches, seed),
             batch_size=None,
-            num_workers=workers,
+            num_workers=min(workers, cores),
+            worker_init_fn=ignore_interrupts,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # Else the loader draws from the global one.
         )

@@ -51,7 +51,9 @@ def read_array(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
     shape, _, dtype, _ = array_header(archive, name)
     if max(shape[1:], default=0) > MAX_SIDE:
         raise MuonbenchError(f"{name} has the shape {shape}, and the limit is {MAX_SIDE:,} pixels a side: resize it")
-    if (size := math.prod(shape) * dtype.itemsize) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    # Windows has no sysconf, and needs no check: it refuses at once to allocate more than it has.
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if (size := math.prod(shape) * dtype.itemsize) > memory:
         raise MuonbenchError(f"{name} takes {size / 2**30:,.0f} GiB, which is more than the memory. {_SMALLER}")
     return archive[name]
 

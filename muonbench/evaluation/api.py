@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from muonbench.attacks.base import Attack
 from muonbench.data.images import Arrays, Split, checked_arrays
@@ -21,6 +21,7 @@ from muonbench.evaluation.subject import Subject
 from muonbench.findings import Findings
 from muonbench.models.adapter import Model, as_module
 from muonbench.models.classifier import Classifier
+from muonbench.models.exported import with_graphs_on
 from muonbench.models.importer import open_source
 from muonbench.records import Record, members
 from muonbench.runtime import ranks
@@ -99,9 +100,14 @@ def _placed(model: Model, device: torch.device) -> nn.Module:
     """The model on `device`; a copy if the caller's would have to move, or was made in inference mode."""
     module = as_module(model)
     weight = first_float(module)
-    if weight is not None and (weight.device != device or (not nn.parameter.is_lazy(weight) and weight.is_inference())):
+    in_inference_mode = weight is not None and not nn.parameter.is_lazy(weight) and weight.is_inference()
+    # A frozen module shows no weights, and so no device.
+    elsewhere = (
+        isinstance(module, torch.jit.ScriptModule | fx.GraphModule) if weight is None else weight.device != device
+    )
+    if in_inference_mode or elsewhere:
         try:
-            return copy.deepcopy(module).to(device)
+            return with_graphs_on(copy.deepcopy(module).to(device), device)
         except Exception as error:  # Any object may be among a module's attributes.
             advice = f"Build it outside inference mode, and move it to {device} yourself"
             raise MuonbenchError(f"the model cannot be copied ({brief(error)}). {advice}") from error

@@ -26,6 +26,7 @@ from muonbench.findings import Findings
 from muonbench.models.adapter import untouched
 from muonbench.norms.base import get_norm
 from muonbench.records import MAX_LISTED, MAX_SAMPLES, Cost, DataInfo, Outcomes, Protocol, Record, to_mask
+from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.code_digest import code_digest
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
@@ -110,7 +111,7 @@ class Evaluation:
             stack.enter_context(blaming_user_code("the evaluation"))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(self.runtime.device.type, enabled=False))
+            stack.enter_context(true_fp32(self.runtime.device))
             stack.enter_context(forked(self.runtime.device, self.options.seed, "evaluation"))
             stack.enter_context(untouched(self.subject.model))
             yield self._prepare(stack, work)

@@ -10,7 +10,7 @@ from muonbench.attacks.backward_passes import StraightThrough, without_checkpoin
 from muonbench.attacks.losses import carlini_wagner, rivals, targeted_margin
 from muonbench.errors import located
 from muonbench.findings import Findings
-from muonbench.runtime.device import true_fp32
+from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.memory import is_out_of_memory
 from muonbench.runtime.randomness import forked, generator
 

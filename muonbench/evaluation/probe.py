@@ -15,7 +15,8 @@ from muonbench.errors import MuonbenchError
 from muonbench.evaluation.gradient_checks import with_checked_gradients
 from muonbench.findings import Findings
 from muonbench.models.adapter import adapt, require_finite
-from muonbench.runtime.device import Runtime, true_fp32
+from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
 from muonbench.runtime.randomness import forked
 from muonbench.runtime.self_check import Values, fallback_notice, mismatch, simpler

@@ -11,7 +11,8 @@ from torch import Tensor, fx, nn
 from muonbench.errors import MuonbenchError, blaming_user_code, located
 from muonbench.models.exported import example_inputs
 from muonbench.models.outputs import find_logits, finite_masks, two_classes
-from muonbench.runtime.device import first_float, true_fp32
+from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.device import first_float
 from muonbench.runtime.memory import is_out_of_memory
 from muonbench.runtime.randomness import generator
 

@@ -1,13 +1,14 @@
 """A network behind its input normalisation, so that attacks see pixels in [0,1]."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from muonbench.errors import MuonbenchError, located
 from muonbench.models.adapter import Adapter, adapt, materialise
+from muonbench.models.exported import with_graphs_on
 from muonbench.plugins import ARCHITECTURES, resolve_options
 from muonbench.runtime.device import first_float
 from muonbench.runtime.randomness import forked
@@ -40,6 +41,12 @@ class Classifier(Adapter):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(self.normalize(x))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `cuda` and `cpu`, which must move an exported network's graph too."""
+        if (device := fn(self.normalize.mean).device) != self.normalize.mean.device:
+            self.network = with_graphs_on(self.network, device)
+        return super()._apply(fn, recurse)
 
 
 def architecture_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,5 +67,8 @@ def unit_peak(gradient: Tensor) -> Tensor:
 
 
 def may_stop_early(tensor: Tensor) -> bool:
-    """Whether a solver may look at its values. On an accelerator that is a host sync, and it breaks a graph."""
+    """Whether a solver may look at its values. On an accelerator that is a host sync, and it breaks a graph.
+
+    So a CPU finds the thresholds of a projection by a few rounds of root finding, and an accelerator by one sort.
+    """
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()

@@ -7,22 +7,36 @@ from muonbench.plugins import register_norm
 _NEWTON_STEPS = 12
 
 
-def _stretch(x: Tensor, direction: Tensor, radius: Radius, most: float) -> Tensor:
-    """clip(x + t·direction) for the largest t² ≤ `most` that keeps it in the ball.
-
-    Its squared length is concave and piecewise linear in t², so Newton's method from 0 never leaves the ball and
-    ends on the exact value.
-    """
-    squares, limits = direction.square(), room(x, direction.sign()).square_()
-    tiny = torch.finfo(x.dtype).tiny
-    scale = (radius**2 / squares.sum(1, keepdim=True).clamp_min(tiny)).clamp_max(most)
+def _scale_by_newton(squares: Tensor, limits: Tensor, budget: Radius, most: float) -> Tensor:
+    """The sum is concave and piecewise linear in the scale, so Newton's method from 0 never passes the budget."""
+    tiny = torch.finfo(squares.dtype).tiny
+    scale = (budget / squares.sum(1, keepdim=True).clamp_min(tiny)).clamp_max(most)
     for _ in range(_NEWTON_STEPS):
         stretched = squares * scale
-        missing = (radius**2 - torch.minimum(stretched, limits).sum(1, keepdim=True)).clamp_min(0)
-        if may_stop_early(x) and bool(((missing <= 2e-6 * radius**2) | (scale >= most)).all()):
+        missing = (budget - torch.minimum(stretched, limits).sum(1, keepdim=True)).clamp_min(0)
+        if bool(((missing <= 2e-6 * budget) | (scale >= most)).all()):
             break
         slope = stretched.lt_(limits).mul_(squares).sum(1, keepdim=True)
         scale = (scale + missing / slope.clamp_min(tiny)).clamp_max(most)
+    return scale
+
+
+def _scale_by_sorting(squares: Tensor, limits: Tensor, budget: Radius, most: float) -> Tensor:
+    """Pixels reach the walls in a fixed order. With the first k of them there, the sum is a line in the scale.
+
+    The true sum is the lowest of those lines, so it reaches the budget where the last of them does.
+    """
+    order = (limits / squares).argsort(1)
+    squares, limits = squares.gather(1, order), limits.gather(1, order)
+    at_the_walls, moving = limits.cumsum(1).sub_(limits), squares.flip(1).cumsum(1).flip(1)
+    scales = (budget - at_the_walls).div_(moving.clamp_min_(torch.finfo(squares.dtype).tiny))
+    return scales.amax(1, keepdim=True).clamp_max(most)
+
+
+def _stretch(x: Tensor, direction: Tensor, radius: Radius, most: float) -> Tensor:
+    """clip(x + t·direction) for the largest scale t² ≤ `most` at which Σ min(t²·direction², room²) ≤ radius²."""
+    solve = _scale_by_newton if may_stop_early(x) else _scale_by_sorting
+    scale = solve(direction.square(), room(x, direction.sign()).square_(), radius**2, most)
     return torch.addcmul(x, direction, scale.sqrt()).clamp_(0, 1)
 
 

@@ -3,8 +3,6 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
@@ -82,34 +80,9 @@ class Runtime:
             "threads": torch.get_num_threads(),
             "ranks": ranks.count(),
             "precision": self.precision,
+            "tf32": False,
             "compile": self.compile,
         }
-
-
-@contextmanager
-def true_fp32(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, whose 10-bit mantissa can flip a close verdict."""
-    cudnn: Any = torch.backends.cudnn
-    backends = [torch.backends.cuda.matmul, cudnn.conv] if device.type == "cuda" else []
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, value in zip(backends, before, strict=True):
-            backend.fp32_precision = value
-
-
-@contextmanager
-def cudnn_tuning(enabled: bool) -> Iterator[None]:
-    """Not `cudnn.flags`, which raises once a user has set `fp32_precision`."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
 
 
 def with_float64(tensor: torch.Tensor) -> torch.Tensor:

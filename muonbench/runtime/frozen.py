@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from muonbench.runtime.device import true_fp32
+from muonbench.runtime.backends import true_fp32
 
 
 class _SubpixelBackward(torch.autograd.Function):

@@ -39,8 +39,16 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 @contextmanager
 def unheard_by_children() -> Iterator[None]:
     """Processes that start inside never get the signals of a stop, which torchrun and Slurm send to a whole group."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows, where a child calls `ignore_interrupts` itself.
+        yield
+        return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def ignore_interrupts(worker: int) -> None:
+    """For a loader's worker, as Ctrl-C reaches every process of a console."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from muonbench.optimizers.build import parameter_split
 from muonbench.runtime import ranks
+from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
@@ -29,7 +30,8 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
     def round_of_steps() -> float:
         start = time.monotonic()
         for norms in choices:
-            float(learner.step(0, images, labels, norms)[0])
+            with set_for_training(device):
+                float(learner.step(0, images, labels, norms)[0])
         return max(ranks.gather((time.monotonic() - start) / len(choices)))
 
     times = [round_of_steps()]

@@ -11,7 +11,8 @@ from muonbench.attacks.losses import cross_entropy
 from muonbench.models.adapter import buffers_kept
 from muonbench.norms.base import get_norm
 from muonbench.runtime import ranks
-from muonbench.runtime.device import Runtime, true_fp32
+from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.randomness import forked
 from muonbench.runtime.self_check import Values, fallback_notice, mismatch, simpler

@@ -13,7 +13,8 @@ from muonbench.data.catalog import dataset_name
 from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
 from muonbench.models.folder import model_folders
 from muonbench.runtime import ranks, threads
-from muonbench.runtime.device import Runtime, cudnn_tuning, true_fp32
+from muonbench.runtime.backends import set_for_training
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.signals import stop_requests
 from muonbench.specs.manifest import MANIFEST, RUN, Manifest
 from muonbench.specs.options import listed
@@ -72,7 +73,7 @@ def train(
     if tensorboard:
         require_tensorboard()
     runtime = Runtime.choose(device, precision, compile)
-    with ranks.joined(runtime.device), blaming_user_code("training"):
+    with ranks.joined(runtime.device), blaming_user_code("training"), set_for_training(runtime.device):
         plan = make_plan(resolve_recipe(recipe, options, data_dir, trust_code), data_dir, trust_code)
         if plan.recipe.batch_size % (ranks.count() * plan.recipe.accumulate):
             raise MuonbenchError(
@@ -120,8 +121,5 @@ def _carry_out(loop: Loop, checkpoint_seconds: float, tensorboard: bool, callbac
                 stack.enter_context(tensorboard_callback(loop.run.path / "tensorboard", loop.rows)),
                 *callbacks,
             ]
-        if loop.runtime.precision == "fp32":
-            stack.enter_context(true_fp32(loop.runtime.device))
-        stack.enter_context(cudnn_tuning(True))
         stack.enter_context(threads.as_before(loop.threads))
         loop.train(checkpoint_seconds, stack.enter_context(stop_requests()), callbacks)

@@ -11,7 +11,8 @@ from muonbench.attacks.attacked_model import AttackedModel
 from muonbench.attacks.losses import misclassified
 from muonbench.attacks.race import Race, ShortRace
 from muonbench.runtime import ranks
-from muonbench.runtime.device import Runtime, cudnn_tuning
+from muonbench.runtime.backends import cudnn_tuning
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
 from muonbench.training.plan import Plan
 

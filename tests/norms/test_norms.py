@@ -15,6 +15,15 @@ ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 cases = given(st.integers(0, 10**6), st.sampled_from([1, 7, 300]), st.floats(1e-3, 20), st.floats(1e-3, 100))
 
 
+@pytest.fixture(autouse=True, scope="module", params=["root finding", "sorting"])
+def _solver(request):
+    """A CPU takes the first way, and an accelerator the second."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("l1", "l2") if request.param == "sorting" else ():
+            patch.setattr(f"muonbench.norms.{module}.may_stop_early", lambda _: False)
+        yield
+
+
 def draw(seed, pixels, scale, rows=4):
     """Pixels on the walls of the box, and steps with ties and zeros among them."""
     generator = torch.Generator().manual_seed(seed)
@@ -91,3 +100,17 @@ def test_an_ascent_step_has_unit_size_at_any_gradient_scale(name, scale):
     torch.testing.assert_close(norm.size(step), torch.ones(4))
     assert ((step * gradient).sum(1) > 0).all()
     assert not norm.ascent(0 * gradient, torch.full((4, 1), 5.0)).any()
+
+
+@cases
+def test_the_solvers_agree(name, seed, pixels, radius, scale):
+    norm, (x, step) = get_norm(name), draw(seed, pixels, scale)
+    radii, support = radius * torch.tensor([[0.0], [0.3], [1], [2]]), torch.tensor([[0.5], [2], [3.3], [400]])
+    found = []
+    for early in (True, False):
+        with pytest.MonkeyPatch.context() as patch:
+            for module in ("l1", "l2"):
+                patch.setattr(f"muonbench.norms.{module}.may_stop_early", lambda _, early=early: early)
+            gain = ((norm.vertex(x, step, radii) - x) * step).sum(1) / scale
+            found.append((norm.project(x, x + step, radii), gain, norm.ascent(step, support)))
+    torch.testing.assert_close(*found, atol=2e-4, rtol=1e-4)

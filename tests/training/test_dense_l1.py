@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from muonbench import Threat
 from muonbench.attacks.losses import cross_entropy
+from muonbench.attacks.projected import DenseSteps
+from muonbench.norms.base import get_norm
 from muonbench.runtime.device import Runtime
-from muonbench.training.adversaries.dense_l1 import DenseSteps
+from muonbench.training.adversaries.apgd import FixedAscent
 from tests.toys import best_gain, labelled, linear, weights
 
 
@@ -14,7 +15,7 @@ from tests.toys import best_gain, labelled, linear, weights
 def test_it_nears_the_exact_optimum_from_inside_the_ball(radius):
     model = linear(2)
     x, y = labelled(model, 12)
-    attack = DenseSteps(model, Threat.parse("l1", radius), 20, Runtime(torch.device("cpu")))
+    attack = FixedAscent(model, DenseSteps(get_norm("l1"), radius, 20), Runtime(torch.device("cpu")))
     points, loss, fooled = attack(x, y, x, y)
     assert (points - x).flatten(1).abs().sum(1).max() <= radius + 1e-5 and 0 <= points.min() <= points.max() <= 1
     assert torch.equal(fooled, model(points).argmax(1) != y)

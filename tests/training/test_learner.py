@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from pyautoattack.autopgd_base import APGDAttack
 
-from muonbench import Threat, load_model
+from muonbench import load_model
+from muonbench.attacks.apgd_step import Stepper
 from muonbench.norms.base import get_norm
 from muonbench.runtime.device import Runtime
-from muonbench.training.adversaries.apgd import FixedAPGD
+from muonbench.training.adversaries.apgd import FIRST_SPARSITY, FixedAscent
 from muonbench.training.learner import Learner
 from muonbench.training.sampler import NormSampler
 from tests.toys import THREATS, weights
@@ -17,7 +18,7 @@ from tests.toys import THREATS, weights
 @pytest.mark.parametrize("norm", THREATS)
 def test_the_training_attack_reaches_pyautoattacks_loss(norm, toy_run, images):
     model, (x, y), radius = load_model(toy_run), images, THREATS[norm]
-    points, _, fooled = FixedAPGD(model, Threat.parse(norm, radius), 10, CPU)(x, y, x, y)
+    points, _, fooled = FixedAscent(model, Stepper(get_norm(norm), radius, 10, share=FIRST_SPARSITY), CPU)(x, y, x, y)
     reference = APGDAttack(model, n_iter=10, norm=get_norm(norm).reference_name, eps=radius, device="cpu")
     reference.init_hyperparam(x)
     theirs = reference.attack_single_run(x, y, x_init=x)[0]

@@ -1,4 +1,4 @@
-"""APGD's training driver: a fixed number of steps at a fixed shape, so that it can be captured as a CUDA graph."""
+"""APGD in training: a fixed number of steps at a fixed shape, so that it can be captured as a CUDA graph."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -8,57 +8,48 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.attacks import losses
-from muonbench.attacks.apgd_step import Stepper, checkpoints, finite
+from muonbench.attacks.apgd_step import Stepper
+from muonbench.attacks.ascent import ascend_at_fixed_shape
+from muonbench.attacks.projected import Climber
 from muonbench.models.adapter import in_eval_mode
-from muonbench.norms.base import get_norm
+from muonbench.norms.base import Norm, get_norm
 from muonbench.plugins import ADVERSARIES
 from muonbench.runtime.captured import Captured
 from muonbench.runtime.device import Runtime
-from muonbench.specs.threat import Threat
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
 
 FIRST_SPARSITY = 0.05
 
 
-class FixedAPGD:
-    """Finds the highest-loss points of a batch under one threat, with no host sync."""
+class FixedAscent:
+    """Finds the highest-loss points of a batch by one step rule, with no host sync."""
 
     def __init__(
-        self, model: nn.Module, threat: Threat, steps: int, runtime: Runtime, loss: losses.Loss = losses.cross_entropy
+        self, model: nn.Module, rule: Stepper | Climber, runtime: Runtime, loss: losses.Loss = losses.cross_entropy
     ) -> None:
-        # Only the model repays compiling. An L1 step takes a minute to compile, and a CUDA graph saves its launches.
+        # Only the model repays compiling. A CUDA graph saves the launches of the steps.
         self.model: Callable[[Tensor], Tensor] = torch.compile(model, dynamic=False) if runtime.compile else model
-        self.steps, self.runtime, self.loss = steps, runtime, loss
-        self.stepper = Stepper(get_norm(threat.norm), float(threat.radius))
-        self.windows = checkpoints(steps, self.stepper.norm.sparse)
-
-    def _score(self, images: Tensor, labels: Tensor, extra: Tensor) -> tuple[Tensor, Tensor]:
-        with self.runtime.autocast():
-            logits = self.model(images).float()
-        return self.loss(logits, labels, extra), losses.misclassified(logits, labels)
-
-    def _look(self, images: Tensor, labels: Tensor, extra: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        images = images.detach().requires_grad_()
-        with torch.enable_grad():
-            loss, wrong = self._score(images, labels, extra)
-            (gradient,) = torch.autograd.grad(loss.sum(), images)
-        return *finite(loss.detach(), gradient.flatten(1)), wrong
+        self.rule: Any = rule
+        self.runtime, self.loss = runtime, loss
 
     @torch.no_grad()
     def __call__(self, images: Tensor, labels: Tensor, start: Tensor, extra: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The highest-loss points, their loss, and whether any point on the way was misclassified."""
-        loss, gradient, fooled = self._look(start, labels, extra)
-        state = self.stepper.start(images.flatten(1), start.flatten(1), loss, gradient, FIRST_SPARSITY)
-        for step in range(1, self.steps + 1):
-            point = self.stepper.propose(state, step == 1)
-            if step < self.steps:
-                loss, gradient, wrong = self._look(point.view(images.shape), labels, extra)
-                state = self.stepper.accept(state, point, loss, gradient, self.windows.get(step, 0))
-            else:  # Nothing would use the last gradient.
-                loss, wrong = self._score(point.view(images.shape), labels, extra)
-                state = self.stepper.accept(state, point, loss, state.gradient, 0)
-            fooled = fooled | wrong
-        return state.best.view(images.shape), state.best_loss[:, 0], fooled
+        fooled = torch.zeros_like(labels, dtype=torch.bool)
+
+        def look(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
+            wanted = self.rule.wants_gradient(step)
+            points = (points.view(images.shape) if step else start).detach().requires_grad_(wanted)
+            with torch.set_grad_enabled(wanted):
+                with self.runtime.autocast():
+                    logits = self.model(points).float()
+                loss = self.loss(logits, labels, extra)
+                gradient = torch.autograd.grad(loss.sum(), points)[0].flatten(1) if wanted else loss.new_empty(0)
+            fooled.logical_or_(losses.misclassified(logits, labels))
+            return losses.finite(loss.detach(), gradient)
+
+        end = ascend_at_fixed_shape(self.rule, self.rule.begin(images.flatten(1), start.flatten(1)), look)
+        return end.best.view(images.shape), end.best_loss.flatten(), fooled
 
 
 @ADVERSARIES.register("apgd")
@@ -69,13 +60,14 @@ class APGDInTraining(TrainingAttack):
         super().__init__(setting)
         self._graphs: dict[Any, Captured] = {}
 
-    def driver_class(self, threat: Threat) -> type[FixedAPGD]:
-        return FixedAPGD
+    def rule(self, norm: Norm, radius: float, steps: int) -> Stepper | Climber:
+        return Stepper(norm, radius, steps, share=FIRST_SPARSITY)
 
     def _driver(self, index: int, loss: losses.Loss) -> Callable[..., tuple[Tensor, ...]]:
         """A graph would freeze the tensors that a loss has captured, so only a loss without any is recorded."""
         model, frozen, threats, steps, runtime = self.setting
-        driver = self.driver_class(threats[index])(frozen or model, threats[index], steps[index], runtime, loss)
+        rule = self.rule(get_norm(threats[index].norm), float(threats[index].radius), steps[index])
+        driver = FixedAscent(frozen or model, rule, runtime, loss)
         if not (runtime.compile and runtime.device.type == "cuda" and isinstance(loss, FunctionType)):
             return driver
         if loss.__closure__ or loss.__defaults__ or loss.__kwdefaults__:

@@ -11,11 +11,11 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from muonbench.attacks.apgd_step import finite
+from muonbench.attacks.losses import finite
+from muonbench.attacks.projected import dense_step
 from muonbench.errors import MuonbenchError
 from muonbench.models.adapter import buffers_kept
 from muonbench.norms.base import get_norm
-from muonbench.norms.l2 import L2
 from muonbench.plugins import ADVERSARIES
 from muonbench.specs.options import listed
 from muonbench.specs.threat import Threat
@@ -58,8 +58,7 @@ class SingleStep(TrainingAttack):
         norm, radius = get_norm(threat.norm), float(threat.radius)
         if not norm.sparse:
             return start.add(norm.ascent(gradient, gradient), alpha=self.step * radius).clamp(0, 1)
-        moved = start.add(L2().ascent(gradient, gradient), alpha=self.step * radius**0.5)
-        return norm.project(x, moved, _SPARSE_REACH * radius)
+        return dense_step(norm, x, start, gradient, self.step * radius**0.5, _SPARSE_REACH * radius)
 
     def _losses(self, points: Tensor, request: Request) -> Tensor:
         with self.setting.runtime.autocast():

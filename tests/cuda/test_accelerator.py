@@ -3,13 +3,16 @@
 import pytest
 import torch
 
-from muonbench import Muon, Threat, evaluate, load_model
+from muonbench import Muon, evaluate, load_model
+from muonbench.attacks.apgd_step import Stepper
 from muonbench.data.npz import read_npz
 from muonbench.models.classifier import build_network
+from muonbench.norms.base import get_norm
+from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.captured import Captured
-from muonbench.runtime.device import Runtime, true_fp32
+from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import FrozenCopy
-from muonbench.training.adversaries.apgd import FixedAPGD
+from muonbench.training.adversaries.apgd import FixedAscent
 from muonbench.training.learner import Learner
 from muonbench.training.plan import make_plan
 from muonbench.training.run import resolve_recipe
@@ -17,6 +20,10 @@ from tests.toys import RADII, THREATS, TINY, exactly_robust, labelled, linear
 
 norms = pytest.mark.parametrize("norm", THREATS)
 META = torch.device("meta")
+
+
+def training_attack(model, norm, steps, runtime):
+    return FixedAscent(model, Stepper(get_norm(norm), THREATS[norm], steps), runtime)
 
 
 class OnMeta(Runtime):
@@ -35,7 +42,7 @@ def test_the_training_attack_reads_no_value_back(norm):
     """A tensor on `meta` has no values, so any host sync raises."""
     model = FrozenCopy(build_network("wrn-10-1", {}, 4, (1, 8, 8))).to(META)
     x, y = torch.empty(4, 1, 8, 8, device=META), torch.empty(4, dtype=torch.long, device=META)
-    assert FixedAPGD(model, Threat.parse(norm, THREATS[norm]), 2, OnMeta(META))(x, y, x, y)[0].shape == x.shape
+    assert training_attack(model, norm, 2, OnMeta(META))(x, y, x, y)[0].shape == x.shape
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "muon", "sam"])
@@ -60,11 +67,10 @@ def test_the_attack_step_compiles_without_a_graph_break(norm, toy_run, batch, mo
     monkeypatch.setattr(
         torch, "compile", lambda part, **options: compile(part, backend="eager", fullgraph=True, **options)
     )
-    monkeypatch.setattr("muonbench.norms.l1._ROOT_STEPS", 8)  # Tracing unrolls them.
     torch.compiler.reset()
-    model, threat = FrozenCopy(load_model(toy_run), subpixel=False), Threat.parse(norm, THREATS[norm])
+    model = FrozenCopy(load_model(toy_run), subpixel=False)
     eager, compiled = (
-        FixedAPGD(model, threat, 1, Runtime(x.device, compile=flag))(x, y, x, y) for flag in (False, True)
+        training_attack(model, norm, 1, Runtime(x.device, compile=flag))(x, y, x, y) for flag in (False, True)
     )
     torch.testing.assert_close(eager[1], compiled[1], atol=1e-3, rtol=0)
 
@@ -84,7 +90,9 @@ def test_bf16_training_learns_as_fp32_does(train, toy_run):
 @pytest.mark.gpu
 @norms
 @pytest.mark.parametrize("suite", ["fast", "apgd", "autoattack"])
-def test_gpu_attacks_reach_the_exact_optimum(norm, suite):
+def test_gpu_attacks_reach_the_exact_optimum(norm, suite, request):
+    if suite != "fast" and request.config.pluginmanager.has_plugin("tests.cuda.simulator"):
+        pytest.skip("minutes of work on the simulator")
     model = linear()
     x, y = labelled(model, 40)
     result = evaluate(model, x, y, {norm: RADII[norm]}, suite, device="cuda")
@@ -95,11 +103,11 @@ def test_gpu_attacks_reach_the_exact_optimum(norm, suite):
 @pytest.mark.gpu
 @norms
 def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch):
-    runtime, threat = Runtime.choose("cuda", "fp32", compile=True), Threat.parse(norm, THREATS[norm])
+    runtime = Runtime.choose("cuda", "fp32", compile=True)
     model, (x, y) = FrozenCopy(load_model(toy_run).cuda()), (tensor.cuda() for tensor in batch)
     captured, eager = (
-        Captured(FixedAPGD(model, threat, 3, runtime)),
-        FixedAPGD(model, threat, 3, Runtime(runtime.device)),
+        Captured(training_attack(model, norm, 3, runtime)),
+        training_attack(model, norm, 3, Runtime(runtime.device)),
     )
     for images, labels in ((x, y), (x.flip(0), y.flip(0))):
         losses = (attack(images, labels, images, labels)[1].mean() for attack in (captured, eager))
@@ -123,7 +131,10 @@ def test_gpu_step_makes_no_host_sync(toy_data):
 def test_gpu_training_learns_and_says_what_ran(train, cli):
     run = train("run", epochs=8, device="cuda")
     assert run.metrics[-1]["val_clean"] > 0.7
-    assert '"precision": "bf16", "compile": true' in cli("attack", run.best, "--json").stdout
+    assert (
+        '"precision": "bf16", "tf32": false, "compile": true'
+        in cli("attack", run.best, "--attack", "race", "--norms", "linf", "--json").stdout
+    )
 
 
 @pytest.mark.gpu

@@ -1,0 +1,70 @@
+"""Step rules of projected gradient ascent, which keep each row's highest-loss point."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from muonbench.attacks.ascent import StepRule, choose
+from muonbench.norms.base import Norm, Radius
+from muonbench.norms.l2 import L2
+
+_FIRST_LENGTH = 3.0
+
+
+class Climb(NamedTuple):
+    x: Tensor
+    point: Tensor
+    gradient: Tensor
+    first_loss: Tensor
+    best: Tensor
+    best_loss: Tensor
+
+
+@dataclass(frozen=True)
+class Climber(StepRule[Climb]):
+    norm: Norm
+    radius: float
+    steps: int
+
+    def begin(self, x: Tensor, point: Tensor) -> Climb:
+        lowest = torch.full_like(x[:, 0], -torch.inf)
+        return Climb(x, point, point, lowest, point, lowest)
+
+    def accept(self, state: Climb, step: int, loss: Tensor, gradient: Tensor) -> Climb:
+        if not step:
+            return state._replace(gradient=gradient, first_loss=loss, best_loss=loss)
+        better = loss > state.best_loss
+        return state._replace(
+            gradient=gradient if len(gradient) else state.gradient,
+            best=choose(better[:, None], state.point, state.best),
+            best_loss=loss.where(better, state.best_loss),
+        )
+
+
+def dense_step(norm: Norm, x: Tensor, point: Tensor, gradient: Tensor, length: Radius, radius: Radius) -> Tensor:
+    """A step of this Euclidean length along the whole gradient. In a sparse norm, the projection picks the pixels."""
+    unit = L2().ascent(gradient, gradient)
+    return norm.project(
+        x, point + unit * length if isinstance(length, Tensor) else point.add(unit, alpha=length), radius
+    )
+
+
+@dataclass(frozen=True)
+class DenseSteps(Climber):
+    """Dense steps that get shorter. Their unit, √radius, moves `radius` pixels across the box."""
+
+    last_length: float = 1.0
+
+    def reach(self, step: int) -> float:
+        """The ball of this step, as a multiple of the radius."""
+        return 1.0
+
+    def progress(self, step: int) -> float:
+        return (step - 1) / max(1, self.steps - 1)
+
+    def move(self, state: Climb, step: int) -> Climb:
+        units = _FIRST_LENGTH + (self.last_length - _FIRST_LENGTH) * self.progress(step)
+        length, radius = min(self.radius, self.radius**0.5) * units, self.reach(step) * self.radius
+        return state._replace(point=dense_step(self.norm, state.x, state.point, state.gradient, length, radius))
