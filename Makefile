@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gate gpu leaderboard schemas
+.PHONY: install demo test test-lowest lint gate gpu leaderboard schemas
 
 install: .venv/installed
 
@@ -16,6 +16,13 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# The tests again, with each dependency at the lowest version that pyproject.toml admits.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) -m tools.lowest_versions > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/constraints.txt --editable '.[dev]'
+	.venv-lowest/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,8 +36,7 @@ gate: install
 	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --min union=60 --strict
 
 gpu: install
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.training --device cuda --arch preact-resnet18
+	$(BIN)/python -m benchmarks.gpu
 
 leaderboard: install
 	$(BIN)/python -m leaderboard.page

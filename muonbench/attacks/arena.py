@@ -124,11 +124,11 @@ class Arena:
         slope = look.gradient
         if gradient:
             steepness = torch.linalg.vector_norm(slope, 1, dim=1)
-            useless = ~((steepness > 0) & steepness.isfinite())
+            useless = ~((steepness > 0) & (steepness < torch.inf))
             self.no_gradient.index_put_((rows,), useless, accumulate=True)
             if not may_stop_early(useless) or useless.any():
                 slope = finite(look.loss, slope)[1]
-        suspect = ~look.margin.isfinite()
+        suspect = ~(look.margin.abs() < torch.inf)  # `isfinite` is four operations.
         if inside:
             self.proposed = True
             self._note_lowest(rows, points, look)

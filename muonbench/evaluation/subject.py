@@ -12,6 +12,7 @@ from muonbench.evaluation.probe import probed_images
 from muonbench.models.adapter import adapt, materialise, untouched
 from muonbench.models.computation import computation_digest
 from muonbench.records import ModelInfo
+from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.randomness import forked
 from muonbench.specs.manifest import Manifest
@@ -33,7 +34,7 @@ class Subject:
         """Runs `model`, which is on the runtime's device, to learn what it computes on images like these."""
         kind, first = type(model).__name__, probed_images(images, runtime.device)
         materialise(model, images.shape, runtime.device)
-        with untouched(model), forked(runtime.device, "identity"):
+        with untouched(model), forked(runtime.device, "identity"), true_fp32(runtime.device):
             adapter = adapt(model, first[:1]).model
             computation = computation_digest(adapter, images.shape, runtime.device)
             weights = declared = module_digest(model)

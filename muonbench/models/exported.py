@@ -28,7 +28,7 @@ def export_format(path: Path) -> str | None:
 
 
 def _for_the_cpu(path: Path) -> IO[bytes]:
-    """A `torch.export` archive that names no other device. Unlike torch's other loaders, its own has no map_location."""
+    """A `torch.export` archive that names no other device. Its loader, unlike torch's others, has no map_location."""
     copy = io.BytesIO()
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(copy, "w") as target:
         for name in source.namelist():

@@ -8,7 +8,7 @@ from muonbench.attacks.apgd_step import Stepper
 from muonbench.data.npz import read_npz
 from muonbench.models.classifier import build_network
 from muonbench.norms.base import get_norm
-from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.backends import true_fp32, without_tf32
 from muonbench.runtime.captured import Captured
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import FrozenCopy
@@ -138,11 +138,12 @@ def test_gpu_training_learns_and_says_what_ran(train, cli):
 
 
 @pytest.mark.gpu
-def test_gpu_verdicts_are_in_true_fp32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_gpu_verdicts_are_in_true_fp32():
     matrix = torch.randn(512, 512, device="cuda")
-    with torch.autocast("cuda"), true_fp32(matrix.device):
-        assert ((matrix @ matrix) - (matrix.double() @ matrix.double())).abs().max() < 1e-3
+    with without_tf32():  # Undoes the next line after the test.
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        with torch.autocast("cuda"), true_fp32(matrix.device):
+            assert ((matrix @ matrix) - (matrix.double() @ matrix.double())).abs().max() < 1e-3
 
 
 @pytest.mark.gpu

@@ -1,0 +1,74 @@
+"""What the simulator counts: the operations and the host syncs of a step, and the switches that convs run under."""
+
+import sys
+
+import pytest
+import torch
+
+from muonbench import Arena, Threat, evaluate, load_model
+from muonbench.attacks.apgd_step import restart_apgd
+from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.attacks.frank_wolfe import towards
+from muonbench.attacks.losses import cross_entropy
+from muonbench.attacks.pgd import PGD
+from muonbench.attacks.race import ShortRace
+from muonbench.attacks.rugged import SmoothedAscent
+from muonbench.attacks.square import random_search
+from muonbench.runtime.device import Runtime
+from tests.toys import THREATS, labelled, linear
+
+pytestmark = pytest.mark.gpu
+MOST_OPERATIONS = {"linf": 120, "l2": 120, "l1": 300}
+
+
+@pytest.fixture
+def counts():
+    if "tests.cuda.simulator" not in sys.modules:
+        pytest.skip("only the simulator counts")
+    own = sys.modules["tests.cuda.simulator"].COUNTS
+    own.clear()
+    return own
+
+
+SEARCHES = {
+    "apgd": lambda arena, steps: restart_apgd(arena, arena.rows, cross_entropy, arena.labels, steps),
+    "validation": lambda arena, steps: ShortRace(steps=steps, targets=1, caution=1e9).run(arena),
+    "opening": lambda arena, steps: list(towards(arena, arena.rows, arena.likely_targets(1), steps)),
+    "pgd": lambda arena, steps: PGD(steps=steps).run(arena),
+    "smoothed": lambda arena, steps: SmoothedAscent(starts=1, steps=steps).run(arena),
+    "square": lambda arena, steps: random_search(arena, arena.rows, steps),
+}
+
+
+@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_step_in_which_nothing_falls_is_few_operations_and_one_wait(search, norm, counts):
+    """The whole step, with the passes of a linear model, its loss and the ledger."""
+    model = AttackedModel(linear().cuda(), (1, 4, 4), Runtime(torch.device("cuda", 0)), 8)
+    x, y = (each.cuda() for each in labelled(linear(), 4))
+    totals = []
+    for steps in (50, 100):
+        arena = Arena(model, Threat.parse(norm, 1e-4), torch.arange(4), x, y, 0)
+        counts.clear()
+        with torch.no_grad():
+            SEARCHES[search](arena, steps)
+        totals.append(counts.copy())
+    operations, waits = ((totals[1][name] - totals[0][name]) / 50 for name in ("ops", "syncs"))
+    print(f"{search} in {norm}: {operations:.0f} operations and {waits:g} waits a step")
+    assert 0 < operations <= MOST_OPERATIONS[norm] and waits == 1
+
+
+@pytest.mark.parametrize(("precision", "attack"), [("fp32", "race"), ("bf16", "race"), ("bf16", "autoattack")])
+def test_no_attack_runs_a_conv_in_tf32(precision, attack, counts, toy_run, brief):
+    model = load_model(toy_run)
+    result = evaluate(
+        model, *labelled(model, 4, (1, 8, 8)), {"linf": 0.01}, attacks=[attack], device="cuda", precision=precision
+    )
+    assert counts["conv torch.float32"] and not counts["conv tf32"] and result.record.environment["tf32"] is False
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_training_captures_tuned_graphs_and_takes_no_tf32(precision, counts, train):
+    train("run", device="cuda", precision=precision, epochs=1, train_samples=64, val_samples=4)
+    assert counts["graph, tuned=True"] == 2 and counts["replays"] and not counts["graph, tuned=False"]
+    assert counts["conv torch.float32"] and not counts["conv tf32"]
