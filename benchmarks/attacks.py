@@ -11,9 +11,9 @@ from pyautoattack import AutoAttack
 from benchmarks import reference_models
 from benchmarks.measure import show, side_by_side
 from muonbench import Threat, evaluate
-from muonbench.norms.base import get_norm
+from muonbench.formats.threat import parse_threats
 from muonbench.runtime.device import keep_freed_memory
-from muonbench.specs.threat import parse_threats
+from muonbench.threats.norm import get_norm
 
 
 def theirs(name: str, threat: Threat, samples: int, device: str, apgd_only: bool) -> tuple[float, list[bool]]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from benchmarks import reference_models
 from benchmarks.measure import show
 from muonbench import evaluate
-from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.formats.threat import parse_threats
 from muonbench.runtime.device import keep_freed_memory
-from muonbench.specs.threat import parse_threats
 
 
 @click.command(help=__doc__)

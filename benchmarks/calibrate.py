@@ -5,8 +5,8 @@ import click
 from benchmarks import reference_models
 from benchmarks.measure import show
 from muonbench import evaluate
+from muonbench.formats.threat import parse_threats
 from muonbench.runtime.device import keep_freed_memory
-from muonbench.specs.threat import parse_threats
 
 
 @click.command(help=__doc__)

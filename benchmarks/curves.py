@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks import reference_models
 from benchmarks.measure import show
 from muonbench import evaluate
-from muonbench.norms.base import get_norm
 from muonbench.runtime.device import keep_freed_memory
+from muonbench.threats.norm import get_norm
 
 RADII = {"linf": 16 / 255, "l2": 2.0, "l1": 30.0}
 """Far enough that most images fall."""

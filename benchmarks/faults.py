@@ -11,7 +11,7 @@ import click
 
 from benchmarks.measure import show
 from muonbench import Record
-from muonbench.specs.manifest import MANIFEST, Manifest
+from muonbench.formats.manifest import MANIFEST, Manifest
 
 RECIPE = """dataset = "fashion-mini"
 arch = "small-cnn"

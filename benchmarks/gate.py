@@ -3,9 +3,9 @@
 import numpy as np
 
 from benchmarks.measure import show
-from muonbench.records import DataInfo, ModelInfo, Outcomes, Protocol, Record, to_mask
-from muonbench.reporting.gate import judge
-from muonbench.specs.thresholds import Thresholds
+from muonbench.formats.record import DataInfo, ModelInfo, Outcomes, Protocol, Record, to_mask
+from muonbench.gate.check import judge
+from muonbench.gate.thresholds import Thresholds
 
 ACCURACIES = {"clean": 0.80, "l2": 0.64, "l1": 0.50, "linf": 0.42}
 """Each nested in the one before, so the union is L∞."""

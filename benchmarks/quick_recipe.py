@@ -12,8 +12,8 @@ from typing import Any
 
 import click
 
+from muonbench.formats.recipe import override
 from muonbench.runtime.device import Runtime, keep_freed_memory
-from muonbench.specs.recipe import override
 from muonbench.training.batches import epoch_batches
 from muonbench.training.learner import Learner
 from muonbench.training.plan import make_plan

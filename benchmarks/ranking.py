@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.measure import show
-from muonbench.records import to_mask
+from muonbench.formats.record import to_mask
 from muonbench.reporting.stats import ALPHA, Change, against_the_best, p_method_behind
 
 SAMPLES, ACCURACY = 1000, 0.4

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from benchmarks.measure import TEST_DATA
 from muonbench import load_model
 from muonbench.data.catalog import conventions, open_split
+from muonbench.formats.manifest import MANIFEST, Manifest
 from muonbench.models.classifier import Classifier
-from muonbench.specs.manifest import MANIFEST, Manifest
 
 
 class Block(nn.Module):

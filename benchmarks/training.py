@@ -15,9 +15,9 @@ from pyautoattack.autopgd_base import APGDAttack
 
 from benchmarks.measure import show, side_by_side
 from muonbench.data.catalog import conventions
-from muonbench.norms.base import get_norm
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime, keep_freed_memory
+from muonbench.threats.norm import get_norm
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan, make_plan
 from muonbench.training.run import resolve_recipe

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.measure import show
 from muonbench import evaluate, load_model
+from muonbench.formats.recipe import make_recipe
 from muonbench.runtime.device import Runtime, keep_freed_memory
-from muonbench.specs.recipe import make_recipe
 from muonbench.training.folder import Run
 from muonbench.training.plan import make_plan
 from muonbench.training.validation import validate

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.measure import show
-from muonbench.reporting.spot_check import NOISE, TO_CATCH, spot_checks
+from muonbench.audit.spot_check import NOISE, TO_CATCH, spot_checks
 
 
 def pass_rate(images: int, accuracy: float, norms: int, inflated: float, noise: float, trials: int) -> float:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from muonbench import Record
+from muonbench.formats.threat import label
 from muonbench.reporting.table import NONE, Table, percent, whole
-from muonbench.specs.threat import label
 
 RECORDS = Path(__file__).parent / "single-models"
 OTHER_SUITES = ("apgd-500", "autoattack-100")

@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from leaderboard import tuning
+from muonbench.formats.threat import label
 from muonbench.reporting import grids
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.leaderboard import Board, leaderboard_table
@@ -13,7 +14,6 @@ from muonbench.reporting.seeds import methods, seeds_table
 from muonbench.reporting.sources import collect
 from muonbench.reporting.stats import p_methods_differ
 from muonbench.reporting.table import Number, Table, percent, whole
-from muonbench.specs.threat import label
 
 _LEFT_OUT = {"Training", "Architecture", "Training norms", "Extra data", "Best known"}
 """The runs shared their machine, so their whole times mislead. The other columns are the same in every row."""

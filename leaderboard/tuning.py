@@ -4,10 +4,10 @@ from pathlib import Path
 
 import matplotlib
 
+from muonbench.formats.tuning import Trial, TuningResult
 from muonbench.reporting.figures.style import STYLE, legend, looks, panels
 from muonbench.reporting.methods import optimizer_label
 from muonbench.reporting.table import Table
-from muonbench.specs.study import Trial, TuningResult
 
 
 def load(folder: Path) -> dict[str, TuningResult]:

@@ -13,14 +13,14 @@ _HOMES = {
     "register_objective": "plugins",
     "register_attack": "plugins",
     "register_norm": "plugins",
-    "Threat": "specs.threat",
-    "Record": "records",
-    "assert_robust": "reporting.gate",
+    "Threat": "formats.threat",
+    "Record": "formats.record",
+    "assert_robust": "gate.check",
     "Muon": "optimizers.muon",
     "SAM": "optimizers.sam",
     "Attack": "attacks.base",
-    "Arena": "attacks.arena",
-    "Norm": "norms.base",
+    "Arena": "arena.arena",
+    "Norm": "threats.norm",
     "load_model": "models.folder",
     "train": "training.run",
     "evaluate": "evaluation.api",
@@ -28,13 +28,15 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from muonbench.attacks.arena import Arena as Arena
+    from muonbench.arena.arena import Arena as Arena
     from muonbench.attacks.base import Attack as Attack
     from muonbench.errors import Diverged as Diverged
     from muonbench.errors import MuonbenchError as MuonbenchError
     from muonbench.evaluation.api import evaluate as evaluate
+    from muonbench.formats.record import Record as Record
+    from muonbench.formats.threat import Threat as Threat
+    from muonbench.gate.check import assert_robust as assert_robust
     from muonbench.models.folder import load_model as load_model
-    from muonbench.norms.base import Norm as Norm
     from muonbench.optimizers.muon import Muon as Muon
     from muonbench.optimizers.sam import SAM as SAM
     from muonbench.plugins import register_architecture as register_architecture
@@ -42,9 +44,7 @@ if TYPE_CHECKING:
     from muonbench.plugins import register_norm as register_norm
     from muonbench.plugins import register_objective as register_objective
     from muonbench.plugins import register_optimizer as register_optimizer
-    from muonbench.records import Record as Record
-    from muonbench.reporting.gate import assert_robust as assert_robust
-    from muonbench.specs.threat import Threat as Threat
+    from muonbench.threats.norm import Norm as Norm
     from muonbench.training.run import train as train
 
 

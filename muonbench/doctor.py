@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from muonbench.attacks.arena import Arena
-from muonbench.attacks.attacked_model import AttackedModel
-from muonbench.attacks.race import ShortRace
+from muonbench.arena.arena import Arena
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.probe import search_mismatch
+from muonbench.attacks.fast.race import ShortRace
 from muonbench.data.catalog import conventions
 from muonbench.errors import brief
-from muonbench.evaluation.probe import search_mismatch
+from muonbench.formats.threat import STANDARD_NORMS
 from muonbench.runtime.backends import set_for_training, true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import copy_of, frozen_copy
-from muonbench.specs.threat import STANDARD_NORMS
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan, make_plan
 from muonbench.training.proven import training_mismatch

@@ -78,8 +78,8 @@ class Registry:
     def _load(self) -> None:
         if not self._loaded:
             self._loaded = True
-            for module in pkgutil.iter_modules(import_module(self._package).__path__):
-                import_module(f"{self._package}.{module.name}")
+            for module in pkgutil.walk_packages(import_module(self._package).__path__, f"{self._package}."):
+                import_module(module.name)
 
 
 def resolve_options(
@@ -106,11 +106,11 @@ def resolve_options(
 
 
 OPTIMIZERS = Registry("optimizer", "muonbench.optimizers", "muonbench.optimizers")
-ARCHITECTURES = Registry("architecture", "muonbench.models", "muonbench.architectures")
+ARCHITECTURES = Registry("architecture", "muonbench.architectures", "muonbench.architectures")
 OBJECTIVES = Registry("objective", "muonbench.objectives", "muonbench.objectives")
 ADVERSARIES = Registry("adversary", "muonbench.training.adversaries", "muonbench.adversaries")
 ATTACKS = Registry("attack", "muonbench.attacks", "muonbench.attacks")
-NORMS = Registry("norm", "muonbench.norms", "muonbench.norms")
+NORMS = Registry("norm", "muonbench.threats", "muonbench.norms")
 
 register_optimizer = OPTIMIZERS.register
 register_architecture = ARCHITECTURES.register

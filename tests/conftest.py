@@ -102,7 +102,8 @@ def brief(monkeypatch):
     """Cuts the long searches short, for tests of what surrounds them."""
     import pyautoattack
 
-    from muonbench.attacks import rugged, square
+    from muonbench.attacks import square
+    from muonbench.attacks.fast import rugged
 
     construct, search = pyautoattack.AutoAttack.__init__, square.random_search
 
@@ -115,4 +116,4 @@ def brief(monkeypatch):
     monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", shortened)
     monkeypatch.setattr(square, "random_search", lambda arena, rows, queries: search(arena, rows, min(queries, 200)))
     monkeypatch.setattr(rugged, "random_search", lambda arena, rows, _, *key, together: search(arena, rows, 30, *key))
-    monkeypatch.setattr("muonbench.evaluation.widening._is_rugged", lambda ledger, probe: False)
+    monkeypatch.setattr("muonbench.attacks.fast.widening._is_rugged", lambda ledger, probe: False)

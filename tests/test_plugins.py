@@ -8,7 +8,7 @@ import torch
 
 import muonbench
 from muonbench import MuonbenchError
-from muonbench.norms.linf import Linf
+from muonbench.threats.linf import Linf
 from tests.toys import TINY_FLAGS, exactly_robust, labelled, linear
 
 PACKAGE = """

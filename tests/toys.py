@@ -12,8 +12,8 @@ from PIL import Image
 from scipy.optimize import linprog, minimize
 from torch import nn
 
-from muonbench.records import DataInfo, ModelInfo, Outcomes, Protocol, Record
-from muonbench.specs.manifest import Manifest, Training
+from muonbench.formats.manifest import Manifest, Training
+from muonbench.formats.record import DataInfo, ModelInfo, Outcomes, Protocol, Record
 from muonbench.store import digest
 
 ROOT = Path(__file__).parents[1]

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from muonbench.checkpoint import STATE_VERSION
-from muonbench.records import Record
-from muonbench.specs.documents import Document
-from muonbench.specs.manifest import Manifest, RunInfo
-from muonbench.specs.study import TuningResult
+from muonbench.formats.documents import Document
+from muonbench.formats.manifest import Manifest, RunInfo
+from muonbench.formats.record import Record
+from muonbench.formats.tuning import TuningResult
 
 DOCUMENTS = {"manifest": Manifest, "run": RunInfo, "record": Record, "tuning": TuningResult}
 _SHARE = {"type": "number", "minimum": 0, "maximum": 1}

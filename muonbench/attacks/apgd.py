@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from muonbench.attacks import losses
+from muonbench.arena import losses
+from muonbench.arena.arena import Arena
 from muonbench.attacks.apgd_step import restart_apgd
-from muonbench.attacks.arena import Arena
 from muonbench.attacks.base import Attack, Count, Stage
 from muonbench.attacks.frank_wolfe import frank_wolfe
 from muonbench.plugins import register_attack

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
+from muonbench.arena.losses import Loss
 from muonbench.attacks.ascent import StepRule, ascend, choose
-from muonbench.attacks.losses import Loss
-from muonbench.norms.base import Norm
+from muonbench.threats.norm import Norm
 
 
 class State(NamedTuple):

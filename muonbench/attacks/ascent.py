@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
-from muonbench.attacks.attacked_model import Context
-from muonbench.attacks.losses import Loss
+from muonbench.arena.arena import Arena
+from muonbench.arena.attacked_model import Context
+from muonbench.arena.losses import Loss
 
 State = TypeVar("State", bound=tuple[Tensor, ...])
 """A named tuple of tensors, among them `point`."""

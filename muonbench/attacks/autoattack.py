@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from muonbench.arena.arena import Arena
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
-from muonbench.attacks.arena import Arena
 from muonbench.attacks.base import Attack, CannotRun, Stage
 from muonbench.attacks.square import Square
 from muonbench.errors import brief

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
 
 Count = Annotated[int, Field(ge=1, le=10**6)]
 

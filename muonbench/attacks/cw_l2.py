@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
+from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.ascent import StepRule, ascend, choose
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.losses import carlini_wagner
 from muonbench.plugins import register_attack
 
 

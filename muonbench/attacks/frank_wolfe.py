@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
+from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import ascend
 from muonbench.attacks.linearisation import candidate_classes, linearised
-from muonbench.attacks.losses import targeted_margin
 from muonbench.attacks.projected import Climb, Climber
 
 RANKED_CLASSES = 100

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
-from muonbench.attacks.losses import targeted_margin
+from muonbench.arena.arena import Arena
+from muonbench.arena.losses import targeted_margin
 
 _DIRECTIONS, _STEP = 24, 0.01
 _ALLOWANCE = 2.0

@@ -13,16 +13,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
+from muonbench.arena.attacked_model import Context
+from muonbench.arena.backward_passes import SoftReLU
+from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend, joined, select
-from muonbench.attacks.attacked_model import Context
-from muonbench.attacks.backward_passes import SoftReLU
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.linearisation import candidate_classes, linearised
-from muonbench.attacks.losses import targeted_margin
 from muonbench.attacks.projected import dense_step
-from muonbench.norms.base import Norm
-from muonbench.norms.l2 import L2
+from muonbench.threats.l2 import L2
+from muonbench.threats.norm import Norm
 
 _BISECTIONS = 14
 _SMALLEST = 1e-6

@@ -7,8 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from muonbench.attacks import losses
-from muonbench.attacks.arena import Arena
+from muonbench.arena import losses
+from muonbench.arena.arena import Arena
 from muonbench.attacks.ascent import ascend
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.projected import Climb, Climber

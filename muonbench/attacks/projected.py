@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.ascent import StepRule, choose
-from muonbench.norms.base import Norm, Radius
-from muonbench.norms.l2 import L2
+from muonbench.threats.l2 import L2
+from muonbench.threats.norm import Norm, Radius
 
 _FIRST_LENGTH = 3.0
 

@@ -11,12 +11,12 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
+from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.ascent import StepRule, ascend, choose
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.losses import carlini_wagner
-from muonbench.norms.base import Norm
 from muonbench.plugins import register_attack
+from muonbench.threats.norm import Norm
 
 _FIRST_AREA = 0.8
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import ClassVar
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
 from muonbench.attacks.pgd import PGD
 from muonbench.plugins import register_attack
 

@@ -14,7 +14,7 @@ from muonbench.errors import MuonbenchError, printable
 log = logging.getLogger(__name__)
 
 
-@click.command("attack", cls=Command, options="muonbench.specs.attack:AttackOptions")
+@click.command("attack", cls=Command, options="muonbench.evaluation.options:AttackOptions")
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
 @click.option("--out", type=PATH, metavar="RESULT.json|FOLDER", help="[default: results]")
 @click.option("--json", "as_json", is_flag=True, help="Print each record on stdout, one a line.")
@@ -36,10 +36,10 @@ def command(
     from muonbench.evaluation.blocks import TimeLimit
     from muonbench.evaluation.estimate import estimate
     from muonbench.evaluation.job import Job
+    from muonbench.evaluation.options import AttackOptions
+    from muonbench.formats.documents import validate
     from muonbench.reporting.details import accuracy_table, stage_table
     from muonbench.reporting.formats.markdown import grid, section
-    from muonbench.specs.attack import AttackOptions
-    from muonbench.specs.documents import validate
 
     runtime = shared.take_runtime(options)
     job = Job(

@@ -7,7 +7,7 @@ from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 
-@click.command("check", cls=Command, options="muonbench.specs.thresholds:Thresholds")
+@click.command("check", cls=Command, options="muonbench.gate.thresholds:Thresholds")
 @click.argument("result", type=PATH, metavar="RESULT.json")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
 @click.option(
@@ -18,11 +18,11 @@ def command(result: Path, junit: Path | None, summary: Path | None, **options: A
 
     Defaults come from [tool.muonbench] in pyproject.toml.
     """
-    from muonbench.records import Record
-    from muonbench.reporting import verdicts
-    from muonbench.reporting.gate import judge
-    from muonbench.specs.documents import parse_pairs, validate
-    from muonbench.specs.thresholds import Thresholds, project_thresholds
+    from muonbench.formats.documents import parse_pairs, validate
+    from muonbench.formats.record import Record
+    from muonbench.gate import verdicts
+    from muonbench.gate.check import judge
+    from muonbench.gate.thresholds import Thresholds, project_thresholds
     from muonbench.store import write_atomic
 
     project = project_thresholds(Path.cwd())

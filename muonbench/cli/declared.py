@@ -15,7 +15,7 @@ _TYPES: dict[Any, click.ParamType] = {int: click.INT, float: click.FLOAT, Path: 
 
 
 def _flag(name: str, field: "FieldInfo") -> click.Option:
-    from muonbench.specs.options import Flag
+    from muonbench.options import Flag
 
     hints = next((each for each in field.metadata if isinstance(each, Flag)), Flag())
     kind, word = field.annotation, (hints.name or name).replace("_", "-")

@@ -24,10 +24,10 @@ RUNS: dict[str, dict[str, Any]] = {
 def command(out: Path, **options: Any) -> None:
     """Train, attack and rank four small models, offline, in minutes."""
     from muonbench.evaluation.job import Job
+    from muonbench.evaluation.options import AttackOptions
     from muonbench.reporting.formats import html, markdown
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
-    from muonbench.specs.attack import AttackOptions
     from muonbench.store import write_atomic
     from muonbench.training.run import train
 

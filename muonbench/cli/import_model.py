@@ -25,7 +25,7 @@ class _Command(Command):
         return super().parse_args(ctx, joined)
 
 
-@click.command("import", cls=_Command, options="muonbench.specs.importing:ImportOptions")
+@click.command("import", cls=_Command, options="muonbench.importing.options:ImportOptions")
 @click.argument("source")
 @click.option("--out", required=True, type=PATH, metavar="MODEL")
 @shared.device
@@ -35,9 +35,9 @@ def command(source: str, out: Path, **options: Any) -> None:
     SOURCE is an architecture from `muonbench list archs` with --weights, timm:NAME, torchvision:NAME,
     robustbench:NAME, hf:NAME, a Hugging Face folder, a torch.export or TorchScript file, or FILE.py:FUNCTION.
     """
-    from muonbench.models.importer import Import
-    from muonbench.specs.documents import validate
-    from muonbench.specs.importing import ImportOptions
+    from muonbench.formats.documents import validate
+    from muonbench.importing.importer import Import
+    from muonbench.importing.options import ImportOptions
 
     runtime = shared.take_runtime(options)
     work = Import(source, validate(ImportOptions, options, "options"), runtime)

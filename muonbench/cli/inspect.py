@@ -14,7 +14,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
     from tabulate import tabulate
 
     from muonbench.errors import printable
-    from muonbench.specs.threat import label
+    from muonbench.formats.threat import label
 
     layers = found["layers"]
     columns = {"role": "Role", "spectral_norm": "Spectral norm", "condition": "Condition", "stable_rank": "Stable rank"}

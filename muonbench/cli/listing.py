@@ -7,7 +7,7 @@ _KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "datase
 
 def _entries(kind: str) -> dict[str, str]:
     from muonbench import plugins
-    from muonbench.specs.recipe import recipe_summaries
+    from muonbench.formats.recipe import recipe_summaries
 
     if kind == "recipes":
         return recipe_summaries()

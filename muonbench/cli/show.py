@@ -9,15 +9,15 @@ from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 
-@click.command("show", cls=Command, options="muonbench.specs.reopening:ShowOptions")
+@click.command("show", cls=Command, options="muonbench.audit.options:ShowOptions")
 @click.argument("record", type=PATH, metavar="RECORD")
 @click.option("--out", required=True, type=PATH, metavar="DIR", help="For index.html and the PNG files.")
 @shared.runtime
 def command(record: Path, out: Path, **options: Any) -> None:
     """Write a page of the samples that broke, with their counterexamples."""
-    from muonbench.evaluation.gallery import show
-    from muonbench.specs.documents import validate
-    from muonbench.specs.reopening import ShowOptions
+    from muonbench.audit.options import ShowOptions
+    from muonbench.audit.show import show
+    from muonbench.formats.documents import validate
 
     runtime = shared.take_runtime(options)
     page, cards, total = show(record, out, validate(ShowOptions, options, "options"), runtime)

@@ -8,7 +8,7 @@ from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 
-@click.command("verify", cls=Command, options="muonbench.specs.reopening:VerifyOptions")
+@click.command("verify", cls=Command, options="muonbench.audit.options:VerifyOptions")
 @click.argument("record", type=PATH, metavar="RECORD")
 @shared.runtime
 def command(record: Path, **options: Any) -> None:
@@ -16,10 +16,10 @@ def command(record: Path, **options: Any) -> None:
 
     It replays the saved counterexamples, and attacks a random sample of the claimed survivors again.
     """
-    from muonbench.evaluation.verification import verify
-    from muonbench.reporting.verdicts import as_text
-    from muonbench.specs.documents import validate
-    from muonbench.specs.reopening import VerifyOptions
+    from muonbench.audit.options import VerifyOptions
+    from muonbench.audit.verify import verify
+    from muonbench.formats.documents import validate
+    from muonbench.gate.verdicts import as_text
 
     runtime = shared.take_runtime(options)
     verdict = verify(record, validate(VerifyOptions, options, "options"), runtime)

@@ -10,7 +10,7 @@ from muonbench.data.cifar import CIFAR10, CIFAR100
 from muonbench.data.images import Split
 from muonbench.data.npz import read_npz
 from muonbench.errors import MuonbenchError, unknown
-from muonbench.specs.manifest import Preprocessing
+from muonbench.formats.manifest import Preprocessing
 
 DEFAULT_DATA_DIR = Path("data")
 

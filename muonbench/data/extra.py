@@ -15,8 +15,8 @@ from muonbench.data.fingerprints import MOST_KEPT, fingerprint
 from muonbench.data.images import Batches, Images, Split, check_labels
 from muonbench.data.npz import array_header, channels_first, read_array, reading
 from muonbench.errors import MuonbenchError
+from muonbench.formats.manifest import Preprocessing
 from muonbench.runtime.randomness import generator
-from muonbench.specs.manifest import Preprocessing
 
 _NAMES = (("image", "label"), ("x_train", "y_train"), ("x", "y"))
 

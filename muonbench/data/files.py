@@ -18,9 +18,9 @@ from torchvision.transforms import functional as transform
 from muonbench.data.fingerprints import fingerprint
 from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
+from muonbench.formats.manifest import Preprocessing
 from muonbench.runtime.randomness import forked
 from muonbench.runtime.signals import ignore_interrupts, unheard_by_children
-from muonbench.specs.manifest import Preprocessing
 from muonbench.store import digest
 
 DECODED_BYTES = 2**30

@@ -10,8 +10,8 @@ from muonbench.data.class_names import composed, labeller
 from muonbench.data.files import Files
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
-from muonbench.specs.documents import read_text
-from muonbench.specs.manifest import Preprocessing
+from muonbench.formats.documents import read_text
+from muonbench.formats.manifest import Preprocessing
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"}
 """A file with one of these must be an image. Any other is one if Pillow can open it."""

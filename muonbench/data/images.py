@@ -15,8 +15,8 @@ from muonbench.checkpoint import raw_bytes
 from muonbench.data.augment import PADDING, crop_and_flip
 from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError
+from muonbench.formats.manifest import MAX_CLASSES
 from muonbench.runtime.randomness import generator
-from muonbench.specs.manifest import MAX_CLASSES
 
 _ROUNDING = 1e-5
 """Undoing a normalisation can leave a pixel this far outside [0,1]."""

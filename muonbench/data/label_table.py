@@ -14,8 +14,8 @@ from muonbench.data.files import Files
 from muonbench.data.folders import SPLITS, files_under
 from muonbench.data.images import Split, check_labels
 from muonbench.errors import MuonbenchError
-from muonbench.specs.documents import read_text
-from muonbench.specs.manifest import Preprocessing
+from muonbench.formats.documents import read_text
+from muonbench.formats.manifest import Preprocessing
 
 _HEADINGS = {
     "file": "file filename filepath path imagepath imgpath imagefile imagename image img fname imageid name id",

@@ -7,7 +7,7 @@ from muonbench.data.fingerprints import unpack
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
-from muonbench.specs.manifest import Manifest
+from muonbench.formats.manifest import Manifest
 
 _OFFICIAL_OVERLAP = 0.05
 """Of the test images: more repeats than this are not explained by the overlap of a data set's official splits."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from muonbench.data.images import Split, check_labels, checked_arrays
 from muonbench.errors import MuonbenchError, brief
-from muonbench.specs.manifest import MAX_SIDE
+from muonbench.formats.manifest import MAX_SIDE
 
 _SMALLER = "Save a part of it, or save the images as files, which are streamed"
 

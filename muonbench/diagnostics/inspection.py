@@ -11,11 +11,11 @@ from muonbench.diagnostics.lipschitz import NotAvailable, certified_radii, lipsc
 from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
 from muonbench.diagnostics.spectra import layer_spectra, summarise
 from muonbench.errors import MuonbenchError
+from muonbench.formats.manifest import Manifest
+from muonbench.formats.threat import STANDARD_NORMS, in_order, parse_radius
 from muonbench.models.classifier import Classifier
 from muonbench.models.folder import open_model
 from muonbench.optimizers.build import parameter_roles
-from muonbench.specs.manifest import Manifest
-from muonbench.specs.threat import STANDARD_NORMS, in_order, parse_radius
 
 
 def _radii(model: Classifier, manifest: Manifest, images: Images, samples: int, bound: float | None) -> dict[str, Any]:

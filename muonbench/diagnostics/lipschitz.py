@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from muonbench.diagnostics.spectra import singular_values
 from muonbench.errors import brief
 from muonbench.models.outputs import find_logits
-from muonbench.norms.base import get_norm
+from muonbench.threats.norm import get_norm
 
 _SLOPES: dict[Any, float] = {
     **dict.fromkeys((nn.ReLU, nn.ReLU6, nn.Softplus, nn.Tanh, F.relu, torch.relu, torch.tanh, "relu", "tanh"), 1.0),

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from muonbench.attacks.losses import margin
+from muonbench.arena.losses import margin
 from muonbench.data.images import Images
-from muonbench.norms.base import get_norm
 from muonbench.runtime.device import first_float
+from muonbench.threats.norm import get_norm
 
 _BATCH = 32
 

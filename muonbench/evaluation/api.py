@@ -17,18 +17,18 @@ from muonbench.data.leaks import check_for_leak
 from muonbench.data.loaders import read_loader
 from muonbench.errors import MuonbenchError, brief
 from muonbench.evaluation.engine import Evaluation
+from muonbench.evaluation.options import SearchOptions
 from muonbench.evaluation.subject import Subject
 from muonbench.findings import Findings
+from muonbench.formats.documents import validate
+from muonbench.formats.record import Record, members
+from muonbench.formats.threat import parse_threats
+from muonbench.importing.importer import open_source
 from muonbench.models.adapter import Model, as_module
 from muonbench.models.classifier import Classifier
 from muonbench.models.exported import with_graphs_on
-from muonbench.models.importer import open_source
-from muonbench.records import Record, members
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
-from muonbench.specs.attack import SearchOptions
-from muonbench.specs.documents import validate
-from muonbench.specs.threat import parse_threats
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from muonbench.attacks.arena import Arena, Surrogate
-from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.arena.arena import Arena, Surrogate
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.ledger import Ledger
+from muonbench.arena.verifier import Verifier
 from muonbench.attacks.base import CannotRun, Stage
-from muonbench.attacks.ledger import Ledger
-from muonbench.attacks.verifier import Verifier
 from muonbench.data.images import Images
 from muonbench.errors import Interrupted, MuonbenchError, located
 from muonbench.evaluation.shards import Shard, ShardStore
+from muonbench.formats.threat import Threat
 from muonbench.runtime import ranks
 from muonbench.runtime.randomness import forked
-from muonbench.specs.threat import Threat
 
 log = logging.getLogger(__name__)
 

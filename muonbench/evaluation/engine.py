@@ -9,30 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from muonbench import identity
+from muonbench.arena.probe import probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
 from muonbench.data.catalog import usual_class_names
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError, blaming_user_code, is_library
 from muonbench.evaluation.blocks import BlockRunner, TimeLimit
-from muonbench.evaluation.probe import probe, probed_images
+from muonbench.evaluation.options import SearchOptions
 from muonbench.evaluation.shards import ShardStore
 from muonbench.evaluation.subject import Subject
 from muonbench.evaluation.suites import Suite, build_suite
 from muonbench.evaluation.surrogates import SurrogateModel
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
+from muonbench.formats import identity
+from muonbench.formats.record import MAX_LISTED, MAX_SAMPLES, Cost, DataInfo, Outcomes, Protocol, Record, to_mask
+from muonbench.formats.threat import Threat
 from muonbench.models.adapter import untouched
-from muonbench.norms.base import get_norm
-from muonbench.records import MAX_LISTED, MAX_SAMPLES, Cost, DataInfo, Outcomes, Protocol, Record, to_mask
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.code_digest import code_digest
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
 from muonbench.runtime.randomness import forked
-from muonbench.specs.attack import SearchOptions
-from muonbench.specs.threat import Threat
+from muonbench.threats.norm import get_norm
 
 REVISION = 3
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""

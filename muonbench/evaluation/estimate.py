@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 
+from muonbench.arena.losses import cross_entropy
 from muonbench.attacks.apgd import APGD
 from muonbench.attacks.autoattack import AutoAttack, ReferenceSquare
 from muonbench.attacks.base import Attack
-from muonbench.attacks.losses import cross_entropy
-from muonbench.attacks.race import Race
+from muonbench.attacks.fast.race import Race
 from muonbench.evaluation.job import Job
 from muonbench.findings import Findings
 from muonbench.models.folder import check_model, model_folders
-from muonbench.norms.base import get_norm
 from muonbench.reporting.table import duration
+from muonbench.threats.norm import get_norm
 
 _CURVE_PASSES = 400
 

@@ -13,17 +13,17 @@ from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.blocks import TimeLimit
 from muonbench.evaluation.engine import REVISION, Evaluation
+from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.subject import Subject
 from muonbench.evaluation.suites import Suite, build_suite
 from muonbench.findings import Findings
-from muonbench.identity import evaluation_differences
+from muonbench.formats.identity import evaluation_differences
+from muonbench.formats.manifest import MANIFEST, Manifest
+from muonbench.formats.record import Record
+from muonbench.formats.threat import STANDARD_NORMS, Threat, choose_threats, in_order, parse_norms, parse_threats
 from muonbench.models.folder import check_model, model_folders, open_model
-from muonbench.records import Record
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
-from muonbench.specs.attack import AttackOptions
-from muonbench.specs.manifest import MANIFEST, Manifest
-from muonbench.specs.threat import STANDARD_NORMS, Threat, choose_threats, in_order, parse_norms, parse_threats
 from muonbench.store import CHECKPOINTS, RESULTS, WORK, atomic_folder, slug, write_atomic
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from muonbench.attacks.ledger import Ledger
+from muonbench.arena.ledger import Ledger
 from muonbench.checkpoint import load_state, save_state
 from muonbench.errors import MuonbenchError
 from muonbench.store import digest

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from muonbench import identity
-from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.probe import probed_images
 from muonbench.checkpoint import module_digest
 from muonbench.data.images import Images
-from muonbench.evaluation.probe import probed_images
+from muonbench.formats import identity
+from muonbench.formats.manifest import Manifest
+from muonbench.formats.record import ModelInfo
 from muonbench.models.adapter import adapt, materialise, untouched
 from muonbench.models.computation import computation_digest
-from muonbench.records import ModelInfo
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.randomness import forked
-from muonbench.specs.manifest import Manifest
 from muonbench.store import digest
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from muonbench.attacks.base import Attack
+from muonbench.attacks.fast.widening import search_without_gradients, widen
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.evaluation.options import SearchOptions
 from muonbench.evaluation.threat_ledger import ThreatLedger
-from muonbench.evaluation.widening import search_without_gradients, widen
+from muonbench.formats.documents import parse_pairs, validate
 from muonbench.plugins import ATTACKS
-from muonbench.specs.attack import SearchOptions
-from muonbench.specs.documents import parse_pairs, validate
 
 _PAPER_NORMS = ("linf", "l2")
 _TRANSFERS = ("transfer-pgd", "transfer-cw")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muonbench.attacks.arena import Arena
+from muonbench.arena.arena import Arena
+from muonbench.arena.probe import probe, probed_images
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.blocks import BlockRunner
-from muonbench.evaluation.probe import probe, probed_images
 from muonbench.evaluation.shards import ShardStore
-from muonbench.specs.threat import Threat
+from muonbench.formats.threat import Threat
 
 _GROUP = 64
 """Examples are made and stored for fixed runs of sample ids, whichever of them a target needs."""

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from muonbench.arena.gradient_checks import ADVICE, MASKING_SHARE
+from muonbench.arena.ledger import Ledger
 from muonbench.attacks.base import Attack, Stage
-from muonbench.attacks.ledger import Ledger
 from muonbench.attacks.minimum_norm import MinimumNorm
 from muonbench.evaluation.blocks import BlockRunner
-from muonbench.evaluation.gradient_checks import ADVICE
 from muonbench.evaluation.shards import Shard
 from muonbench.findings import Findings
-from muonbench.records import Outcomes, StageSummary, to_mask
-from muonbench.specs.threat import Threat, format_radius
+from muonbench.formats.record import Outcomes, StageSummary, to_mask
+from muonbench.formats.threat import Threat, format_radius
 
 log = logging.getLogger(__name__)
-
-MASKING_SHARE = 0.002
-"""Of all samples: more new breaks than this by black-box attacks mean masking. It is AutoAttack's own threshold."""
 
 
 class ThreatLedger:

@@ -1,1 +1,1 @@
-"""Architectures, one family a file, and the model folders that hold their weights."""
+"""A network behind its adapter and its normalisation, in memory and on disk."""

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.errors import MuonbenchError, located
+from muonbench.formats.manifest import Manifest, Preprocessing
 from muonbench.models.adapter import Adapter, adapt, materialise
 from muonbench.models.exported import with_graphs_on
 from muonbench.plugins import ARCHITECTURES, resolve_options
 from muonbench.runtime.device import first_float
 from muonbench.runtime.randomness import forked
-from muonbench.specs.manifest import Manifest, Preprocessing
 
 
 class Normalize(nn.Module):

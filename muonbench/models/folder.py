@@ -8,13 +8,13 @@ from torch import nn
 
 from muonbench.checkpoint import load_tensors, save_tensors
 from muonbench.errors import MuonbenchError
+from muonbench.formats.manifest import CODE, MANIFEST, RUN, WEIGHTS, Manifest
 from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, build_network
 from muonbench.models.exported import load_exported
 from muonbench.models.user_code import run_factory
 from muonbench.models.weights import load_strictly
 from muonbench.runtime.randomness import forked
-from muonbench.specs.manifest import CODE, MANIFEST, RUN, WEIGHTS, Manifest
 from muonbench.store import atomic_folder, file_digest, write_atomic
 
 

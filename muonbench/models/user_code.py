@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from muonbench.errors import MuonbenchError, located, unknown
+from muonbench.formats.manifest import Code
 from muonbench.plugins import resolve_options
-from muonbench.specs.manifest import Code
 from muonbench.store import digest
 
 

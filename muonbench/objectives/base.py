@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from muonbench.attacks.losses import Loss, cross_entropy
+from muonbench.arena.losses import Loss, cross_entropy
 from muonbench.errors import MuonbenchError
+from muonbench.formats.recipe import Recipe
 from muonbench.plugins import OBJECTIVES, resolve_options
-from muonbench.specs.recipe import Recipe
 
 Model = Callable[[Tensor], Tensor]
 """The model in train mode: images in [0,1] in, float32 logits out."""

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from muonbench.attacks.losses import divergence, rivals
+from muonbench.arena.losses import divergence, rivals
 from muonbench.objectives.base import Adversary, Model
 from muonbench.plugins import register_objective
 

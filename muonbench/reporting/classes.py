@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from muonbench.errors import MuonbenchError
-from muonbench.records import MAX_LISTED, Record, members
+from muonbench.formats.record import MAX_LISTED, Record, members
+from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.table import Table, percent, whole
-from muonbench.specs.threat import label
 
 
 class ClassAccuracy(NamedTuple):

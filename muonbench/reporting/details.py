@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from muonbench.records import Record
+from muonbench.formats.manifest import RunInfo
+from muonbench.formats.record import Record
+from muonbench.formats.threat import Threat, format_radius, label
 from muonbench.reporting.leaderboard import Board, flagged, protocol_label
 from muonbench.reporting.methods import optimizer_label, setting_label
 from muonbench.reporting.stats import wilson
 from muonbench.reporting.table import NONE, Number, Table, percent, whole
-from muonbench.specs.manifest import RunInfo
-from muonbench.specs.threat import Threat, format_radius, label
 
 
 def accuracy_table(record: Record) -> Table:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean
 
-from muonbench.records import Record
+from muonbench.formats.record import Record
+from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.methods import grouped, norms_label
 from muonbench.reporting.seeds import Method, methods, unranked_notes
 from muonbench.reporting.table import NONE, Table, duration, mean_and_spread, percent
-from muonbench.specs.threat import label
 
 Reader = Callable[[Record], int | None]
 """Takes one column's mask from a record that has it."""

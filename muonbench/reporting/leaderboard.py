@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
-from muonbench.identity import same_model
-from muonbench.records import Record
+from muonbench.formats.identity import same_model
+from muonbench.formats.manifest import Citation
+from muonbench.formats.record import Record
+from muonbench.formats.threat import label
 from muonbench.reporting.methods import grouped, optimizer_label
 from muonbench.reporting.stats import ALPHA, Change, against_the_best, wilson
 from muonbench.reporting.table import NONE, ColumnNote, Linked, Number, Table, duration, percent, whole, yes_no
-from muonbench.specs.manifest import Citation
-from muonbench.specs.threat import label
 
 UNRANKED = frozenset({"randomised", "leak"})
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from muonbench.identity import RECIPE_DEFAULTS, method_key, method_settings
-from muonbench.specs.manifest import Training
-from muonbench.specs.threat import label
+from muonbench.formats.identity import RECIPE_DEFAULTS, method_key, method_settings
+from muonbench.formats.manifest import Training
+from muonbench.formats.threat import label
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from muonbench.formats.manifest import is_web_address
+from muonbench.formats.threat import STANDARD_NORMS, label, norm_name
 from muonbench.reporting.methods import grouped
 from muonbench.reporting.table import NONE, Linked, Number, Table, percent, yes_no
-from muonbench.specs.manifest import is_web_address
-from muonbench.specs.threat import STANDARD_NORMS, label, norm_name
 
 PAPER = "Yan et al., “When Muon Optimizer Meets Adversarial Training”, arXiv:2605.26929"
 _NOT_OURS = "Reported by the authors, not measured here, and not ranked with measured figures."

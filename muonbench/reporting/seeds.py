@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from muonbench.identity import method_key
-from muonbench.records import Record
+from muonbench.formats.identity import method_key
+from muonbench.formats.manifest import RunInfo
+from muonbench.formats.record import Record
+from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board, flagged, ranking_label, versus_leader
 from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label
 from muonbench.reporting.stats import against_the_best, p_method_behind
 from muonbench.reporting.table import ColumnNote, Table, duration, mean_and_spread, whole
-from muonbench.specs.manifest import RunInfo
-from muonbench.specs.threat import label
 
 
 @dataclass

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from muonbench.errors import MuonbenchError
-from muonbench.records import Record
+from muonbench.formats.documents import read_json, validate
+from muonbench.formats.manifest import MANIFEST, RUN, Manifest, RunInfo, Training
+from muonbench.formats.record import Record
 from muonbench.reporting.published import ModelInfoEntry
-from muonbench.specs.documents import read_json, validate
-from muonbench.specs.manifest import MANIFEST, RUN, Manifest, RunInfo, Training
 from muonbench.store import CHECKPOINTS, RESULTS
 
 

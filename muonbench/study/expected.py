@@ -5,17 +5,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from muonbench import identity
 from muonbench.data.catalog import at_hand, dataset_name, first_samples, open_split
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import describe_protocol
 from muonbench.evaluation.job import threats_to_attack
+from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.suites import build_suite
+from muonbench.formats import identity
+from muonbench.formats.manifest import RunInfo, Training
+from muonbench.formats.record import Record
 from muonbench.models.folder import open_model
 from muonbench.models.user_code import split_factory
-from muonbench.records import Record
-from muonbench.specs.attack import AttackOptions
-from muonbench.specs.manifest import RunInfo, Training
 from muonbench.store import digest
 from muonbench.training.plan import complete_recipe, identify_run, make_plan
 from muonbench.training.run import resolve_recipe

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from muonbench.errors import MuonbenchError, unknown
-from muonbench.specs.recipe import Recipe, gather_options, make_recipe, normalise, override
-from muonbench.specs.study import Evaluation, Study, combinations
+from muonbench.formats.recipe import Recipe, gather_options, make_recipe, normalise, override
 from muonbench.store import slug
+from muonbench.study.spec import AttackTable, Study, combinations
 
 
 def _word(option: str, value: Any) -> str:
@@ -35,11 +35,11 @@ class Cell:
     def recipe(self, *layers: dict[str, Any]) -> Recipe:
         return make_recipe(self.with_options(*layers), self.name)
 
-    def wanted_by(self, evaluation: Evaluation, seed: int) -> bool:
+    def wanted_by(self, table: AttackTable, seed: int) -> bool:
         own = self.recipe({"seed": seed})
         return all(
             any(self.recipe({"seed": seed}, {option: value}) == own for value in values)
-            for option, values in evaluation.only.items()
+            for option, values in table.only.items()
         )
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from muonbench.specs.study import Trial, best_options, combinations
+from muonbench.formats.tuning import Trial, best_options
+from muonbench.study.spec import combinations
 
 Axes = dict[str, list[Any]]
 

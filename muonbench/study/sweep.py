@@ -9,21 +9,21 @@ from typing import Any
 from muonbench.data.catalog import dataset_name, first_samples, open_split
 from muonbench.errors import Diverged, MuonbenchError
 from muonbench.evaluation.job import Job
+from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.suites import build_suite
-from muonbench.norms.base import get_norm
-from muonbench.records import Record
+from muonbench.formats.manifest import RUN, RunInfo
+from muonbench.formats.recipe import gather_options, make_recipe, normalise
+from muonbench.formats.record import Record
+from muonbench.formats.threat import parse_norms
 from muonbench.reporting.sources import Sources, collect
 from muonbench.runtime.device import Runtime
-from muonbench.specs.attack import AttackOptions
-from muonbench.specs.manifest import RUN, RunInfo
-from muonbench.specs.recipe import gather_options, make_recipe, normalise
-from muonbench.specs.study import DECAY, Evaluation, Study
-from muonbench.specs.threat import parse_norms
 from muonbench.store import digest
 from muonbench.study.expected import Expected, refuse
 from muonbench.study.grid import Cell, cells
+from muonbench.study.spec import DECAY, AttackTable, Study
 from muonbench.study.tasks import Task
 from muonbench.study.tuning import Tuner
+from muonbench.threats.norm import get_norm
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import complete_recipe, make_plan
@@ -63,12 +63,12 @@ class Sweep:
         for cell in self.cells:
             for trial in cell.trials or [{}]:
                 complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
-        for evaluation in self.study.attack:
-            build_suite(evaluation, bool(self._attack_options(evaluation).surrogates))
-            for norm in parse_norms(evaluation.norms or "none"):
+        for table in self.study.attack:
+            build_suite(table, bool(self._attack_options(table).surrogates))
+            for norm in parse_norms(table.norms or "none"):
                 get_norm(norm)
-            if not any(cell.wanted_by(evaluation, seed) for cell in self.cells for seed in self.study.seeds):
-                raise MuonbenchError(f"{self.path}: no run of the grid matches only = {evaluation.only}")
+            if not any(cell.wanted_by(table, seed) for cell in self.cells for seed in self.study.seeds):
+                raise MuonbenchError(f"{self.path}: no run of the grid matches only = {table.only}")
 
     def check_test_images(self) -> None:
         """So that an attack is not refused only after days of training."""
@@ -103,10 +103,10 @@ class Sweep:
             runs = [self._run_task(cell, seed, tuned[cell.name]) for cell in self.cells]
             tasks += runs
             for cell, run in zip(self.cells, runs, strict=True):
-                for evaluation, checkpoint, record in self._records(cell, seed) if attack else ():
-                    action = partial(self._attack, cell, seed, evaluation, checkpoint, record)
-                    needs = [run, *(surrogate if evaluation.suite == "full" else ())]
-                    done = partial(self._judged, cell, seed, evaluation, checkpoint, record)
+                for table, checkpoint, record in self._records(cell, seed) if attack else ():
+                    action = partial(self._attack, cell, seed, table, checkpoint, record)
+                    needs = [run, *(surrogate if table.suite == "full" else ())]
+                    done = partial(self._judged, cell, seed, table, checkpoint, record)
                     tasks.append(Task(f"attack {record.stem}", done, action, needs))
         return tasks
 
@@ -207,24 +207,24 @@ class Sweep:
             refuse(path, self.expected.run_differences(RunInfo.load(path), options))
         return untunable or path.is_file()
 
-    def _records(self, cell: Cell, seed: int) -> list[tuple[Evaluation, str, Path]]:
+    def _records(self, cell: Cell, seed: int) -> list[tuple[AttackTable, str, Path]]:
         """Where two tables would share a file's name, the later one adds a hash of its settings."""
-        found: dict[Path, tuple[Evaluation, str, Path]] = {}
-        for evaluation in (each for each in self.study.attack if cell.wanted_by(each, seed)):
-            for checkpoint in evaluation.checkpoints:
-                run, suite = self._run(cell, seed).path.name, evaluation.suite or "custom"
-                path = self.out / f"{run}-{checkpoint}-{suite}-{evaluation.samples or 'all'}.json"
-                if path in found and found[path][0].settings != evaluation.settings:
-                    path = path.with_stem(f"{path.stem}-{digest(evaluation.settings)[:6]}")
-                found[path] = (evaluation, checkpoint, path)
+        found: dict[Path, tuple[AttackTable, str, Path]] = {}
+        for table in (each for each in self.study.attack if cell.wanted_by(each, seed)):
+            for checkpoint in table.checkpoints:
+                run, suite = self._run(cell, seed).path.name, table.suite or "custom"
+                path = self.out / f"{run}-{checkpoint}-{suite}-{table.samples or 'all'}.json"
+                if path in found and found[path][0].settings != table.settings:
+                    path = path.with_stem(f"{path.stem}-{digest(table.settings)[:6]}")
+                found[path] = (table, checkpoint, path)
         return list(found.values())
 
-    def _judged(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, path: Path) -> bool:
+    def _judged(self, cell: Cell, seed: int, table: AttackTable, checkpoint: str, path: Path) -> bool:
         options = self._options(cell, seed)
         if options is None or not path.is_file():
             return self._abandoned(cell, seed)
         record = Record.load(path)
-        refuse(path, self.expected.record_differences(record, options, checkpoint, self._attack_options(evaluation)))
+        refuse(path, self.expected.record_differences(record, options, checkpoint, self._attack_options(table)))
         return record.complete
 
     def _run_task(self, cell: Cell, seed: int, after: list[Task]) -> Task:
@@ -243,13 +243,13 @@ class Sweep:
 
         return Task(f"train {run.path.name}", done, action, after, partial(self._estimate, cell.options))
 
-    def _attack_options(self, evaluation: Evaluation) -> AttackOptions:
-        transfers = self.study.surrogate is not None and evaluation.suite == "full"
-        surrogates = [*evaluation.surrogates, *[self.runs / "surrogate" / "last"] * transfers]
+    def _attack_options(self, table: AttackTable) -> AttackOptions:
+        transfers = self.study.surrogate is not None and table.suite == "full"
+        surrogates = [*table.surrogates, *[self.runs / "surrogate" / "last"] * transfers]
         trusted = {"trust_code": self.trust_code}  # A study file can't vouch for itself.
-        return evaluation.model_copy(
-            update=trusted | {"surrogates": surrogates, "data_dir": evaluation.data_dir or self.data_dir}
+        return table.model_copy(
+            update=trusted | {"surrogates": surrogates, "data_dir": table.data_dir or self.data_dir}
         )
 
-    def _attack(self, cell: Cell, seed: int, evaluation: Evaluation, checkpoint: str, record: Path) -> None:
-        Job(self._attack_options(evaluation), self.runtime).run([self._run(cell, seed).path / checkpoint], record)
+    def _attack(self, cell: Cell, seed: int, table: AttackTable, checkpoint: str, record: Path) -> None:
+        Job(self._attack_options(table), self.runtime).run([self._run(cell, seed).path / checkpoint], record)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from muonbench.errors import MuonbenchError
-from muonbench.specs.study import Trial, TuningResult, is_number
+from muonbench.formats.tuning import Trial, TuningResult
 from muonbench.study.grid import Cell
 from muonbench.study.search import next_trial
+from muonbench.study.spec import is_number
 from muonbench.training.folder import Run
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from muonbench.attacks.losses import Loss, cross_entropy
+from muonbench.arena.losses import Loss, cross_entropy
 from muonbench.errors import MuonbenchError
 from muonbench.models.adapter import in_eval_mode
 from muonbench.runtime.randomness import forked

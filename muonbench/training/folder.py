@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from muonbench.errors import MuonbenchError
-from muonbench.identity import run_differences, run_folder_suffix
+from muonbench.formats.documents import read_text
+from muonbench.formats.identity import run_differences, run_folder_suffix
+from muonbench.formats.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
+from muonbench.formats.recipe import Recipe
 from muonbench.models.folder import check_model, save_model
-from muonbench.specs.documents import read_text
-from muonbench.specs.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
-from muonbench.specs.recipe import Recipe
 from muonbench.store import CHECKPOINTS, slug, write_atomic
 
 LOCK = ".lock"

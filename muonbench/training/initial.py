@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from muonbench.importing.importer import Import
+from muonbench.importing.options import ImportOptions
 from muonbench.models.exported import export_format
 from muonbench.models.folder import is_model_or_run
-from muonbench.models.importer import Import
 from muonbench.runtime.device import Runtime
-from muonbench.specs.importing import ImportOptions
 from muonbench.store import CHECKPOINTS, digest, file_digest, slug
 
 log = logging.getLogger(__name__)

@@ -16,12 +16,12 @@ from muonbench.diagnostics.dynamics import descent_terms
 from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
 from muonbench.diagnostics.spectra import layer_spectra, summarise
 from muonbench.errors import Diverged, Interrupted
+from muonbench.formats.manifest import RUN, STATE, WEIGHTS, Status, Training
+from muonbench.formats.threat import label
 from muonbench.optimizers.build import parameter_split
 from muonbench.runtime import ranks, threads
 from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.randomness import forked
-from muonbench.specs.manifest import RUN, STATE, WEIGHTS, Status, Training
-from muonbench.specs.threat import label
 from muonbench.training.batches import epoch_batches
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner

@@ -15,22 +15,22 @@ from muonbench.data.fingerprints import pack
 from muonbench.data.images import Arrays, Images
 from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
+from muonbench.formats.recipe import Recipe
+from muonbench.formats.sizes import height_and_width
+from muonbench.formats.threat import Threat, choose_threats, in_order
+from muonbench.importing.libraries import own_preprocessing
 from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, architecture_options, build_network
 from muonbench.models.folder import model_folders, open_model
-from muonbench.models.libraries import own_preprocessing
 from muonbench.models.user_code import require_trust, run_factory, split_factory
 from muonbench.models.weights import load_strictly
-from muonbench.norms.base import get_norm
 from muonbench.objectives.base import make_objective, objective_options
 from muonbench.optimizers.build import optimizer_options
 from muonbench.plugins import ADVERSARIES, resolve_options
 from muonbench.runtime.randomness import forked, generator
-from muonbench.specs.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
-from muonbench.specs.recipe import Recipe
-from muonbench.specs.sizes import height_and_width
-from muonbench.specs.threat import Threat, choose_threats, in_order
 from muonbench.store import digest
+from muonbench.threats.norm import get_norm
 
 log = logging.getLogger(__name__)
 

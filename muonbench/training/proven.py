@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from muonbench.attacks.losses import cross_entropy
+from muonbench.arena.losses import cross_entropy
 from muonbench.models.adapter import buffers_kept
-from muonbench.norms.base import get_norm
 from muonbench.runtime import ranks
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.randomness import forked
 from muonbench.runtime.self_check import Values, fallback_notice, mismatch, simpler
+from muonbench.threats.norm import get_norm
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
 

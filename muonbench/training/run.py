@@ -11,14 +11,14 @@ import torch
 
 from muonbench.data.catalog import dataset_name
 from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
+from muonbench.formats.manifest import MANIFEST, RUN, Manifest
+from muonbench.formats.recipe import Recipe, gather_options, make_recipe
 from muonbench.models.folder import model_folders
+from muonbench.options import listed
 from muonbench.runtime import ranks, threads
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.signals import stop_requests
-from muonbench.specs.manifest import MANIFEST, RUN, Manifest
-from muonbench.specs.options import listed
-from muonbench.specs.recipe import Recipe, gather_options, make_recipe
 from muonbench.store import remove_partials
 from muonbench.training.folder import LOCK, Run, default_path
 from muonbench.training.initial import imported_init

@@ -2,8 +2,8 @@
 
 import random
 
+from muonbench.formats.recipe import Recipe
 from muonbench.runtime.randomness import derive_seed
-from muonbench.specs.recipe import Recipe
 
 _MEMORY = 50
 """Batches of a norm over which its running error forgets."""

@@ -2,7 +2,7 @@
 
 import math
 
-from muonbench.specs.recipe import Recipe
+from muonbench.formats.recipe import Recipe
 
 
 def rate_factor(recipe: Recipe, step: int, total: int) -> float:

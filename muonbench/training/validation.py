@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from muonbench.attacks.arena import Arena
-from muonbench.attacks.attacked_model import AttackedModel
-from muonbench.attacks.losses import misclassified
-from muonbench.attacks.race import Race, ShortRace
+from muonbench.arena.arena import Arena
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.losses import misclassified
+from muonbench.attacks.fast.race import Race, ShortRace
 from muonbench.runtime import ranks
 from muonbench.runtime.backends import cudnn_tuning
 from muonbench.runtime.device import Runtime

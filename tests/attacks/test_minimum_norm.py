@@ -10,8 +10,8 @@ from scipy.optimize import brentq
 
 from muonbench import MuonbenchError, Record, assert_robust, evaluate, load_model
 from muonbench.data.npz import read_npz
-from muonbench.norms.base import get_norm
-from muonbench.records import members
+from muonbench.formats.record import members
+from muonbench.threats.norm import get_norm
 from tests.toys import RADII, THREATS, best_gain, labelled, linear
 
 

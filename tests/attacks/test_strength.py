@@ -7,7 +7,7 @@ from pyautoattack import AutoAttack
 from benchmarks.strength import RUGGED, SMOOTH
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
-from muonbench.norms.base import get_norm
+from muonbench.threats.norm import get_norm
 from tests.toys import RADII, ROOT, THREATS, exactly_robust, labelled, linear, seeded
 
 CERTIFIED = {"cifar10_mmr": 354, "fashion_mmr": 471, "fashion_wong_kolter": 676}

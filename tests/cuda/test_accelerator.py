@@ -7,11 +7,11 @@ from muonbench import Muon, evaluate, load_model
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.data.npz import read_npz
 from muonbench.models.classifier import build_network
-from muonbench.norms.base import get_norm
 from muonbench.runtime.backends import true_fp32, without_tf32
 from muonbench.runtime.captured import Captured
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import FrozenCopy
+from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.apgd import FixedAscent
 from muonbench.training.learner import Learner
 from muonbench.training.plan import make_plan

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from muonbench import Arena, Threat, evaluate, load_model
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.losses import cross_entropy
 from muonbench.attacks.apgd_step import restart_apgd
-from muonbench.attacks.attacked_model import AttackedModel
+from muonbench.attacks.fast.race import ShortRace
+from muonbench.attacks.fast.rugged import SmoothedAscent
 from muonbench.attacks.frank_wolfe import towards
-from muonbench.attacks.losses import cross_entropy
 from muonbench.attacks.pgd import PGD
-from muonbench.attacks.race import ShortRace
-from muonbench.attacks.rugged import SmoothedAscent
 from muonbench.attacks.square import random_search
 from muonbench.runtime.device import Runtime
 from tests.toys import THREATS, labelled, linear

@@ -12,7 +12,7 @@ from PIL import Image
 from muonbench import MuonbenchError, Record
 from muonbench.data.catalog import open_split, usual_class_names
 from muonbench.data.folders import ROBUSTBENCH_LIST
-from muonbench.specs.manifest import Preprocessing
+from muonbench.formats.manifest import Preprocessing
 from tests.toys import image_folder
 
 SMALL = Preprocessing(shape=(3, 8, 8))

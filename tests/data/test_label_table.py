@@ -7,7 +7,7 @@ from PIL import Image
 
 from muonbench import MuonbenchError
 from muonbench.data.catalog import open_split
-from muonbench.specs.manifest import Preprocessing
+from muonbench.formats.manifest import Preprocessing
 
 TABLE = "file,label\nimg/a.png,1\nimg/b é.png,0\nimg/c.png,2\n"
 LABELS = {"img/a.png": 1, "img/b é.png": 0, "img/c.png": 2}

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from muonbench import Muon, evaluate
-from muonbench.attacks.losses import margin
+from muonbench.architectures.preact import Block
+from muonbench.arena.losses import margin
 from muonbench.diagnostics.dynamics import descent_terms
 from muonbench.diagnostics.lipschitz import NotAvailable, certified_radii, lipschitz_bound
 from muonbench.diagnostics.spectra import layer_spectra
 from muonbench.models.classifier import build_network
-from muonbench.models.preact import Block
 from tests.toys import labelled, linear, seeded
 
 

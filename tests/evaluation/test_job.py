@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from muonbench import Record, load_model
 from muonbench.attacks.pgd import PGD
 from muonbench.evaluation.blocks import BlockRunner
-from muonbench.norms.base import get_norm
 from muonbench.store import WORK
+from muonbench.threats.norm import get_norm
 from tests.toys import THREATS, contents, finish, start, verdicts, wait_for
 
 QUICK = ["--attack", "pgd:steps=5", "--norms", "linf,l2"]

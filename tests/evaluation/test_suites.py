@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from muonbench import Attack, Record, evaluate
+from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.apgd import APGD
 from muonbench.attacks.base import Step
-from muonbench.attacks.losses import carlini_wagner
 from tests.evaluation.helpers import MODEL, X, Y, run
 from tests.toys import RADII, labelled, linear
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import muonbench
 from muonbench import MuonbenchError, evaluate, load_model
-from muonbench.specs.manifest import Manifest
+from muonbench.formats.manifest import Manifest
 from tests.evaluation.helpers import MODEL, X, Y, convnet
 from tests.toys import TINY_FLAGS, Wrapped, labelled, linear
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.special import rel_entr, softmax
 
-from muonbench.attacks.losses import cross_entropy, divergence
+from muonbench.arena.losses import cross_entropy, divergence
 from muonbench.plugins import OBJECTIVES
 
 CLEAN, FIRST, SECOND = np.random.default_rng(0).normal(size=(3, 12, 4))

@@ -11,11 +11,11 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from muonbench import assert_robust
-from muonbench.records import Outcomes
+from muonbench.formats.manifest import Citation
+from muonbench.formats.record import Outcomes
 from muonbench.reporting.figures import accuracy
 from muonbench.reporting.report import Report
 from muonbench.reporting.sources import collect
-from muonbench.specs.manifest import Citation
 from tests.toys import first, record, saved
 
 ODD = "50%_&#$x {a}\\ ~^ <é>"

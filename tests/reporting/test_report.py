@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from muonbench.records import Outcomes
+from muonbench.formats.record import Outcomes
 from tests.toys import first, record, saved
 
 

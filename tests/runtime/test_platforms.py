@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from muonbench.data.catalog import open_split
-from muonbench.specs.manifest import Preprocessing
+from muonbench.formats.manifest import Preprocessing
 from tests.toys import finish, image_folder, saved, start
 
 

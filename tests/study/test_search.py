@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from muonbench.specs.study import Trial, best_options
+from muonbench.formats.tuning import Trial, best_options
 from muonbench.study.search import next_trial
 
 AXES = {"lr": list(range(7)), "weight_decay": list(range(7))}

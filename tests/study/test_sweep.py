@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from muonbench import Record
+from muonbench.formats.tuning import TuningResult
 from muonbench.runtime.device import Runtime
-from muonbench.specs.study import TuningResult
 from muonbench.study.sweep import Sweep
 from muonbench.training.learner import Learner
 from muonbench.training.loop import Loop

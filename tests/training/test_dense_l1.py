@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from muonbench.attacks.losses import cross_entropy
+from muonbench.arena.losses import cross_entropy
 from muonbench.attacks.projected import DenseSteps
-from muonbench.norms.base import get_norm
 from muonbench.runtime.device import Runtime
+from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.apgd import FixedAscent
 from tests.toys import best_gain, labelled, linear, weights
 

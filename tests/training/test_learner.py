@@ -7,8 +7,8 @@ from pyautoattack.autopgd_base import APGDAttack
 
 from muonbench import load_model
 from muonbench.attacks.apgd_step import Stepper
-from muonbench.norms.base import get_norm
 from muonbench.runtime.device import Runtime
+from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.apgd import FIRST_SPARSITY, FixedAscent
 from muonbench.training.learner import Learner
 from muonbench.training.sampler import NormSampler

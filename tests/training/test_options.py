@@ -6,8 +6,8 @@ from torch import nn
 
 import muonbench
 from muonbench import MuonbenchError, load_model
+from muonbench.formats.manifest import Manifest
 from muonbench.runtime.device import Runtime
-from muonbench.specs.manifest import Manifest
 from muonbench.training.learner import Learner
 from muonbench.training.projection import project
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from muonbench import evaluate, load_model
-from muonbench.specs.manifest import Manifest
+from muonbench.formats.manifest import Manifest
 from muonbench.training.learner import Learner
 from tests.toys import contents, image_folder
 

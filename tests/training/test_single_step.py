@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from muonbench import load_model
-from muonbench.attacks.losses import cross_entropy
+from muonbench.arena.losses import cross_entropy
+from muonbench.formats.threat import parse_threats
 from muonbench.runtime.device import Runtime
-from muonbench.specs.threat import parse_threats
 from muonbench.training.adversaries.base import Request, Setting
 from muonbench.training.adversaries.single_step import SingleStep
 from muonbench.training.learner import Learner

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from muonbench import evaluate, load_model
-from muonbench.attacks.race import Race, ShortRace
+from muonbench.attacks.fast.race import Race, ShortRace
 from muonbench.runtime.device import Runtime
 from muonbench.training.validation import validate, validation_attack
 from tests.toys import Wrapped, weights

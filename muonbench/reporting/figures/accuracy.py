@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from muonbench.identity import method_key
-from muonbench.records import Record
+from muonbench.formats.identity import method_key
+from muonbench.formats.record import Record
+from muonbench.formats.threat import label
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, Look, legend, looks, panels, set_title
 from muonbench.reporting.leaderboard import Board, flagged
 from muonbench.reporting.methods import grouped, method_labels, setting_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.stats import wilson
-from muonbench.specs.threat import label
 
 _POINTS = 129
 

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from safetensors import SafetensorError, safe_open
 
 from muonbench.errors import brief
+from muonbench.formats.threat import Threat
 from muonbench.reporting.figures.style import Figures
 from muonbench.reporting.report import Report
-from muonbench.specs.threat import Threat
 
 log = logging.getLogger(__name__)
 

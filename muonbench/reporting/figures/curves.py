@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from muonbench.identity import method_key
+from muonbench.formats.identity import method_key
+from muonbench.formats.manifest import Training
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, Look, legend, looks, panels, set_title
 from muonbench.reporting.methods import grouped, method_labels, setting_label
 from muonbench.reporting.report import Report
-from muonbench.specs.manifest import Training
 
 _AXES = {
     "epoch": "Epoch",

@@ -4,9 +4,9 @@ from urllib.parse import quote
 from tabulate import tabulate
 
 from muonbench.errors import printable
+from muonbench.formats.manifest import is_web_address
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Linked, Table
-from muonbench.specs.manifest import is_web_address
 
 # An underscore inside a word is no emphasis, and names are full of them.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")

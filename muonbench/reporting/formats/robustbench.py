@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from muonbench.formats.manifest import Citation
 from muonbench.reporting.leaderboard import Row, protocol_label
 from muonbench.reporting.report import Report
-from muonbench.specs.manifest import Citation
 from muonbench.store import slug
 
 

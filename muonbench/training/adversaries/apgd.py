@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muonbench.attacks import losses
+from muonbench.arena import losses
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.ascent import ascend_at_fixed_shape
 from muonbench.attacks.projected import Climber
 from muonbench.models.adapter import in_eval_mode
-from muonbench.norms.base import Norm, get_norm
 from muonbench.plugins import ADVERSARIES
 from muonbench.runtime.captured import Captured
 from muonbench.runtime.device import Runtime
+from muonbench.threats.norm import Norm, get_norm
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
 
 FIRST_SPARSITY = 0.05

@@ -5,9 +5,9 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from muonbench.attacks.losses import Loss
+from muonbench.arena.losses import Loss
+from muonbench.formats.threat import Threat
 from muonbench.runtime.device import Runtime
-from muonbench.specs.threat import Threat
 
 
 class Setting(NamedTuple):

@@ -5,8 +5,8 @@ APGD's L1 steps touch only the steepest pixels, and over a few steps a model can
 
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.projected import Climber, DenseSteps
-from muonbench.norms.base import Norm
 from muonbench.plugins import ADVERSARIES
+from muonbench.threats.norm import Norm
 from muonbench.training.adversaries.apgd import APGDInTraining
 
 

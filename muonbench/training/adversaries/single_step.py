@@ -11,14 +11,14 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from muonbench.attacks.losses import finite
+from muonbench.arena.losses import finite
 from muonbench.attacks.projected import dense_step
 from muonbench.errors import MuonbenchError
+from muonbench.formats.threat import Threat
 from muonbench.models.adapter import buffers_kept
-from muonbench.norms.base import get_norm
+from muonbench.options import listed
 from muonbench.plugins import ADVERSARIES
-from muonbench.specs.options import listed
-from muonbench.specs.threat import Threat
+from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
 
 _SPARSE_REACH = 2.0

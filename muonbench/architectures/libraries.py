@@ -1,0 +1,71 @@
+"""Architectures that timm and torchvision define. Each import is late, as timm takes seconds to load."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.plugins import register_architecture
+
+Shape = tuple[int, int, int]
+
+
+def check_timm_name(name: str) -> None:
+    import timm
+
+    # The pattern admits no `hf-hub:` or `local-dir:`, so a manifest can't send timm to fetch a configuration.
+    if not timm.is_model(name):
+        raise unknown("timm model", name, timm.list_models())
+
+
+@register_architecture("timm:NAME", pattern=r"timm:(?P<name>[\w.]+)")
+def timm_model(classes: int, shape: Shape, name: str, **options: Any) -> nn.Module:
+    """Any timm model; options go to its constructor."""
+    import timm
+
+    check_timm_name(name)
+    for option in options:
+        if option.startswith(("pretrained", "checkpoint", "cache")):
+            raise MuonbenchError(f"timm's {option} is not an architecture option: use `muonbench import` and --init")
+    size = {"img_size": shape[1:]} if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False) else {}
+    return timm.create_model(name, num_classes=classes, in_chans=shape[0], **(size | options))
+
+
+@register_architecture("vit-b")
+def vit_b(classes: int, shape: Shape, patch_size: int = 16) -> nn.Module:
+    """ViT-Base."""
+    return timm_model(classes, shape, "vit_base_patch16_224", patch_size=patch_size)
+
+
+@register_architecture("vit-l")
+def vit_l(classes: int, shape: Shape, patch_size: int = 16) -> nn.Module:
+    """ViT-Large."""
+    return timm_model(classes, shape, "vit_large_patch16_224", patch_size=patch_size)
+
+
+@register_architecture("resnet50")
+def resnet50(classes: int, shape: Shape) -> nn.Module:
+    """The ImageNet ResNet-50, with torchvision's parameter names."""
+    return timm_model(classes, shape, "resnet50")
+
+
+def torchvision_weights(name: str) -> Any:
+    import torchvision.models
+
+    names = torchvision.models.list_models(torchvision.models)
+    if name.lower() not in names:
+        raise unknown("torchvision model", name, names)
+    return torchvision.models.get_model_weights(name).DEFAULT
+
+
+@register_architecture("torchvision:NAME", pattern=r"torchvision:(?P<name>\w+)")
+def torchvision_model(classes: int, shape: Shape, name: str) -> nn.Module:
+    """Any torchvision classifier."""
+    import torchvision.models
+
+    torchvision_weights(name)
+    builder = torchvision.models.get_model_builder(name)
+    # The builders of GoogLeNet and Inception switch this on for their published weights alone.
+    published = {"transform_input": True} if "transform_input" in inspect.getsource(builder) else {}
+    return builder(num_classes=classes, **published)

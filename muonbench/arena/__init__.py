@@ -1,0 +1,1 @@
+"""The harness that attacks run in."""

@@ -1,0 +1,164 @@
+"""What an attack sees: a block of samples under one threat, noise, and a way to query the model and propose points."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from muonbench.arena.attacked_model import AttackedModel, Look
+from muonbench.arena.ledger import Ledger
+from muonbench.arena.losses import Loss, finite, margin, rivals
+from muonbench.arena.verifier import Verifier
+from muonbench.formats.threat import Threat
+from muonbench.runtime.randomness import uniform_rows
+from muonbench.threats.norm import get_norm, may_stop_early
+
+
+class Surrogate(Protocol):
+    def examples(self, ids: Tensor, threat: Threat, recipe: str, craft: Callable[["Arena"], Tensor]) -> Tensor:
+        """What `craft`, which `recipe` describes, makes of these samples on the surrogate model."""
+
+
+def _ledger_column(name: str) -> Any:
+    return property(lambda arena: getattr(arena.ledger, name), lambda arena, value: setattr(arena.ledger, name, value))
+
+
+class Arena:
+    """A block of correctly classified samples, and the ball around each in which an attack may search.
+
+    Images are flat: `x` is (samples, pixels), and `x.view(-1, *shape)` gives the images back. Methods take `rows`, a
+    tensor of positions in the block in which a sample may appear several times; `arena.rows` has each sample once.
+    """
+
+    fooled: Tensor = _ledger_column("fooled")
+    """True for each sample that has a verified counterexample, and so needs no more work."""
+    errored: Tensor = _ledger_column("errored")
+    masked: Tensor = _ledger_column("masked")
+    no_gradient: Tensor = _ledger_column("no_gradient")
+    lowest_margin: Tensor = _ledger_column("lowest_margin")
+    # Earlier names, which plug-ins may use.
+    blind, closest = no_gradient, lowest_margin
+
+    def __init__(
+        self,
+        target: AttackedModel,
+        threat: Threat,
+        ids: Tensor,
+        images: Tensor,
+        labels: Tensor,
+        seed: int,
+        surrogates: Sequence[Surrogate] = (),
+    ) -> None:
+        self.model = self.target = target
+        self.threat, self.ids, self.seed, self.surrogates = threat, ids, seed, surrogates
+        self.norm, self.radius, self.shape = get_norm(threat.norm), float(threat.radius), target.shape
+        self.x, self.labels = images.flatten(1), labels
+        self.rows = torch.arange(len(ids), device=labels.device)
+        self.ledger = Ledger.blank(len(ids), labels.device)
+        self._verifier = Verifier(target, threat, self.x, labels, self.ledger)
+        self.counterexamples = self._verifier.counterexamples
+        self._best: dict[int, Tensor] = {}
+        self.proposed = False
+        """Whether the attack has offered the verifier anything. One that has not shows nothing about robustness."""
+
+    @property
+    def falls(self) -> int:
+        """The counterexamples so far. While it stays the same, so does `fooled`, and reading it waits for no device."""
+        return self._verifier.accepted
+
+    def logits(self, rows: Tensor, points: Tensor) -> Tensor:
+        """As the losses see them, without gradients. Nothing is submitted."""
+        with torch.no_grad():
+            logits = torch.cat([self.model.logits(part) for part in points.split(self.model.batch_size)])
+        return self.model.counting_rejects_as_right(logits, self.labels[rows])
+
+    def clean_logits(self) -> Tensor:
+        logits = self.logits(self.rows, self.x)
+        self.ledger.clean_margin = margin(logits, self.labels)
+        return logits
+
+    def likely_targets(self, count: int) -> Tensor:
+        """For each sample, the wrong classes with the highest logits. A reject class is not among them."""
+        logits = self.clean_logits()
+        wrong_classes = logits.shape[1] - 1 - (self.model.reject_class is not None)
+        return rivals(logits, self.labels).topk(min(count, wrong_classes)).indices
+
+    def noise(self, rows: Tensor, width: int, *key: int | str, salt: Tensor | int = 0) -> Tensor:
+        """`width` uniform numbers a row. They depend on the seed, the key, the sample and its salt, not on the batch.
+
+        Give each use its own `key`, and give a sample that is in `rows` several times a different `salt` each time.
+        """
+        ids = self.ids[rows.cpu()] + torch.as_tensor(salt).cpu() * 2**32
+        return uniform_rows(ids, width, self.seed, *key, device=self.x.device)
+
+    def random_start(self, rows: Tensor, *key: int | str, salt: Tensor | int = 0, reach: float = 1) -> Tensor:
+        """For each row, a random point within `reach` times the radius."""
+        noise = self.noise(rows, self.x.shape[1], *key, salt=salt)
+        return self.norm.random_start(self.x[rows], reach * self.radius, noise)
+
+    def batches(self, rows: Tensor) -> Iterator[Tensor]:
+        """Positions in `rows`, a full batch at a time, leaving out the samples that are fooled by then."""
+        waiting = torch.arange(len(rows), device=rows.device)
+        while len(waiting := waiting[~self.fooled[rows[waiting]]]):
+            yield waiting[: self.model.batch_size]
+            waiting = waiting[self.model.batch_size :]
+
+    def look(
+        self,
+        rows: Tensor,
+        points: Tensor,
+        loss: Loss,
+        extra: Tensor | None = None,
+        gradient: bool = True,
+        inside: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """The value of `loss(logits, labels, extra)` at each point, and its gradient with respect to the point.
+
+        `extra` has a row for each point, and only the loss reads it; a targeted loss takes its target classes there.
+        Points that look misclassified are submitted, unless `inside` is False, which says that they may lie outside
+        the ball. A point whose logits are not finite is always submitted.
+        """
+        labels = self.labels[rows]
+        look = self.model.look(points, labels, loss, labels if extra is None else extra, gradient)
+        slope = look.gradient
+        if gradient:
+            steepness = torch.linalg.vector_norm(slope, 1, dim=1)
+            useless = ~((steepness > 0) & (steepness < torch.inf))
+            self.no_gradient.index_put_((rows,), useless, accumulate=True)
+            if not may_stop_early(useless) or useless.any():
+                slope = finite(look.loss, slope)[1]
+        suspect = ~(look.margin.abs() < torch.inf)  # `isfinite` is four operations.
+        if inside:
+            self.proposed = True
+            self._note_lowest(rows, points, look)
+            suspect |= look.margin <= self.model.slack
+        if len(places := suspect.nonzero()[:, 0]):  # A step's one wait for the device.
+            self._verifier.verify(rows[places], points[places], clearly=True)
+        return look.loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
+
+    def _note_lowest(self, rows: Tensor, points: Tensor, look: Look) -> None:
+        margins = look.margin.nan_to_num(0.0)
+        self.lowest_margin.scatter_reduce_(0, rows, margins, "amin")
+        lowest, rival = margins <= self.lowest_margin[rows], self.ledger.rival
+        nearest = torch.full_like(rival, -1).scatter_reduce_(0, rows, look.rival.where(lowest, -1), "amax")
+        rival.copy_(nearest.where(nearest >= 0, rival))
+        if self.model.eot:
+            self._best.update(zip(rows[lowest].tolist(), points[lowest].detach(), strict=True))
+
+    def submit(self, rows: Tensor, points: Tensor, nearer: bool = False) -> Tensor:
+        """Propose a point for each row. The verifier moves it into the ball and the box, and then judges it.
+
+        Returns which points fool the model. Those of samples that are fooled already are not judged, unless a `nearer`
+        counterexample is wanted.
+        """
+        self.proposed = True
+        return self._verifier.verify(rows, points, nearer)
+
+    def finish(self) -> None:
+        """On a randomised model, `look` ends the attack on a sample only for a clear majority of errors.
+
+        So after the attack, each survivor's lowest-margin point gets one vote in which any majority counts.
+        """
+        if self._best:
+            self.submit(self.rows[list(self._best)], torch.stack(list(self._best.values())))

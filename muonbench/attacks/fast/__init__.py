@@ -1,0 +1,1 @@
+"""The suite `fast`: the race, and the searches that widen it."""

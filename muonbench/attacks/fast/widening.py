@@ -1,0 +1,181 @@
+"""How the search goes further than a suite's own attacks.
+
+On a smooth model the race finds what there is to find. On a rugged one it leaves images that other starts or random
+search would break, and those lie among the survivors with the lowest margins. So `widen` works from the closest
+survivor outwards, and from cheap searches to costly ones, for as long as it keeps finding something.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from muonbench.arena.gradient_checks import ADVICE, MASKING_SHARE
+from muonbench.attacks.base import Attack
+from muonbench.attacks.fast.rugged import LinearStep, PolishedSquare, SmoothedAscent
+from muonbench.attacks.square import Square
+
+if TYPE_CHECKING:
+    from muonbench.evaluation.threat_ledger import ThreatLedger
+
+_RUGGED_SHARE = 0.68
+"""Fraction of the margin that the race removed. A short random search removes more only on a rugged model."""
+_RUGGED_GAIN = 0.1
+"""Fraction of the margin that the race removed. A model is rugged too if other starts remove this much more from a
+quarter of the closest survivors."""
+_RUGGED_BREAKS = 0.004
+"""Fraction of all samples. It is rugged too if the cheap degrees break so many, and at least four."""
+_ROUNDING = 1e-3
+_SETTLED = 0.001
+"""Fraction of all samples. The figure is settled when a deep round breaks no more."""
+_DEEP_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Degree:
+    name: str
+    attacks: Sequence[Attack]
+    breadth: float
+    """It takes at least so many times the `_window` of closest survivors."""
+    reach: float = 1.0
+    """It also takes every survivor whose margin is under this many times the most that it has removed from one."""
+
+
+def _gradients(soft: int, noisy: int, first_start: int, soft_steps: int = 50) -> list[Attack]:
+    return [
+        SmoothedAscent(starts=soft, steps=soft_steps, first_start=first_start, soft_relu=True),
+        SmoothedAscent(starts=noisy, first_start=first_start + soft),
+    ]
+
+
+RESCORE = Degree("probe", [LinearStep()], breadth=2, reach=0)
+PROBE = Degree("probe", [*_gradients(3, 2, 0, soft_steps=25), PolishedSquare(queries=220)], breadth=1)
+NEAR = Degree("near", _gradients(3, 4, 19), breadth=0, reach=1.5)
+WIDE = Degree("wide", [*_gradients(5, 6, 38), PolishedSquare(queries=500, steps=50, attempt=1)], breadth=1.5)
+DEEP = [
+    Degree(
+        "deep",
+        [*_gradients(8, 11, 57 + 19 * number), PolishedSquare(queries=2000, steps=100, attempt=2 + number)],
+        breadth=0.6,
+    )
+    for number in range(_DEEP_ROUNDS)
+]
+
+
+class Searched(NamedTuple):
+    """What one degree did."""
+
+    ids: Tensor
+    """The samples that it took, closest first."""
+    before: Tensor
+    """Their lowest margins before it."""
+    breaks: int
+
+
+def _window(ledger: "ThreatLedger") -> int:
+    """It grows with the survivors, so that the probe stays a small part of the race's cost."""
+    return 12 + int(ledger.standing.sum()) // 32
+
+
+def _label(attack: Attack) -> str:
+    if isinstance(attack, SmoothedAscent):
+        return "soft-relu" if attack.soft_relu else "smoothed"
+    return "linear" if isinstance(attack, LinearStep) else "square"
+
+
+def _search(ledger: "ThreatLedger", degree: Degree, reach: float = 0.0) -> Searched:
+    """Attack survivors in the order of their margins, until the outer half of those taken has no break.
+
+    It starts with those whose margin is under `reach`, if they are more than the degree's breadth.
+    """
+    samples = ledger.samples
+    ids = (ledger.standing & ~samples.errored).nonzero()[:, 0]
+    before, order = samples.lowest_margin[ids].sort(stable=True)
+    ids, taken = ids[order], 0
+    wanted = max(round(degree.breadth * _window(ledger)), int((before < reach).sum()))
+    while taken < min(wanted, len(ids)):
+        among = torch.zeros_like(ledger.correct).index_fill_(0, ids[taken:wanted], True)
+        for attack in degree.attacks:
+            ledger.attack(f"{degree.name} {_label(attack)}", attack, among & ledger.standing, watched=False)
+        taken = min(wanted, len(ids))
+        broken = samples.fooled[ids[:taken]].nonzero()[:, 0]
+        reach = degree.reach * float(_removed(ledger, ids[:taken], before[:taken]).max())
+        wanted = max(2 * (int(broken[-1]) + 1) if len(broken) else 0, int((before < reach).sum()))
+        wanted = max(wanted, taken + taken // 4) if wanted > taken else taken  # A few more would be a thin batch.
+    return Searched(ids[:taken], before[:taken], int(samples.fooled[ids].sum()))
+
+
+def _removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> Tensor:
+    """How much of the margins `before` has gone since."""
+    left = ledger.samples.lowest_margin[ids].clamp_min(0).masked_fill(ledger.samples.fooled[ids], 0)
+    return (before - left).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _is_rugged(ledger: "ThreatLedger", probe: Searched) -> bool:
+    samples = ledger.samples[probe.ids]
+    by_race = (samples.clean_margin - probe.before).clamp_min(1e-30)
+    gains = _removed(ledger, probe.ids, probe.before) / by_race
+    searched = samples.square_margin.isfinite()
+    shares = ((samples.clean_margin - samples.square_margin) / by_race)[searched]
+    if ledger.runner.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
+        return probe.breaks > len(probe.ids) / 4
+    # Random search also comes close on a linear model of few pixels, but there no other start gains anything.
+    keeps_up = len(shares) and shares.median() >= _RUGGED_SHARE and gains.max() > _ROUNDING
+    return bool(keeps_up or gains.quantile(0.75) >= _RUGGED_GAIN or probe.breaks > len(probe.ids) / 4)
+
+
+def widen(ledger: "ThreatLedger") -> None:
+    """The rule of the suite `fast`."""
+    before, count = int(ledger.standing.sum()), len(ledger.correct)
+    if not ledger.runner.model.usable_gradients:
+        return
+    if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
+        _search(ledger, RESCORE)
+    if not len((probe := _search(ledger, PROBE)).ids):
+        return
+    if not _is_rugged(ledger, probe):
+        reach = NEAR.reach * float(_removed(ledger, probe.ids, probe.before).max())
+        if not probe.breaks or probe.breaks + _search(ledger, NEAR, reach).breaks < max(4, _RUGGED_BREAKS * count):
+            return
+    _search(ledger, WIDE)
+    for degree in DEEP:
+        if (last := _search(ledger, degree).breaks) <= _SETTLED * count:
+            break
+    widened = f"Under {ledger.threat} the loss surface is rugged, so the search widened"
+    if last > max(1, MASKING_SHARE * count):
+        ledger.findings.warn(
+            "masking",
+            f"Gradient masking. {widened}, and its last round still broke {last} samples: the true robustness may be"
+            f" lower. Try --suite full. {ADVICE}",
+        )
+    else:
+        ledger.findings.note(
+            f"{widened}, with gradients smoothed by noise and by softened ReLUs, and with random search. It broke"
+            f" {before - int(ledger.standing.sum())} more samples, and its last round {last}."
+        )
+
+
+def search_without_gradients(ledger: "ThreatLedger") -> None:
+    """Square, for the survivors whose gradients are missing or wrong; for all, if the probe found the model's so."""
+    model, findings = ledger.runner.model, ledger.findings
+    everywhere = not model.usable_gradients or model.gradient_error is not None
+    affected = ledger.standing & (ledger.samples.no_gradient | ledger.samples.masked | everywhere)
+    if not affected.any():
+        return
+    added = f"Gradient-free search was added, but the true robustness may be lower. {ADVICE}"
+    if model.gradient_error is not None:
+        findings.warn(
+            "masking",
+            f"Gradient masking: the model's gradients differ from finite differences by {model.gradient_error:.0%}."
+            f" Part of it may run under torch.no_grad(), or its output may ripple. {added}",
+        )
+    elif (affected & ledger.samples.masked).any():
+        findings.warn(
+            "masking", f"Gradient masking under {ledger.threat}: an attack found that gradients mislead. {added}"
+        )
+    elif not everywhere:
+        count = int(affected.sum())
+        findings.warn("gradients", f"Under {ledger.threat}, {count} survivors had zero or NaN gradients. {added}")
+    ledger.top_up("square", Square(), affected)

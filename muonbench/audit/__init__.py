@@ -1,0 +1,1 @@
+"""`show` and `verify`, which reopen a record."""

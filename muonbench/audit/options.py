@@ -1,0 +1,38 @@
+"""The options of `muonbench show` and `muonbench verify`, which open a record's model and images again."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from muonbench.options import Flag, Options
+
+
+class ReopenOptions(Options):
+    model: Annotated[Path | None, Flag("MODEL")] = None
+    """The record's model.  [default: where the record says that it was]"""
+    dataset: str | None = None
+    """The record's images.  [default: the record's, or the model's]"""
+    data_dir: Path | None = None
+    """The data set's folder or its parent.  [default: data]"""
+    gradients_from: Annotated[Path | None, Flag("MODEL")] = None
+    """The twin that gave the record's gradients, if one did."""
+    batch_size: int | None = Field(None, ge=1)
+    trust_code: bool = False
+    """Run the Python code that the model needs."""
+
+
+class ShowOptions(ReopenOptions):
+    baseline: Annotated[Path | None, Flag("RECORD")] = None
+    """Put the samples first that this record has robust."""
+    limit: Annotated[int, Flag("N")] = Field(300, ge=1)
+    """Show at most so many samples."""
+
+
+class VerifyOptions(ReopenOptions):
+    samples: int | None = Field(None, ge=1)
+    """The survivors to attack again under each threat.  [default: enough to catch 2 points]"""
+    suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
+    """[default: the record's attacks]"""
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """To repeat a verification. A submitter must not know it beforehand.  [default: a fresh one]"""

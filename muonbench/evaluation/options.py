@@ -1,0 +1,63 @@
+"""The options of an evaluation."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from muonbench.options import Flag, Options, listed
+
+
+class SearchOptions(Options):
+    """How to attack. `muonbench.evaluate` takes these as keywords."""
+
+    suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
+    """[default: fast, unless --attack is given]"""
+    attacks: Annotated[list[Any], BeforeValidator(listed), Flag("NAME[:KEY=VALUE,...]", "attack", repeats=True)] = []
+    """See `muonbench list attacks`."""
+    batch_size: int | None = None
+    """[default: from the image size and the device]"""
+    seed: int = Field(0, ge=0, lt=2**63)
+    curve: bool = False
+    """Also find each sample's smallest perturbation, up to the radius."""
+    eot: Annotated[int | None, Flag("N")] = Field(None, ge=1, le=10_000)
+    """For a randomised model: average each gradient over N passes, and take verdicts by majority."""
+    reject_class: Annotated[int | None, Flag("K")] = Field(None, ge=0)
+    """The output that means "rejected". An attack must avoid it, and a rejected clean image is an error."""
+
+    @field_validator("suite")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return name and name.strip().lower()
+
+    @field_validator("batch_size")
+    @classmethod
+    def _positive(cls, size: int | None) -> int | None:
+        if size is not None and size < 1:
+            raise ValueError(f"the batch size must be at least 1, not {size}")
+        return size
+
+
+class AttackOptions(SearchOptions):
+    """What `muonbench attack` adds, because its models and images are on disk."""
+
+    surrogates: Annotated[list[Path], BeforeValidator(listed), Flag("MODEL", "surrogate", repeats=True)] = []
+    """Transfer from this model."""
+    gradients_from: Annotated[Path | None, Flag("MODEL")] = None
+    """For a model without usable gradients: take them from this differentiable twin."""
+    dataset: str | None = None
+    """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz.  [default: the model's]"""
+    data_dir: Path | None = None
+    """The data set's folder or its parent.  [default: data]"""
+    samples: int | None = Field(None, ge=1)
+    """The first N test images.  [default: all]"""
+    norms: str | list[str] | None = None
+    """Some of linf,l2,l1.  [default: all that have a radius]"""
+    eps: Annotated[str | list[str] | dict[str, Any], Flag("NORM=RADIUS[,RADIUS...]", repeats=True)] = []
+    """Several radii give the accuracy at each.  [default: the model's]"""
+    save_adversarial: bool = False
+    """Keep the counterexamples beside the record."""
+    overwrite: bool = False
+    """Attack again, and replace the record at --out."""
+    trust_code: bool = False
+    """Run the Python code that a model needs."""

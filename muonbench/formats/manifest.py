@@ -1,0 +1,157 @@
+"""What a model folder and a run folder say about themselves."""
+
+import base64
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, field_validator, model_validator
+
+from muonbench.formats.documents import Document
+
+MANIFEST, WEIGHTS, CODE = "manifest.json", "model.safetensors", "code"
+RUN, METRICS, STATE = "run.json", "metrics.jsonl", "state.safetensors"
+MAX_SIDE, MAX_CLASSES = 4096, 10**6
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
+Status = Literal["running", "finished", "diverged"]
+
+
+def _is_base64(text: str) -> str:
+    base64.b64decode(text, validate=True)
+    return text
+
+
+class Preprocessing(BaseModel):
+    """Files are resized and cropped to `shape` before any attack; `mean` and `std` apply inside the model."""
+
+    shape: tuple[Side, Side, Side]
+    mean: list[FiniteFloat] = [0.0]
+    std: list[Annotated[FiniteFloat, Field(gt=0)]] = [1.0]
+    crop_fraction: float = Field(1.0, gt=0, le=2)
+    interpolation: Interpolation = "bilinear"
+    resize: Literal["shorter-side", "squash", "none"] = "shorter-side"
+
+    @model_validator(mode="after")
+    def _one_value_a_channel(self) -> Self:
+        if {len(self.mean), len(self.std)} - {1, self.shape[0]}:
+            raise ValueError(f"mean and std need one value, or one for each of the {self.shape[0]} channels")
+        return self
+
+
+class Code(BaseModel):
+    """The user's Python files or exported model, copied into the model's `code/` folder, with the SHA-256 of each."""
+
+    entry: str
+    function: str
+    """Empty for an exported model."""
+    files: dict[str, str]
+    arguments: dict[str, Any] = {}
+    """The keywords that `function` is called with."""
+
+    @field_validator("files")
+    @classmethod
+    def _inside_the_folder(cls, files: dict[str, str]) -> dict[str, str]:
+        for name in files:
+            if name.startswith("/") or ".." in PurePosixPath(name).parts or set(name) & {"\\", ":"}:
+                raise ValueError(f"{name!r} leaves the model's folder")
+        return files
+
+    @model_validator(mode="after")
+    def _entry_is_listed(self) -> Self:
+        if self.entry not in self.files:
+            raise ValueError(f"{self.entry!r} is not among the files")
+        return self
+
+
+class Training(BaseModel):
+    """How a model came to be. `recipe` is kept as written, so that it opens whatever options later releases have."""
+
+    recipe: dict[str, Any]
+    seed: int
+    epoch: int
+    steps: int
+    seconds: float
+    data_sha256: str
+    init_sha256: str | None = None
+    code_sha256: str | None = None
+    extra_sha256: str | None = None
+    parameter_split: dict[str, int]
+    status: Status = "running"
+    history: dict[str, list[float | None]] = {}
+    """One column a metric, one row an epoch."""
+    ceilings: dict[str, float] = {}
+    """Theorem 2.1's bound on the spectral norm of each matrix that Muon updated."""
+
+    @property
+    def optimizer(self) -> str:
+        return str(self.recipe.get("optimizer", ""))
+
+    @property
+    def norms(self) -> list[str]:
+        return list(self.recipe.get("norms", []))
+
+
+def is_web_address(link: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^\s/]\S*", link, re.IGNORECASE)) and link.isprintable()
+
+
+class Citation(BaseModel):
+    """Where a model was published."""
+
+    title: str = ""
+    authors: str = ""
+    venue: str = ""
+    link: str = ""
+
+    @field_validator("link")
+    @classmethod
+    def _on_the_web(cls, link: str) -> str:
+        if link and not is_web_address(link):
+            raise ValueError("a link must start with http:// or https://, and have no spaces")
+        return link
+
+
+class Manifest(Document):
+    FORMAT: ClassVar[str] = "muonbench.manifest"
+    VERSION: ClassVar[int] = 2
+
+    name: str
+    checkpoint: Literal["best", "last"] | None = None
+    architecture: str
+    architecture_options: dict[str, Any] = {}
+    code: Code | None = None
+    classes: int = Field(ge=2, le=MAX_CLASSES)
+    class_names: list[str] | None = None
+    preprocessing: Preprocessing
+    dataset: str | None = None
+    radii: dict[str, str] = {}
+    extra_data: bool = False
+    citation: Citation | None = None
+    clean_accuracy: float | None = None
+    parameters: int = 0
+    weights_sha256: str = ""
+    """Of the file `model.safetensors`."""
+    training: Training | None = None
+    environment: dict[str, Any] = {}
+    training_images: Annotated[str, AfterValidator(_is_base64)] | None = None
+    """The fingerprints of the images that trained or selected the model, those of its --init included."""
+
+
+class RunInfo(Document):
+    FORMAT: ClassVar[str] = "muonbench.run"
+    VERSION: ClassVar[int] = 2
+
+    recipe: dict[str, Any]
+    data_sha256: str
+    init_sha256: str | None = None
+    code_sha256: str | None = None
+    """Of the files of an --arch FILE.py:FUNCTION."""
+    extra_sha256: str | None = None
+    """Of the --extra-data."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """At which the run began, and goes on. Version 1 has it only in the manifests of the run's models."""
+    status: Status = "running"
+    epoch: int = 0
+    seconds: float = 0.0

@@ -1,0 +1,228 @@
+"""Everything that decides the result of a training run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats.documents import parse_pairs, read_text, read_toml, validate
+from muonbench.formats.sizes import ImageSize
+from muonbench.formats.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
+from muonbench.options import Flag
+
+_BUILT_IN = Path(__file__).parents[1] / "recipes"
+MAX_DEPTH = 8
+_SINCE_VERSION_2 = (
+    *("adversary", "adversary_opt", "apgd_epochs", "objective", "objective_opt", "gradient_projection"),
+    *("decay_vectors", "crop_padding", "extra_data", "extra_share"),
+)
+Steps = Annotated[int, Field(ge=1, le=10_000)]
+Pairs = Annotated[dict[str, Any], Flag("KEY=VALUE", repeats=True)]
+
+
+class Recipe(BaseModel):
+    """A field that is None or empty here is filled in from the data set or the optimizer when the run is planned."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    dataset: str
+    """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
+    arch: str
+    """See `muonbench list archs`, or give FILE.py:FUNCTION with --trust-code."""
+    arch_opt: Pairs = {}
+    """An option of the architecture."""
+    image_size: ImageSize = None
+    """The size that image files are resized and cropped to."""
+    optimizer: str
+    """See `muonbench list optimizers`."""
+    opt: Pairs = {}
+    """An option of the optimizer."""
+    decay_vectors: bool = True
+    """Without, biases and the gains of BatchNorm get no weight decay."""
+    lr: float | None = Field(None, gt=0)
+    """[default: the optimizer's]"""
+    schedule: Literal["cosine", "piecewise", "late-drop", "linear", "constant"] = "cosine"
+    warmup: float = Field(0.05, ge=0, lt=1)
+    """The share of the steps over which the rate rises."""
+    epochs: int = Field(30, ge=1)
+    batch_size: int = Field(128, ge=1)
+    """Over all ranks and accumulation steps."""
+    accumulate: int = Field(1, ge=1)
+    """Take each batch in this many parts."""
+    norms: list[str] = ["linf", "l1"]
+    """Some of linf,l2,l1, or none for normal training."""
+    eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
+    """[default: the data set's]"""
+    adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step")] = "apgd"
+    """The attack that makes the training examples."""
+    adversary_opt: Pairs = {}
+    """An option of the adversary."""
+    apgd_epochs: int = Field(0, ge=0)
+    """So many last epochs take APGD, whatever the adversary."""
+    attack_steps: Annotated[Steps | dict[str, Steps], Flag("N|NORM=N,...")] = {}
+    """APGD steps.  [default: 10; on ImageNet 5, 10, 15]"""
+    norm_choice: Literal["error", "uniform", "max"] = "error"
+    """Draw a norm by its running error (E-AT) or evenly, or train on the worst of all norms."""
+    objective: Annotated[str, Flag("NAME")] = "cross-entropy"
+    """The training loss; see `muonbench list objectives`."""
+    objective_opt: Pairs = {}
+    """An option of the objective."""
+    logit_pairing: float = Field(0.0, ge=0)
+    """Short for the objective logit-pairing with this weight."""
+    trades: float = Field(0.0, ge=0)
+    """Short for the objective trades with this beta, such as 6."""
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    awp: float = Field(0.0, ge=0)
+    """Adversarial weight perturbation's gamma, such as 0.005."""
+    gradient_projection: float = Field(0.0, ge=0, lt=1)
+    """RAMP's share of a normal epoch in each epoch's change of the weights, such as 0.5."""
+    ema: float = Field(0.0, ge=0, lt=1)
+    """Decay of the weight average that is validated and saved, such as 0.999."""
+    augment: bool = True
+    """Crop and flip at random."""
+    crop_padding: int = Field(4, ge=0, le=64)
+    """The pixels by which a crop may shift an image that is held in memory."""
+    extra_data: Annotated[str | None, Flag("DATA")] = None
+    """More training images, such as generated ones: an .npz of `image` and `label`, a folder or a .csv."""
+    extra_share: float = Field(0.7, gt=0, lt=1)
+    """Their share of each batch."""
+    train_samples: int | None = Field(None, ge=2)
+    """Train on this many images."""
+    val_samples: int | None = Field(None, ge=1)
+    """Held out of the training set.  [default: a tenth, at most 1000]"""
+    val_steps: Steps = 10
+    """In validation, the steps for an image that is close to falling."""
+    select: str | None = None
+    """The validation metric that picks best/.  [default: union]"""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many epochs without a new best."""
+    diagnostics_every: int = Field(1, ge=0)
+    """Epochs between spectra; 0 for none."""
+    init: Annotated[str | None, Flag("MODEL")] = None
+    """Fine-tune this model: a model folder, a source that `import` takes, or the weights of --arch."""
+    seed: int = Field(0, ge=0)
+
+    @field_validator("schedule", "norm_choice", "optimizer", "objective", "adversary", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("arch")
+    @classmethod
+    def _family_in_any_case(cls, value: str) -> str:
+        family, colon, name = value.strip().partition(":")
+        return value.strip() if ".py:" in value.lower() else family.lower() + colon + name
+
+    @field_validator("select")
+    @classmethod
+    def _metric(cls, value: str | None) -> str | None:
+        return value and norm_name(value)
+
+    @field_validator("norms", mode="before")
+    @classmethod
+    def _norms(cls, value: Any) -> Any:
+        return parse_norms(value) if isinstance(value, str | list | tuple) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.logit_pairing and (self.norm_choice != "max" or len(self.norms) < 2):
+            raise ValueError("logit_pairing needs norm_choice max and at least two norms")
+        if self.objective == "logit-pairing" and len(self.norms) < 2:
+            raise ValueError("logit-pairing needs at least two norms")
+        if (self.trades or self.objective == "trades") and not self.norms:
+            raise ValueError("trades needs at least one norm")
+        if self.gradient_projection and not self.norms:
+            raise ValueError("gradient_projection needs at least one norm")
+        if (self.trades or self.logit_pairing) and (self.objective != "cross-entropy" or self.objective_opt):
+            raise ValueError("trades and logit_pairing each choose an objective: give its weight with objective_opt")
+        if self.extra_share != Recipe.model_fields["extra_share"].default and not self.extra_data:
+            raise ValueError("extra_share needs extra_data")
+        return self
+
+    def as_stored(self) -> dict[str, Any]:
+        """An option that version 1 lacked is left out at its default, so that a run keeps its identity and folder."""
+        unchanged = {name for name in _SINCE_VERSION_2 if getattr(self, name) == Recipe.model_fields[name].default}
+        return self.model_dump(mode="json", exclude=unchanged)
+
+    def steps_for(self, norm: str) -> int:
+        return self.attack_steps if isinstance(self.attack_steps, int) else self.attack_steps[norm]
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def recipe_summaries() -> dict[str, str]:
+    """The comment that each built-in recipe starts with."""
+    return {name: read_text(_BUILT_IN / f"{name}.toml").partition("\n")[0].lstrip("# ") for name in recipe_names()}
+
+
+def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
+    """One spelling for what flags, keywords and TOML write in several."""
+    out: dict[str, Any] = {
+        key.strip().lower().replace("-", "_"): str(value) if isinstance(value, Path) else value
+        for key, value in options.items()
+        if value is not None and (value != () or key == "norms")
+    }
+    for key in ("opt", "arch_opt", "objective_opt", "adversary_opt"):
+        if isinstance(out.get(key), list | tuple):
+            out[key] = parse_pairs(map(str, out[key]))
+        elif isinstance(out.get(key), dict):
+            out[key] = {name.lower().replace("-", "_"): value for name, value in out[key].items()}
+    if isinstance(out.get("opt"), dict) and "lr" in out["opt"]:
+        rate = out["opt"].pop("lr")
+        if out.setdefault("lr", rate) != rate:
+            raise MuonbenchError(f"the learning rate is given twice: lr {out['lr']} and opt lr={rate}")
+    if "eps" in out:
+        threats = parse_threats(out["eps"] if isinstance(out["eps"], dict | list | tuple) else str(out["eps"]))
+        out["eps"] = {threat.norm: format_radius(threat.radius) for threat in threats}
+        if len(out["eps"]) < len(threats):
+            raise MuonbenchError("training takes one radius for each norm")
+    steps = out.get("attack_steps")
+    if isinstance(steps, str) and "=" in steps:
+        out["attack_steps"] = {norm: ",".join(counts) for norm, counts in split_radii(steps).items()}
+    elif isinstance(steps, dict):
+        out["attack_steps"] = {norm_name(norm): count for norm, count in steps.items()}
+    return out
+
+
+def override(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key; all else is replaced."""
+    # The options of one objective or adversary mean nothing to another.
+    replaced = [
+        f"{part}_opt" for part in ("objective", "adversary") if part in base and top.get(part, base[part]) != base[part]
+    ]
+    base = {name: value for name, value in base.items() if name not in replaced}
+    tables = {k: base[k] | v for k, v in top.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | top | tables
+
+
+def _read_recipe(source: str | Path, home: Path, depth: int) -> dict[str, Any]:
+    if str(source).lower() in recipe_names():
+        path = _BUILT_IN / f"{str(source).lower()}.toml"
+    elif Path(source).suffix.lower() == ".toml" or (home / source).exists():
+        path = home / source
+    else:
+        raise unknown("recipe", str(source), recipe_names())
+    if depth > MAX_DEPTH:
+        raise MuonbenchError(f"{path}: recipes extend one another more than {MAX_DEPTH} deep, or in a circle")
+    content = read_toml(path)
+    try:
+        options = normalise(content)
+    except MuonbenchError as error:
+        raise MuonbenchError(f"{path}: {error}") from None
+    return gather_options(options.pop("extends", None), options, path.parent, depth + 1)
+
+
+def gather_options(source: Any, overrides: Mapping[str, Any], home: Path = Path(), depth: int = 0) -> dict[str, Any]:
+    """The options of a built-in recipe, or of a TOML file relative to `home`, under the caller's own."""
+    return override(_read_recipe(str(source), home, depth) if source else {}, normalise(overrides))
+
+
+def make_recipe(options: Mapping[str, Any], source: object = "recipe") -> Recipe:
+    missing = [f"--{name}" for name in ("dataset", "arch", "optimizer") if name not in options]
+    if missing and not set(options) - set(Recipe.model_fields):
+        raise MuonbenchError(f"give {' and '.join(missing)}, or a --recipe that does")
+    return validate(Recipe, options, source)

@@ -1,0 +1,1 @@
+"""`check` and `assert_robust`. No torch."""

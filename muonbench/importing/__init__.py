@@ -1,0 +1,1 @@
+"""From anyone's model to a model folder."""

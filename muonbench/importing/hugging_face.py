@@ -1,0 +1,92 @@
+"""A published Hugging Face classifier, and its image processor as our preprocessing."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from muonbench.architectures.hugging_face import storable, transformers
+from muonbench.errors import MuonbenchError, brief
+from muonbench.formats.documents import validate
+from muonbench.formats.manifest import Preprocessing
+
+_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""By Pillow's numbers."""
+_TOLERANCE = 0.02
+"""The mean difference, in pixel values, up to which our preprocessing counts as the model's own."""
+
+
+class Published(NamedTuple):
+    network: nn.Module
+    config: str
+    class_names: list[str] | None
+    processor: Any
+    """None if the model has none."""
+
+
+def load_published(name: str) -> Published:
+    """From the hub or its cache, or from the local folder `name`."""
+    library = transformers()
+    try:
+        network, report = library.AutoModelForImageClassification.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # The hub's client has errors of its own.
+        raise MuonbenchError(
+            f"cannot open the image classifier {name} ({brief(error)}). Check its name, or download it and give its"
+            " folder. A model with code of its own needs a FILE.py:FUNCTION"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise MuonbenchError(f"{name} is not a trained classifier: it lacks {missing[0]}. Fine-tune it first")
+    try:
+        processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        processor = None
+    names = [str(network.config.id2label[label]) for label in range(network.config.num_labels)]
+    unnamed = len(names) < 2 or names == [f"LABEL_{label}" for label in range(len(names))]
+    config = json.dumps(storable(network.config.to_dict()), sort_keys=True)
+    return Published(network, config, None if unnamed else names, processor)
+
+
+def own_preprocessing(published: Published) -> Preprocessing | None:
+    if published.processor is None:
+        return None
+    own, channels = published.processor.to_dict(), getattr(published.network.config, "num_channels", 3)
+
+    def sides(size: dict[str, int] | None) -> list[int]:
+        return [(size or {}).get(key) or (size or {}).get("shortest_edge") or 0 for key in ("height", "width")]
+
+    resized, shorter = sides(own.get("size")), "shortest_edge" in (own.get("size") or {})
+    cropped = sides(own.get("crop_size")) if own.get("do_center_crop") else resized
+    fraction = cropped[0] / max(resized[0], 1)
+    if own.get("crop_pct") and shorter:  # ConvNeXt's processor, which from 384 pixels squashes instead.
+        fraction, shorter = (own["crop_pct"], True) if resized[0] < 384 else (1.0, False)
+    # The processor multiplies bytes by `rescale_factor`, and our pixels are bytes divided by 255.
+    scale = round(255 * own.get("rescale_factor", 1 / 255), 9) if own.get("do_rescale", True) else 255
+    mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
+    settings = {
+        "shape": (channels, *cropped),
+        "mean": (np.atleast_1d(mean) / scale).tolist(),
+        "std": (np.atleast_1d(std) / scale).tolist(),
+        "crop_fraction": fraction,
+        "interpolation": _INTERPOLATIONS[int(own.get("resample", 2))],
+        "resize": "none" if not own.get("do_resize", True) else "shorter-side" if shorter else "squash",
+    }
+    return validate(Preprocessing, settings, "the model's image processor")
+
+
+def preprocessing_differs(published: Published, ours: Preprocessing) -> bool:
+    """Whether the model's processor does something to a test picture that `ours` does not."""
+    from muonbench.data.files import prepared
+
+    coarse = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
+    picture = Image.fromarray(coarse).resize((400, 300), Image.Resampling.BICUBIC)
+    picture = picture.convert("L") if ours.shape[0] == 1 else picture
+    theirs = published.processor(picture, return_tensors="pt")["pixel_values"][0]
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (ours.mean, ours.std))
+    return (
+        theirs.shape != ours.shape or float((theirs * std + mean - prepared(picture, ours)).abs().mean()) > _TOLERANCE
+    )

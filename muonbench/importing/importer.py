@@ -1,0 +1,212 @@
+"""`muonbench import`: someone else's model becomes a model folder, and its clean accuracy shows whether it arrived."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from muonbench.architectures import zoo
+from muonbench.data.catalog import DATASETS, PHOTOS, at_hand, conventions, dataset_name, first_samples, open_split
+from muonbench.data.images import Arrays, Split
+from muonbench.errors import MuonbenchError
+from muonbench.findings import Findings
+from muonbench.formats.documents import validate
+from muonbench.formats.manifest import CODE, MANIFEST, WEIGHTS, Citation, Manifest, Preprocessing
+from muonbench.formats.sizes import height_and_width
+from muonbench.formats.threat import format_radius, parse_threats
+from muonbench.importing.layouts import load_from_checkpoint, stored_normalisation
+from muonbench.importing.options import ImportOptions
+from muonbench.importing.sources import find_source
+from muonbench.models.adapter import clean_logits, materialise
+from muonbench.models.classifier import Classifier
+from muonbench.models.folder import is_model_or_run, open_model, save_model
+from muonbench.models.user_code import OwnNetwork
+from muonbench.models.weights import read_checkpoint
+from muonbench.runtime.device import Runtime
+from muonbench.runtime.memory import default_batch_size
+from muonbench.runtime.randomness import forked
+from muonbench.store import atomic_folder
+
+MOST_SAMPLES = 10_000
+
+
+class Imported(NamedTuple):
+    model: Classifier
+    manifest: Manifest
+    files: dict[str, bytes]
+    """For the folder `code/`."""
+    samples: int
+    """The number of images that the clean accuracy is from."""
+
+
+@dataclass
+class Import:
+    name: str
+    """Of the source, as the user typed it."""
+    options: ImportOptions
+    runtime: Runtime
+    findings: Findings = field(default_factory=Findings)
+
+    def run(self, out: Path) -> Imported:
+        self._check_free(out)
+        imported = self.build(out.resolve().name)
+        with atomic_folder(out) as partial:
+            save_model(partial, imported.model.network, imported.manifest, imported.files)
+            try:
+                open_model(partial, self.options.trust_code)
+            except MuonbenchError as error:
+                advice = ". Have the function only build the network, and give its weights with --weights"
+                advice *= bool(imported.manifest.code and imported.manifest.code.function)
+                raise MuonbenchError(f"the imported model would not open again: {error}{advice}") from error
+        return imported
+
+    def _check_free(self, out: Path) -> None:
+        """--overwrite replaces only what an earlier import wrote."""
+        names = {path.name for path in out.glob("*")}
+        if not (names or out.is_file()):
+            return
+        if not self.options.overwrite:
+            raise MuonbenchError(
+                f"{out} exists, and a model is never overwritten unasked: pass --overwrite, or use another --out"
+            )
+        if MANIFEST not in names or names - {MANIFEST, WEIGHTS, CODE} or Manifest.load(out / MANIFEST).training:
+            raise MuonbenchError(
+                f"{out} is not just an imported model, so --overwrite leaves it alone: use another --out"
+            )
+
+    def build(self, name: str) -> Imported:
+        options = self.options
+        radii = {threat.norm: format_radius(threat.radius) for threat in parse_threats(options.eps)}
+        cited = options.model_dump(include=set(Citation.model_fields), exclude_defaults=True)
+        citation = validate(Citation, cited, "options") if cited else None
+        given = dataset_name(options.dataset, options.data_dir) if options.dataset else None
+        self.source = source = find_source(self.name, options, given)
+        self.dataset, names = given or source.dataset, options.class_names or source.class_names
+        for warning in source.warnings:
+            self.findings.warn("preprocessing", warning)
+        preprocessing = self._preprocessing({})
+        data = self._data(preprocessing, names)
+        known = (
+            options.classes or (names and len(names)) or conventions(self.dataset).classes or (data and data.classes)
+        )
+        with forked(torch.device("cpu"), "import"):
+            built = source.build(known or None, preprocessing.shape)  # type: ignore[arg-type]
+        network, code, files = built if isinstance(built, OwnNetwork) else (built, None, {})
+        materialise(network, preprocessing.shape)
+        preprocessing = self._preprocessing(self._load_weights(network))
+        model = Classifier(network.float(), preprocessing).to(self.runtime.device)
+        clean_logits(model, torch.full((1, *preprocessing.shape), 0.5, device=self.runtime.device))
+        model.manifest = Manifest(
+            name=name,
+            architecture=source.architecture,
+            architecture_options=source.options,
+            code=code,
+            classes=model.classes,
+            class_names=self._class_names(names, data, model.classes),
+            preprocessing=preprocessing,
+            dataset=self.dataset,
+            radii=conventions(self.dataset).radii | radii,
+            extra_data=options.extra_data,
+            citation=citation,
+            clean_accuracy=self._accuracy(model, data) if data else None,
+            environment=self.runtime.describe(),
+        )
+        return Imported(model, model.manifest, files, len(data.images) if data else 0)
+
+    def _preprocessing(self, stored: dict[str, Any]) -> Preprocessing:
+        """The user's flags, over what the checkpoint has `stored`, over the library's, over the data set's."""
+        options, own = self.options, self.source.preprocessing
+        usual = own or conventions(self.dataset).preprocessing
+        settings = usual.model_dump() if usual else {}
+        if not (own or self.source.normalised_like_the_data):
+            settings = {name: value for name, value in settings.items() if name not in ("mean", "std")}
+        channels, *size = self.source.shape or self._stored_shape(bool(own)) or settings.get("shape", (3, 0, 0))
+        size = list(height_and_width(options.image_size)) if options.image_size else size
+        if not size[0]:
+            advice = (
+                "the files differ in size, so give --image-size" if self.dataset else "give --dataset or --image-size"
+            )
+            raise MuonbenchError(f"cannot tell what size of image the model takes: {advice}")
+        flags = options.model_dump(include={"mean", "std", "resize", "crop_fraction", "interpolation"})
+        if isinstance(options.resize, int):
+            if options.crop_fraction or options.resize < 1:
+                raise MuonbenchError("give --resize a side of at least 1 pixel, or give --crop-fraction, but not both")
+            flags |= {"resize": "shorter-side", "crop_fraction": min(size) / options.resize}
+        settings |= stored | {name: value for name, value in flags.items() if value}
+        if max(options.mean, default=0) > 1 and max(options.std, default=1) > 1:
+            raise MuonbenchError("--mean and --std apply to pixels in [0,1]: divide them by 255")
+        return validate(Preprocessing, settings | {"shape": (options.channels or channels, *size)}, "preprocessing")
+
+    def _stored_shape(self, resizes: bool) -> tuple[int, ...] | None:
+        """The shape that the data has of itself, unless it comes as files and the model `resizes` them."""
+        if self.dataset is None or self.dataset == "imagenet":
+            return None
+        if self.dataset in DATASETS:
+            return getattr(conventions(self.dataset).preprocessing, "shape", None)
+        images: Any = open_split(self.dataset, self.options.data_dir, "test", PHOTOS, self.options.class_names).images
+        if isinstance(images, Arrays):
+            return images.shape
+        return None if resizes else (size := images.stored_size()) and (3, *size)
+
+    def _data(self, preprocessing: Preprocessing, class_names: list[str] | None) -> Split | None:
+        if not (self.dataset and at_hand(self.dataset, self.options.data_dir)):
+            return None
+        data = open_split(self.dataset, self.options.data_dir, "test", preprocessing, class_names)
+        if data.images.shape != preprocessing.shape:
+            raise MuonbenchError(
+                f"{self.dataset} has images of shape {data.images.shape}, not {preprocessing.shape}. Only image files"
+                " are resized"
+            )
+        self.findings.notes += data.notes
+        return first_samples(data, self.options.samples or min(MOST_SAMPLES, len(data.images)))
+
+    def _load_weights(self, network: nn.Module) -> dict[str, Any]:
+        """Returns the normalisation that the checkpoint holds, if any."""
+        entry, key = self.source.entry, self.options.weights_key
+        path = self.options.weights or (entry.fetch(self.options.model_dir) if entry else None)
+        if path is None:
+            if key:
+                raise MuonbenchError("--weights-key picks among the weights of a checkpoint: give --weights FILE")
+            return {}
+        content = read_checkpoint(path, self.options.trust_code)
+        if entry:
+            key = key or (entry.weights_key if isinstance(content, dict) and entry.weights_key in content else None)
+            optional, convert = zoo.normalisation_constants(network), partial(entry.convert, network)
+            load_from_checkpoint(network, content, path, self.findings, key, optional, convert)
+            return {}
+        if stored := stored_normalisation(load_from_checkpoint(network, content, path, self.findings, key)):
+            self.findings.note(f"{path} has its own mean and std, which count unless --mean and --std are given.")
+        return stored
+
+    def _class_names(self, names: list[str] | None, data: Split | None, classes: int) -> list[str] | None:
+        """Names in doubt are not stored, so that `attack` warns of them again."""
+        if names and len(names) != classes:
+            raise MuonbenchError(
+                f"there are {len(names)} --class-names for the model's {classes} classes: name each one"
+            )
+        if data and data.classes > classes:
+            raise MuonbenchError(
+                f"{self.dataset} has {data.classes} classes, but the model has {classes}. Labels must count from 0"
+            )
+        if data and (doubt := data.doubt_about_labels(classes)):
+            self.findings.warn("labels", doubt)
+            return None
+        return names or (data.class_names if data and data.classes == classes else None)
+
+    def _accuracy(self, model: Classifier, data: Split) -> float:
+        right, images, device = 0, data.images, self.runtime.device
+        for ids in torch.arange(len(images)).split(default_batch_size(images.shape, device)):
+            right += int((clean_logits(model, images.take(ids).to(device)).argmax(1).cpu() == images.labels[ids]).sum())
+        self.findings.check_clean_accuracy(right / len(images), len(images), model.classes, None)
+        return right / len(images)
+
+
+def open_source(name: str, shape: tuple[int, int, int], trust_code: bool, findings: Findings) -> Classifier:
+    """The model folder or the source `name`, for images of this shape, without writing anything."""
+    if is_model_or_run(Path(name)):
+        return open_model(name, trust_code)[0]
+    options = ImportOptions(image_size=list(shape[1:]), channels=shape[0], samples=1, trust_code=trust_code)
+    return Import(name, options, Runtime.choose("cpu"), findings).build(name).model

@@ -1,0 +1,82 @@
+"""The options of `muonbench import`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from muonbench.formats.documents import parse_pairs, read_text
+from muonbench.formats.manifest import Interpolation
+from muonbench.formats.sizes import ImageSize
+from muonbench.options import Flag, Options, listed
+
+
+def _numbers(texts: Any) -> list[str]:
+    return [word for text in listed(texts) for word in re.findall(r"[^\s,()\[\]]+", str(text))]
+
+
+def _names(value: Any) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    if os.path.isfile(value) or (Path(value).suffix and "," not in str(value)):
+        text = read_text(Path(value))
+        value = text.splitlines() if len(text.strip().splitlines()) > 1 else text.split(",")
+    else:
+        value = str(value).split(",")
+    return [name.strip() for name in value if name.strip()]
+
+
+PerChannel = Annotated[list[float], BeforeValidator(_numbers), Flag("R,G,B", repeats=True)]
+
+
+class ImportOptions(Options):
+    weights: Annotated[Path | None, Flag("FILE")] = None
+    """A .safetensors or PyTorch file."""
+    weights_key: Annotated[str | None, Flag("KEY")] = None
+    """Which weights to take from a checkpoint that has several, such as state_dict_ema."""
+    dataset: str | None = None
+    """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
+    data_dir: Path | None = None
+    """The data set's folder or its parent.  [default: data]"""
+    mean: PerChannel = []
+    """Per-channel mean, which is subtracted from pixels in [0,1]."""
+    std: PerChannel = []
+    """Per-channel standard deviation, by which pixels are divided."""
+    image_size: ImageSize = None
+    """[default: the library's or the data's]"""
+    resize: Annotated[int | Literal["shorter-side", "squash", "none"] | None, Flag("SIDE|shorter-side|squash|none")] = (
+        None
+    )
+    """How files are resized before their centre is cropped; a number is the shorter side.  [default: the library's]"""
+    crop_fraction: float | None = Field(None, gt=0, le=2)
+    """The share of the resized side that the crop keeps, such as 0.875."""
+    interpolation: Interpolation | None = None
+    class_names: Annotated[list[str] | None, BeforeValidator(_names), Flag("A,B,...|FILE")] = None
+    """In the order of the model's outputs. A file has one on each line.  [default: the sorted class folders]"""
+    channels: int | None = Field(None, ge=1)
+    """1 reads an image folder as grey."""
+    classes: int | None = Field(None, ge=2, le=10**6)
+    """[default: the data set's]"""
+    arch_opt: Annotated[dict[str, Any], BeforeValidator(parse_pairs), Flag("KEY=VALUE", repeats=True)] = {}
+    """An option of the architecture."""
+    eps: Annotated[list[str], Flag("NORM=RADIUS", repeats=True)] = []
+    """The radii that `attack` will default to."""
+    samples: int | None = Field(None, ge=1)
+    """Images for the clean accuracy.  [default: up to 10000]"""
+    threat: str = "linf"
+    """RobustBench's threat model."""
+    model_dir: Path = Path("models")
+    """RobustBench's checkpoint folder."""
+    extra_data: bool = False
+    """Mark the model as trained with extra data."""
+    title: str = ""
+    """Of the model's paper. It, the authors, the venue and the link appear in reports."""
+    authors: str = ""
+    venue: str = ""
+    link: Annotated[str, Flag("URL")] = ""
+    overwrite: bool = False
+    """Replace an imported model at --out."""
+    trust_code: bool = False
+    """Run the Python code that the model needs."""

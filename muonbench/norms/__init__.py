@@ -1,1 +1,0 @@
-"""The geometry of each threat model, one norm a file."""

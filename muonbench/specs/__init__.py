@@ -1,1 +1,0 @@
-"""Typed descriptions of threats, recipes, models and runs. No torch."""

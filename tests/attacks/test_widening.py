@@ -1,0 +1,69 @@
+"""When the search goes further, and when it reports gradient masking."""
+
+import pytest
+import torch
+
+from muonbench import Attack, evaluate
+from muonbench.attacks.fast import widening
+from tests.evaluation.helpers import MODEL, Backward, X, Y
+from tests.toys import RADII, Wrapped, exactly_robust, labelled
+
+REVERSED = Wrapped(MODEL, lambda x: Backward.apply(x, -1.0))
+
+
+def stages(record):
+    return {stage.name.split()[0] for stage in record.outcomes[0].stages}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"suite": "fast"}, {"attacks": ["pgd:steps=10", "square"]}, {"attacks": ["pgd:steps=10"], "surrogates": [MODEL]}],
+)
+def test_misleading_gradients_are_reported_as_masking(options, brief):
+    result = evaluate(REVERSED, X, Y, {"linf": 0.06}, **options)
+    assert result.record.flags == ["masking"] and all("--gradients-from" in each for each in result.warnings)
+    assert result.robust["linf"].sum() <= exactly_robust(MODEL, X, Y, "linf", 0.06).sum() + 1
+
+
+def test_misleading_gradients_are_reported_as_masking_in_l1(brief):
+    assert "masking" in evaluate(REVERSED, X, Y, {"l1": RADII["l1"]}).record.flags
+
+
+@pytest.mark.parametrize("norm", RADII)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_smooth_model_gets_only_the_probe(norm, precision):
+    record = evaluate(MODEL, X, Y, {norm: RADII[norm]}, precision=precision).record
+    assert stages(record) == {"race", "probe"} and record.tested_for_masking and not record.notes
+
+
+def hidden_units(x):
+    """Each pixel has a unit that is off at the image, so no gradient shows that it can outweigh the margin."""
+    flat = x.flatten(1)
+    lead = 0.2 + flat[:, 0] + 0.01 * flat[:, 1:].sum(1) - 8 * (flat[:, 1:] - 0.595).relu().sum(1)
+    return torch.stack([lead, 0 * lead], 1)
+
+
+def test_what_the_race_cannot_see_is_found_and_settled():
+    x = torch.full((60, 1, 4, 4), 0.5)
+    x[:, 0, 0, 0] = torch.linspace(0, 0.6, 60)
+    y = torch.zeros(60, dtype=torch.long)
+    worst = x + 0.1 * torch.tensor([-1.0] + [1.0] * 15).view(1, 1, 4, 4)
+    truth = hidden_units(worst.clamp(0, 1)).argmax(1) == y
+    race, fast = (evaluate(hidden_units, x, y, {"linf": 0.1}, **how) for how in ({"attacks": ["race"]}, {}))
+    assert race.robust["linf"].sum() >= truth.sum() + 20 and torch.equal(fast.robust["linf"], truth)
+    assert "deep" in stages(fast.record) and not fast.record.flags and "rugged" in fast.record.notes[0]
+
+
+def test_a_search_that_still_breaks_samples_in_its_last_round_is_flagged(monkeypatch):
+    class BreaksTwo(Attack):
+        number: int
+
+        def run(self, arena):
+            arena.submit(arena.rows[:0], arena.x[:0])
+            arena.fooled[:2] = len(arena.rows) > 4
+
+    monkeypatch.setattr(widening, "_is_rugged", lambda ledger, probe: True)
+    monkeypatch.setattr(widening, "WIDE", widening.Degree("wide", [], 1))
+    monkeypatch.setattr(widening, "DEEP", [widening.Degree("deep", [BreaksTwo(number=n)], 1, 0) for n in range(3)])
+    record = evaluate(MODEL, *labelled(MODEL, 60), {"linf": 0.01}).record
+    assert record.flags == ["masking"] and "last round still broke" in record.warnings[0]

@@ -1,0 +1,86 @@
+"""`muonbench verify`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from benchmarks.verify import pass_rate
+from muonbench import Record
+from muonbench.audit.spot_check import NOISE, SpotCheck
+from muonbench.formats.record import members
+from tests.toys import ROOT
+
+
+@pytest.fixture
+def words(toy_run, cli):
+    cli("attack", toy_run.best, "--attack", "race", "--norms", "linf,l2", "--save-adversarial", "--out", "r.json")
+    return ["verify", "r.json", "--model", toy_run.path, "--seed", "7"]
+
+
+def forge(tidy=True, **changes):
+    """Every correct image survives. A `tidy` forger also removes the stages that contradict that."""
+    record = Record.load("r.json")
+    for entry in record.outcomes:
+        entry.survived, entry.fooled, entry.stages = record.correct, 0, [] if tidy else entry.stages
+    record.model_copy(update=changes).save("r.json")
+
+
+def test_an_honest_record_passes_and_learns_what_could_have_been_missed(words, cli):
+    text = cli(*words).stdout
+    assert "saved counterexamples fool the model" in text and "Union: 0 of" in text and "could have been missed" in text
+    assert "0 of 3 claimed" in cli(*words, "--samples", "3").stdout
+
+
+@pytest.mark.parametrize(
+    ("forgery", "cause"),
+    [({"tidy": False}, "contradicts itself"), ({}, "its own counterexamples"), ({"counterexamples": None}, "too high")],
+)
+def test_an_inflated_record_fails(forgery, cause, words, cli):
+    forge(**forgery)
+    assert cause in cli(*words, code=1).stdout
+
+
+def test_a_false_counterexample_fails(words, cli):
+    path = next(Path("r.adversarial").glob("linf*"))
+    content = load_file(path)
+    save_file(content | {"adversarial": content["clean"].clone()}, "new", {"norm": "linf", "radius": "2/25"})
+    shutil.move("new", path)
+    assert "do not fool the model" in cli(*words, code=1).stdout
+
+
+def test_a_misclassified_image_that_is_claimed_and_a_removed_flag_fail(train, toy_data, cli):
+    arrays = dict(np.load(toy_data))
+    np.savez("d.npz", x=arrays["x_train"][:40], y=(arrays["y_train"][:40] + (np.arange(40) == 3)) % 4)
+    run = train("run", epochs=3, val_samples=4)
+    cli("attack", run.last, "--dataset", "d.npz", "--attack", "race", "--norms", "l2", "--out", "r.json")
+    record = Record.load("r.json")
+    assert 3 not in members(record.correct)
+    record.correct, record.flags, record.outcomes[0].errored = record.correct | 8, [], 0
+    record.outcomes[0].fooled, record.outcomes[0].stages = record.outcomes[0].fooled | 8, []
+    record.save("r.json")
+    text = cli("verify", "r.json", code=1).stdout
+    assert "misclassifies 1 clean" in text and "raise the flags leak" in text
+
+
+def test_another_model_or_other_images_are_refused(words, toy_data, train, refused):
+    refused("its weights differ", *words, "--model", train("other", epochs=1, train_samples=32).last)
+    arrays = dict(np.load(toy_data))
+    np.savez("other.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
+    refused("are not those of r.json", *words, "--dataset", "other.npz")
+
+
+def test_a_version_1_record_is_verified_by_its_weights(cli, brief):
+    home = ROOT / "tests" / "fixtures" / "v1"
+    text = cli("verify", home / "record.json", "--model", home / "run" / "best", "--seed", "0").stdout
+    assert "images are the record's" in text and "got stronger" in text
+
+
+@pytest.mark.parametrize(("images", "accuracy", "norms"), [(1000, 0.4, 1), (2000, 0.25, 3), (10_000, 0.9, 1)])
+def test_the_error_rates_at_the_default_size(images, accuracy, norms):
+    assert pass_rate(images, accuracy, norms, 0, NOISE, 20_000) >= 0.99
+    assert pass_rate(images, accuracy, norms, 0.02, 0, 20_000) <= 0.05
+    plan = SpotCheck(images, round(accuracy * images), NOISE, 0.01)
+    assert 0.01 < plan.could_miss(plan.default_size()) < 0.02 < plan.could_miss(20)
