@@ -33,7 +33,7 @@ lint: install
 gate: install
 	rm -rf results/gate
 	$(BIN)/muonbench attack checkpoints/reference --norms l2 --samples 200 --device cpu --out results/gate/reference.json
-	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --min union=60 --strict
+	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --min union=60
 
 gpu: install
 	$(BIN)/python -m benchmarks.gpu

@@ -16,7 +16,7 @@ import click
 
 from benchmarks.measure import TEST_DATA, megabytes, show
 from muonbench import Record
-from muonbench.formats.record import members
+from muonbench.formats.masks import members
 
 
 def timed(*words: object, repeats: int) -> tuple[float, float]:

@@ -1,9 +1,13 @@
 """A seeded simulation of `muonbench check`: how often it fails a model that is no worse, and one that is."""
 
+from itertools import product
+
 import numpy as np
 
 from benchmarks.measure import show
-from muonbench.formats.record import DataInfo, ModelInfo, Outcomes, Protocol, Record, to_mask
+from muonbench.formats.masks import to_mask
+from muonbench.formats.outcomes import Outcomes
+from muonbench.formats.record import DataInfo, ModelInfo, Protocol, Record
 from muonbench.gate.check import judge
 from muonbench.gate.thresholds import Thresholds
 
@@ -22,7 +26,9 @@ def _record(name: str, masks: dict[str, int], samples: int) -> Record:
     )
 
 
-def failure_rate(samples: int, churn: float, drop: float, trials: int, max_drop: float = 1) -> float:
+def failure_rate(
+    samples: int, churn: float, drop: float, trials: int, max_drop: float = 1, strict: bool = True
+) -> float:
     """An image counts under a metric while its difficulty, uniform in [0,1), is under that metric's accuracy.
 
     The new model redraws the difficulty of enough images that `churn` of all change their union verdict with no
@@ -34,20 +40,31 @@ def failure_rate(samples: int, churn: float, drop: float, trials: int, max_drop:
         new = np.where(random.random(samples) < churn / (2 * union * (1 - union)), random.random(samples), old)
         before = {name: to_mask((old < share).tolist()) for name, share in ACCURACIES.items()}
         after = {name: to_mask((new < share).tolist()) for name, share in (ACCURACIES | {"linf": union - drop}).items()}
-        verdict = judge(_record("new", after, samples), _record("old", before, samples), Thresholds(max_drop=max_drop))
+        verdict = judge(
+            _record("new", after, samples),
+            _record("old", before, samples),
+            Thresholds(max_drop=max_drop, strict=strict),
+        )
         failures += verdict.status == "fail"
     return failures / trials
 
 
-def main(trials: int = 2000) -> None:
-    cases = {"False alarms": (0, 1), "False alarms, --max-drop 0": (0, 0), "Catches a 2-point drop": (0.02, 1)}
-    rows = [
-        [f"{samples:,}", f"{churn:.0%}"]
-        + [f"{failure_rate(samples, churn, drop, trials, allowed):.1%}" for drop, allowed in cases.values()]
-        for churn in (0.01, 0.05)
-        for samples in (500, 1000, 2000, 10_000)
-    ]
-    show(["Images", "Churn", *cases], rows)
+def least_max_drop(samples: int, churn: float, trials: int) -> float:
+    """The smallest allowance, in steps of a quarter of a point, at which at most 5% of equally good models fail."""
+    return next(step / 4 for step in range(1, 400) if failure_rate(samples, churn, 0, trials, step / 4) <= 0.05)
+
+
+def main(trials: int = 1000) -> None:
+    rows = []
+    for churn, samples in product((0.01, 0.05), (500, 1000, 2000, 10_000)):
+        rates = [
+            failure_rate(samples, churn, drop, trials, 1, strict) for strict in (True, False) for drop in (0, 0.02)
+        ]
+        rows.append(
+            [f"{samples:,}", f"{churn:.0%}", *(f"{rate:.1%}" for rate in rates), least_max_drop(samples, churn, trials)]
+        )
+    columns = ["False alarms", "Catches a 2-point drop"]
+    show(["Images", "Churn", *columns, *(f"{each}, --no-strict" for each in columns), "--max-drop for 5%"], rows)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,18 @@
 import numpy as np
 
 from benchmarks.measure import show
-from muonbench.formats.record import to_mask
+from muonbench.formats.masks import to_mask
+from muonbench.formats.metrics import Metric
 from muonbench.reporting.stats import ALPHA, Change, against_the_best, p_method_behind
 
 SAMPLES, ACCURACY = 1000, 0.4
 CHURN = 0.2
 """The share of the images whose difficulty is a model's own. On the others, all models agree."""
 SEEDS, SEED_SPREAD = 3, 0.005
+
+
+def _runs(masks: list[int]) -> list[Metric]:
+    return [Metric("union", "", "union", 0, (mask,)) for mask in masks]
 
 
 def _survivors(random: np.random.Generator, common: np.ndarray, accuracy: float) -> int:
@@ -25,7 +30,10 @@ def behind_rate(rows: int, trials: int, over_seeds: bool = False, gap: float = 0
         shifts = random.normal(0, SEED_SPREAD, (rows, SEEDS)) if over_seeds else np.zeros((rows, 1))
         table = [[_survivors(random, common, a + s) for s in own] for a, own in zip(accuracies, shifts, strict=True)]
         leader, *others = sorted(table, key=lambda masks: -sum(map(int.bit_count, masks)))
-        p_values = [p_method_behind(leader, o) if over_seeds else Change.between(*leader, *o).p_drop for o in others]
+        p_values = [
+            p_method_behind(_runs(leader), _runs(o)) if over_seeds else Change.between(*leader, *o).p_drop
+            for o in others
+        ]
         count += min(against_the_best(p_values)) < ALPHA
     return count / trials
 

@@ -3,7 +3,15 @@
 import numpy as np
 
 from benchmarks.measure import show
-from muonbench.audit.spot_check import NOISE, TO_CATCH, spot_checks
+from muonbench.audit.spot_check import FALSE_ALARMS, NOISE, TO_CATCH, UNION_NOISE, SpotCheck
+
+
+def spot_checks(images: int, survivors: dict[str, int]) -> dict[str, SpotCheck]:
+    """As `verify` plans them, by the name of each claim."""
+    noises = {name: UNION_NOISE if name == "Union" else NOISE for name in survivors}
+    return {
+        name: SpotCheck(images, count, noises[name], FALSE_ALARMS / len(noises)) for name, count in survivors.items()
+    }
 
 
 def pass_rate(images: int, accuracy: float, norms: int, inflated: float, noise: float, trials: int) -> float:

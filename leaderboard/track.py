@@ -61,7 +61,7 @@ class Track:
         """Muon's lead in union over an optimizer of this track, or of another with the same images."""
         pair = self.rivals["Muon"], (track or self).rivals[other]
         ours, theirs = (fmean(method.shares("best", "union")) for method in pair)
-        p_value = p_methods_differ(*(method.masks("best", "union") for method in pair))
+        p_value = p_methods_differ(*(method.metrics("best", "union") for method in pair))
         return f"{100 * (ours - theirs):+.1f} points ({'p < 0.001' if p_value < 0.001 else f'p = {p_value:.2g}'})"
 
     def passes(self, other: str) -> int:

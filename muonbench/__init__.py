@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "MuonbenchError": "errors",
@@ -13,6 +13,8 @@ _HOMES = {
     "register_objective": "plugins",
     "register_attack": "plugins",
     "register_norm": "plugins",
+    "register_threat": "plugins",
+    "ThreatModel": "threats.base",
     "Threat": "formats.threat",
     "Record": "formats.record",
     "assert_robust": "gate.check",
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from muonbench.plugins import register_norm as register_norm
     from muonbench.plugins import register_objective as register_objective
     from muonbench.plugins import register_optimizer as register_optimizer
+    from muonbench.plugins import register_threat as register_threat
+    from muonbench.threats.base import ThreatModel as ThreatModel
     from muonbench.threats.norm import Norm as Norm
     from muonbench.training.run import train as train
 

@@ -1,10 +1,13 @@
 """Refusals, and the wording that they share."""
 
+import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
+from pathlib import Path
 from traceback import walk_tb
 from typing import Any
 
@@ -70,7 +73,7 @@ def is_library(module: str | None) -> bool:
 
 def _users_line(error: BaseException) -> str | None:
     frames = [
-        f"{frame.f_code.co_filename}, line {line}"
+        f"{Path(frame.f_code.co_filename).name}, line {line}"
         for frame, line in walk_tb(error.__traceback__)
         if "__name__" in frame.f_globals and not is_library(frame.f_globals["__name__"])
     ]
@@ -97,5 +100,11 @@ def blaming_user_code(what: str) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with a space for each control character or lone surrogate, so that it is inert."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    """`text` on one line and inert: without control characters, lone surrogates or a command to a CI runner."""
+    plain = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"##(?=\w*\[)", "## ", plain)
+
+
+def inert_json(value: Any, indent: int | None = None) -> str:
+    """JSON in which a CI runner finds no command."""
+    return json.dumps(value, indent=indent).replace("##", "#\\u0023")

@@ -27,20 +27,27 @@ def listed(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel) else [value]
 
 
+def _plain(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
 def lower_keys(table: Any) -> Any:
-    return {key.strip().lower().replace("-", "_"): v for key, v in table.items()} if isinstance(table, dict) else table
+    return {_plain(key): v for key, v in table.items()} if isinstance(table, dict) else table
 
 
 class Options(BaseModel):
-    """Options that a user types: keys in any case, with - or _, and none that is unknown."""
+    """The base of all options that a user types: keys in any case, with - or _, and none that is unknown."""
 
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
     def _known_in_any_case(cls, content: Any) -> Any:
-        content = lower_keys(content)
-        for key in content if isinstance(content, dict) else ():
-            if key not in cls.model_fields:
-                raise unknown("option", key, cls.model_fields)
-        return content
+        if not isinstance(content, dict):
+            return content
+        exact = [field.alias or name for name, field in cls.model_fields.items()]
+        spelt = {name.lower(): name for name in exact}
+        for key in content:
+            if key not in exact and _plain(key) not in spelt:
+                raise unknown("option", _plain(key), exact)
+        return {key if key in exact else spelt[_plain(key)]: value for key, value in content.items()}

@@ -1,4 +1,4 @@
-"""Registries of optimizers, objectives, architectures, attacks, training attacks and norms."""
+"""Registries of optimizers, objectives, architectures, attacks, training attacks, norms and other threats."""
 
 import inspect
 import pkgutil
@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from muonbench.errors import MuonbenchError, located, unknown
+from muonbench.source_files import source_digest
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
@@ -22,6 +23,7 @@ class Registry:
         self.advice = f"For one of your own, pass --plugin FILE.py{own_file}."
         self._entries: dict[str, Callable[..., Any]] = {}
         self._patterns: dict[str, re.Pattern[str]] = {}
+        self._code: dict[Callable[..., Any], str] = {}
         self._loaded = False
 
     def register(self, name: str, pattern: str | None = None) -> Callable[[Entry], Entry]:
@@ -32,7 +34,7 @@ class Registry:
                 self._load()
                 if self._is_ours(self._entries.get(name.lower())):
                     raise MuonbenchError(f"the {self.kind} {name!r} is built in; register yours under another name")
-            self._entries[name if pattern else name.lower()] = entry
+            self._add(name if pattern else name.lower(), entry)
             if pattern:
                 self._patterns[name] = re.compile(pattern, re.IGNORECASE)
             return entry
@@ -60,7 +62,7 @@ class Registry:
         for point in entry_points(group=self._group):
             if point.name.lower() == key:
                 try:
-                    self._entries[key] = point.load()
+                    self._add(key, point.load())
                 except Exception as error:
                     raise MuonbenchError(f"the {self.kind} plug-in {point.value} failed: {located(error)}") from error
                 return self._entries[key], {}
@@ -71,6 +73,20 @@ class Registry:
         if found is None:
             raise unknown(self.kind, name, self.names(), self.advice)
         return found
+
+    def code(self, name: str) -> str:
+        """The hash of a plug-in's files as they were when it was loaded. Empty for any other name."""
+        found = self.find(name)
+        return self._code.get(found[0], "") if found else ""
+
+    def code_of(self, entry: Callable[..., Any]) -> str:
+        """The same for an entry, which need not be registered."""
+        return self._code[entry] if entry in self._code else source_digest([entry])
+
+    def _add(self, key: str, entry: Callable[..., Any]) -> None:
+        self._entries[key] = entry
+        if not self._is_ours(entry):
+            self._code[entry] = source_digest([entry])
 
     def _is_ours(self, entry: object) -> bool:
         return getattr(entry, "__module__", "").startswith(self._package + ".")
@@ -111,9 +127,11 @@ OBJECTIVES = Registry("objective", "muonbench.objectives", "muonbench.objectives
 ADVERSARIES = Registry("adversary", "muonbench.training.adversaries", "muonbench.adversaries")
 ATTACKS = Registry("attack", "muonbench.attacks", "muonbench.attacks")
 NORMS = Registry("norm", "muonbench.threats", "muonbench.norms")
+THREATS = Registry("threat", "muonbench.threats", "muonbench.threats")
 
 register_optimizer = OPTIMIZERS.register
 register_architecture = ARCHITECTURES.register
 register_objective = OBJECTIVES.register
 register_attack = ATTACKS.register
 register_norm = NORMS.register
+register_threat = THREATS.register

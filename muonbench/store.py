@@ -18,6 +18,7 @@ from muonbench.errors import Busy, MuonbenchError
 CHECKPOINTS = Path("checkpoints")
 RESULTS = Path("results")
 WORK = ".muonbench-work"
+_SIGNATURE_BYTES = 2**25
 
 
 def digest(value: Any) -> str:
@@ -61,18 +62,31 @@ def write_atomic(path: Path, content: bytes | str) -> None:
             partial.unlink(missing_ok=True)
 
 
+def require_replaceable(path: Path, signature: str, what: str) -> None:
+    """A file is replaced only if it is empty, or if the pattern `signature` shows that it is an earlier `what`."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not re.search(signature.encode(), file.read(_SIGNATURE_BYTES)):
+                raise MuonbenchError(f"{path} exists and is not {what}, so it is kept. Delete it, or give another path")
+
+
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` only once it is whole."""
+def atomic_folder(path: Path, replace: bool = True) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` only once it is whole.
+
+    Without `replace`, that fails if anything has been put at `path` in the meantime.
+    """
     partial, old = _sibling(path, f"{os.getpid()}.partial"), _sibling(path, "old")
     with _writing(path):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         try:
             yield partial
-            if path.exists():
+            if path.exists() and replace:
                 shutil.rmtree(old, ignore_errors=True)
                 path.rename(old)
+            elif path.exists():
+                path.rmdir()
             partial.rename(path)
             shutil.rmtree(old, ignore_errors=True)
         finally:

@@ -1,8 +1,10 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["XDG_STATE_HOME"] = (_state := TemporaryDirectory()).name  # Where absolute paths are remembered.
 
 import numpy as np
 import pytest
@@ -92,7 +94,14 @@ def toy_run(train, tmp_path_factory):
 @pytest.fixture
 def registries(monkeypatch):
     """Forgets what the test registers."""
-    for registry in (plugins.OPTIMIZERS, plugins.OBJECTIVES, plugins.ARCHITECTURES, plugins.ATTACKS, plugins.NORMS):
+    for registry in (
+        plugins.OPTIMIZERS,
+        plugins.OBJECTIVES,
+        plugins.ARCHITECTURES,
+        plugins.ATTACKS,
+        plugins.NORMS,
+        plugins.THREATS,
+    ):
         registry.names()
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))
 

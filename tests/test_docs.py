@@ -173,6 +173,9 @@ def test_the_example_plug_ins(train, registries):
     x, y = labelled(model, seed=1)
     found = muonbench.evaluate(model, x, y, {"linf": RADII["linf"]}, attacks=["ascent"]).robust["linf"]
     assert torch.equal(found, exactly_robust(model, x, y, "linf", RADII["linf"])) and not found.all()
+    shifted = torch.stack([model((x + shift).clamp(0, 1)).argmax(1) == y for shift in torch.linspace(-0.3, 0.3, 61)])
+    result = muonbench.evaluate(model, x, y, {"tint": 0.3})
+    assert result.robust["tint"][shifted.all(0)].all() and result.robust["tint"].sum() <= shifted.all(0).sum() + 1 < 20
 
 
 def test_the_reference_has_every_public_name():

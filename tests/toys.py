@@ -13,7 +13,8 @@ from scipy.optimize import linprog, minimize
 from torch import nn
 
 from muonbench.formats.manifest import Manifest, Training
-from muonbench.formats.record import DataInfo, ModelInfo, Outcomes, Protocol, Record
+from muonbench.formats.outcomes import Outcomes
+from muonbench.formats.record import DataInfo, ModelInfo, Protocol, Record
 from muonbench.store import digest
 
 ROOT = Path(__file__).parents[1]

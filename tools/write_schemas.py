@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from muonbench.checkpoint import STATE_VERSION
 from muonbench.formats.documents import Document
 from muonbench.formats.manifest import Manifest, RunInfo
+from muonbench.formats.metrics import Kind
 from muonbench.formats.record import Record
 from muonbench.formats.tuning import TuningResult
 
@@ -15,9 +16,16 @@ _SHARE = {"type": "number", "minimum": 0, "maximum": 1}
 _RECORD_SUMMARY = {
     "samples": {"type": "integer"},
     "clean_accuracy": _SHARE,
-    "robust_accuracy": {"type": "object", "additionalProperties": _SHARE, "required": ["union"]},
+    "robust_accuracy": {"type": "object", "additionalProperties": _SHARE},
     "complete": {"type": "boolean"},
 }
+_METRIC = {
+    "name": {"type": "string"},
+    "title": {"type": "string"},
+    "kind": {"enum": get_args(Kind)},
+    "accuracy": _SHARE,
+}
+_METRICS = {"type": "array", "items": {"type": "object", "properties": _METRIC}}
 
 
 def _only(key: str, value: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +65,8 @@ def document_schema(kind: type[Document]) -> dict[str, Any]:
     for field in schema.get("$defs", {}).get("Outcomes", {}).get("properties", {}).values():
         if field.get("default") == 0:  # The empty mask, as it is stored.
             field["default"] = ""
-    return schema | {"properties": added | schema["properties"], "required": [*added, *schema["required"]]}
+    optional = {"metrics": _METRICS} if kind is Record else {}
+    return schema | {"properties": added | optional | schema["properties"], "required": [*added, *schema["required"]]}
 
 
 if __name__ == "__main__":

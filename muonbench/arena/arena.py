@@ -1,6 +1,7 @@
 """What an attack sees: a block of samples under one threat, noise, and a way to query the model and propose points."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from muonbench.arena.attacked_model import AttackedModel, Look
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.losses import Loss, finite, margin, rivals
-from muonbench.arena.verifier import Verifier
+from muonbench.arena.verifier import READ_ONLY, Verifier
+from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
 from muonbench.runtime.randomness import uniform_rows
-from muonbench.threats.norm import get_norm, may_stop_early
+from muonbench.threats.norm import Norm, get_norm, may_stop_early
 
 
 class Surrogate(Protocol):
@@ -25,24 +27,19 @@ def _ledger_column(name: str) -> Any:
 
 
 class Arena:
-    """A block of correctly classified samples, and the ball around each in which an attack may search.
+    """A block of correctly classified samples, and the threat under which an attack may search.
 
     Images are flat: `x` is (samples, pixels), and `x.view(-1, *shape)` gives the images back. Methods take `rows`, a
     tensor of positions in the block in which a sample may appear several times; `arena.rows` has each sample once.
     """
 
-    fooled: Tensor = _ledger_column("fooled")
-    """True for each sample that has a verified counterexample, and so needs no more work."""
     errored: Tensor = _ledger_column("errored")
-    masked: Tensor = _ledger_column("masked")
     no_gradient: Tensor = _ledger_column("no_gradient")
     lowest_margin: Tensor = _ledger_column("lowest_margin")
-    # Earlier names, which plug-ins may use.
-    blind, closest = no_gradient, lowest_margin
 
     def __init__(
         self,
-        target: AttackedModel,
+        model: AttackedModel,
         threat: Threat,
         ids: Tensor,
         images: Tensor,
@@ -50,17 +47,32 @@ class Arena:
         seed: int,
         surrogates: Sequence[Surrogate] = (),
     ) -> None:
-        self.model = self.target = target
+        self.model = model
         self.threat, self.ids, self.seed, self.surrogates = threat, ids, seed, surrogates
-        self.norm, self.radius, self.shape = get_norm(threat.norm), float(threat.radius), target.shape
+        self.radius, self.shape = float(threat.radius), model.shape
         self.x, self.labels = images.flatten(1), labels
         self.rows = torch.arange(len(ids), device=labels.device)
         self.ledger = Ledger.blank(len(ids), labels.device)
-        self._verifier = Verifier(target, threat, self.x, labels, self.ledger)
+        self._verifier = Verifier(model, threat, self.x, labels, self.ledger)
+        self.threat_model = self._verifier.threat
         self.counterexamples = self._verifier.counterexamples
         self._best: dict[int, Tensor] = {}
         self.proposed = False
         """Whether the attack has offered the verifier anything. One that has not shows nothing about robustness."""
+
+    @cached_property
+    def norm(self) -> Norm:
+        """With `radius`, for a ball."""
+        return get_norm(self.threat.norm)
+
+    @property
+    def fooled(self) -> Tensor:
+        """True for each sample that has a verified counterexample, and so needs no more work."""
+        return self.ledger.fooled
+
+    @fooled.setter
+    def fooled(self, _: Tensor) -> None:
+        raise MuonbenchError(READ_ONLY)
 
     @property
     def falls(self) -> int:
@@ -147,7 +159,7 @@ class Arena:
             self._best.update(zip(rows[lowest].tolist(), points[lowest].detach(), strict=True))
 
     def submit(self, rows: Tensor, points: Tensor, nearer: bool = False) -> Tensor:
-        """Propose a point for each row. The verifier moves it into the ball and the box, and then judges it.
+        """Propose a point for each row. The verifier makes it admissible, and then judges it.
 
         Returns which points fool the model. Those of samples that are fooled already are not judged, unless a `nearer`
         counterexample is wanted.
@@ -162,3 +174,4 @@ class Arena:
         """
         if self._best:
             self.submit(self.rows[list(self._best)], torch.stack(list(self._best.values())))
+        self._verifier.require_untouched()

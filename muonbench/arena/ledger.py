@@ -25,8 +25,6 @@ class Ledger:
     """An attack has proposed points for the sample's block."""
     no_gradient: Tensor = _column(False)
     """A gradient was zero or not finite."""
-    masked: Tensor = _column(False)
-    """An attack found that the gradients mislead here, which brings a warning."""
     lowest_margin: Tensor = _column(torch.inf, torch.minimum)
     """The smallest lead of the true class's logit over the others that was seen inside the ball."""
     rival: Tensor = _column(-1, lambda old, new: torch.where(new < 0, old, new))
@@ -64,5 +62,4 @@ class Ledger:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> Self:
-        """A column that was declared after `state` was stored is blank."""
-        return cls(**vars(cls.blank(len(state["fooled"]))) | dict(state))
+        return cls(**state)

@@ -5,51 +5,54 @@ from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.ledger import Ledger
+from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
-from muonbench.runtime.device import with_float64
-from muonbench.threats.norm import Norm, get_norm
+from muonbench.threats.lookup import threat_model
 
-TOLERANCE = 1e-7
-"""x + radius may round outwards in float32, by half of this."""
+READ_ONLY = (
+    "an attack wrote to arena.fooled, arena.x or arena.labels. Only the verifier may mark an image as fooled:"
+    " give points to arena.submit, and change only copies of the images"
+)
 VOTES = (15, 41, 101)
 """After so many passes of a randomised model, its votes on a point are counted."""
 _CLEAR = 3.0
 """A majority is clear when it is this many standard deviations from a tie."""
 
 
-def into_ball(norm: Norm, x: Tensor, points: Tensor, radius: float) -> Tensor:
-    """`points` inside ball ∩ box by float64 arithmetic. Those that are inside already stay as they are."""
-    home, x = x.device, with_float64(x)
-    points, centre = with_float64(points).clamp(0, 1), x.double()
-    outside = norm.size(points.double() - centre) > radius + TOLERANCE
-    if outside.any():
-        x, centre = x[outside], centre[outside]
-        delta = norm.project(x, points[outside], radius).double() - centre
-        delta *= (radius / norm.size(delta).clamp_min(1e-300)).clamp_max(1)[:, None]
-        rounded = (centre + delta).float()
-        points[outside] = torch.where((rounded.double() - centre).abs() > delta.abs(), rounded.nextafter(x), rounded)
-    return points.to(home)
-
-
 class Verifier:
     """Judges the points that attacks propose for one block of samples, and writes its verdicts in `ledger`."""
 
     def __init__(self, model: AttackedModel, threat: Threat, x: Tensor, labels: Tensor, ledger: Ledger) -> None:
-        self.model, self.x, self.labels, self.ledger = model, x, labels, ledger
-        self.norm, self.radius = get_norm(threat.norm), float(threat.radius)
+        self.model, self.threat, self.x, self.labels, self.ledger = model, threat_model(threat), x, labels, ledger
+        self._fooled = ledger.fooled.clone()
+        """The verdicts themselves. Attacks see the ledger's copy."""
+        self._versions = self._present_versions()
         self.counterexamples = torch.zeros_like(x)
         """The rows of samples that are not fooled mean nothing."""
         self.accepted = 0
+
+    def _present_versions(self) -> list[int]:
+        """torch counts the writes to a tensor."""
+        return [tensor._version for tensor in (self.ledger.fooled, self.x, self.labels)]
+
+    def _mark(self, rows: Tensor) -> None:
+        before = self.ledger.fooled._version
+        self._fooled[rows] = self.ledger.fooled[rows] = True
+        self._versions[0] += self.ledger.fooled._version - before
+
+    def require_untouched(self) -> None:
+        if self._present_versions() != self._versions or not torch.equal(self._fooled, self.ledger.fooled):
+            raise MuonbenchError(READ_ONLY)
 
     @torch.no_grad()
     def classify(self) -> None:
         """The clean verdicts: a sample is fooled by its own image if the model misclassifies it, or rejects it."""
         rows = torch.arange(len(self.x), device=self.x.device)
-        self.ledger.fooled |= self._fools(rows, self.x, reject_class=None, clearly=False)
+        self._mark(rows[self._fools(rows, self.x, reject_class=None, clearly=False)])
 
     @torch.no_grad()
     def verify(self, rows: Tensor, points: Tensor, nearer: bool = False, clearly: bool = False) -> Tensor:
-        """A point counts if, once it is put inside the ball and the box, the model as given misclassifies it.
+        """A point counts if, once the threat has made it admissible, the model as given misclassifies it.
 
         A sample that is fooled already is skipped, unless a `nearer` counterexample is wanted and this would be one.
         A randomised model must misclassify it in most passes, or `clearly` so. Returns which of the points counted.
@@ -60,15 +63,14 @@ class Verifier:
         points = points.detach().to(self.x).reshape(len(rows), -1)
         finite = points.isfinite().all(1)
         ledger.errored[rows[~finite]] = True
-        places = (finite & (nearer | ~ledger.fooled[rows])).nonzero()[:, 0]
+        places = (finite & (nearer | ~self._fooled[rows])).nonzero()[:, 0]
         if not len(places):
             return counted
         rows = rows[places]
-        points = into_ball(self.norm, self.x[rows], points[places], self.radius)
-        wrong = self._fools(rows, points, self.model.reject_class, clearly)
-        rows, points = rows[wrong], points[wrong]
-        change = with_float64(points).double() - with_float64(self.x[rows]).double()
-        distances = self.norm.size(change).clamp_max(self.radius).float().to(rows.device)
+        x = self.x[rows].view(-1, *self.model.shape)
+        images = self.threat.admit(x.clone(), points[places].view_as(x).clamp(0, 1)).reshape(x.shape).clamp(0, 1)
+        wrong = self._fools(rows, images.flatten(1), self.model.reject_class, clearly)
+        rows, points, distances = rows[wrong], images.flatten(1)[wrong], self.threat.size(x, images)[wrong].float()
         # A sample may be here twice, and one write of both points could mix them. So only its nearest is written.
         known = ledger.distance[rows].tolist()
         nearest: dict[int, tuple[float, int]] = {}
@@ -78,7 +80,8 @@ class Verifier:
         kept = torch.tensor([place for _, place in nearest.values()], dtype=torch.long, device=rows.device)
         self.counterexamples[rows[kept]], ledger.distance[rows[kept]] = points[kept], distances[kept]
         self.accepted += len(rows)
-        ledger.fooled[rows], counted[places[wrong]] = True, True
+        self._mark(rows)
+        counted[places[wrong]] = True
         return counted
 
     def _fools_once(self, rows: Tensor, points: Tensor, reject_class: int | None) -> Tensor:

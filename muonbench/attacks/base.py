@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from muonbench.arena.arena import Arena
+from muonbench.options import Options
 
 Count = Annotated[int, Field(ge=1, le=10**6)]
+EVERY_THREAT = ("*",)
 
 
 class CannotRun(Exception):
@@ -33,19 +35,15 @@ class Stage:
     """Whether it may search in bf16. It must then finish its close calls within `arena.model.in_fp32()`."""
 
 
-Step = Stage
-"""Its earlier name, which plug-ins may import."""
-
-
-class Attack(BaseModel):
+class Attack(Options):
     """Subclass it, declare options as fields, define `run`, and register it with `register_attack`."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True)
 
     black_box: ClassVar[bool] = False
     """Whether it works without the model's gradients, so that its success points to masking."""
     norms: ClassVar[tuple[str, ...] | None] = None
-    """The norms that it is defined for; None for any."""
+    """The names of the threats that it is defined for: None for every ball, and `EVERY_THREAT` for all."""
     pooled: ClassVar[bool] = False
     """See `Stage.pooled`."""
     tolerates_bf16: ClassVar[bool] = False

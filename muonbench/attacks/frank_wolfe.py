@@ -65,7 +65,7 @@ class _FrankWolfe(Climber):
 def towards(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:
     """The pairs of `samples` with their `chosen` classes after so many steps, a batch at a time."""
     all_rows, all_targets = samples.repeat(chosen.shape[1]), chosen.T.flatten()
-    rule = _FrankWolfe(arena.norm, arena.radius, steps)
+    rule = _FrankWolfe(steps, arena.norm, arena.radius)
     for batch in arena.batches(all_rows):
         rows, classes = all_rows[batch], all_targets[batch]
         x = arena.x[rows]

@@ -48,7 +48,7 @@ class PGD(Attack):
     def ascend(self, arena: Arena, judged: bool) -> Tensor:
         """The highest-loss point of each sample. Unless `judged`, no sample falls, so each gets every step."""
         best, best_loss = arena.x.clone(), torch.full_like(arena.lowest_margin, -torch.inf)
-        rule = _FixedSteps(arena.norm, arena.radius, self.steps, self.step_size, judged)
+        rule = _FixedSteps(self.steps, arena.norm, arena.radius, self.step_size, judged)
         for restart in range(self.restarts):
             for rows in arena.batches(arena.rows):
                 start = rule.begin(arena.x[rows], arena.random_start(rows, "pgd", self.loss, restart))

@@ -23,9 +23,7 @@ class Climb(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Climber(StepRule[Climb]):
-    norm: Norm
-    radius: float
+class KeepsBest(StepRule[Climb]):
     steps: int
 
     def begin(self, x: Tensor, point: Tensor) -> Climb:
@@ -41,6 +39,14 @@ class Climber(StepRule[Climb]):
             best=choose(better[:, None], state.point, state.best),
             best_loss=loss.where(better, state.best_loss),
         )
+
+
+@dataclass(frozen=True)
+class Climber(KeepsBest):
+    """In a ball."""
+
+    norm: Norm
+    radius: float
 
 
 def dense_step(norm: Norm, x: Tensor, point: Tensor, gradient: Tensor, length: Radius, radius: Radius) -> Tensor:

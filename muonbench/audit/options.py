@@ -33,6 +33,6 @@ class VerifyOptions(ReopenOptions):
     samples: int | None = Field(None, ge=1)
     """The survivors to attack again under each threat.  [default: enough to catch 2 points]"""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
-    """[default: the record's attacks]"""
+    """[default: fast and the record's own attacks]"""
     seed: int | None = Field(None, ge=0, lt=2**63)
     """To repeat a verification. A submitter must not know it beforehand.  [default: a fresh one]"""

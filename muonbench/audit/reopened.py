@@ -1,6 +1,6 @@
 """A record's own model and images, opened again to look at its samples or to attack them once more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel
+from muonbench.attacks.base import Attack
 from muonbench.audit.options import ReopenOptions
 from muonbench.checkpoint import load_tensors
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import Evaluation
-from muonbench.evaluation.job import Job
-from muonbench.evaluation.options import AttackOptions, SearchOptions
-from muonbench.evaluation.suites import SUITES
-from muonbench.findings import Findings
+from muonbench.evaluation.options import AttackOptions
+from muonbench.evaluation.request import Request
 from muonbench.formats.documents import validate
-from muonbench.formats.identity import same_model
+from muonbench.formats.identity import same_behaviour
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat
-from muonbench.models.folder import check_model, model_folders
+from muonbench.models.folder import model_folders
 from muonbench.plugins import ATTACKS
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
@@ -31,42 +30,50 @@ from muonbench.runtime.randomness import forked
 _VOTES = 41
 
 
+def _sizes(threats: Iterable[Threat]) -> dict[str, Any]:
+    return {threat.name: threat.radius if threat.is_ball else threat.options for threat in threats}
+
+
 class Reopened:
     """Refuses a model or images that are not the record's."""
 
     def __init__(self, path: Path, record: Record, options: ReopenOptions, runtime: Runtime) -> None:
         self.path, self.record, self.options, self.runtime = path, record, options, runtime
-        self.findings = Findings()
         if not (source := options.model or record.model.source) or not Path(source).exists():
             raise MuonbenchError(f"the model of {path} is not {f'at {source}' if source else 'named'}: give --model")
         folders = model_folders(source)
         folder = next((each for each in folders if each.name == record.model.checkpoint), folders[0])
-        given = options.model_dump(include={"data_dir", "trust_code"})
-        job = Job(
-            AttackOptions(dataset=options.dataset or record.data.source, samples=record.samples, **given), runtime
-        )
-        self.data = job.data(check_model(folder, options.trust_code), self.findings)
-        if self.data.images.digest() != record.data.sha256:
-            raise MuonbenchError(
-                f"the first {record.samples:,} images of {self.data.source}, or their labels, are not those of {path}."
-                " Name the record's own with --dataset and --data-dir"
-            )
-        self.subject = job.subject(folder, self.data)
-        self._require_same_model(folder)
-        self.twin = job.subject(options.gradients_from, self.data) if options.gradients_from else None
+        request = self.request(self._given() | {"suite": "fast", "threats": _sizes(record.threats)})
+        self.evaluation = evaluation = request.of_folder(folder)
+        """Under the record's largest threats. It has not been run."""
+        self.data, self.subject, self.twin = evaluation.data, evaluation.subject, evaluation.twin
+        self.eot = record.protocol.eot
+        self._require_same(folder)
 
-    def _require_same_model(self, folder: Path) -> None:
-        ours, theirs, here = self.subject.info, self.record.model, self.runtime.describe()
-        moved = any(self.record.environment.get(name) not in (None, here[name]) for name in ("torch", "python"))
-        if ours.weights_sha256 != theirs.weights_sha256 or not (same_model(ours, theirs) or moved):
-            cause = (
-                "its weights differ" if ours.weights_sha256 != theirs.weights_sha256 else "it computes something else"
+    def _given(self) -> dict[str, Any]:
+        given = self.options.model_dump(include={"data_dir", "trust_code", "batch_size", "gradients_from"})
+        own = {"dataset": self.options.dataset or self.record.data.source, "samples": self.record.samples}
+        return given | own | self.record.protocol.model_dump(include={"eot", "reject_class"})
+
+    def request(self, options: dict[str, Any]) -> Request:
+        return Request(validate(AttackOptions, options, self.path), self.runtime)
+
+    def _require_same(self, folder: Path) -> None:
+        ours, theirs = self.subject.info, self.record.model
+        if self.evaluation.images_key.sha256 != self.record.data.sha256:
+            raise MuonbenchError(
+                f"the first {self.record.samples:,} images of {self.data.source}, or their labels, are not those of"
+                f" {self.path}. Name the record's own with --dataset and --data-dir"
             )
-            raise MuonbenchError(f"{folder} is not the model of {self.path}: {cause}. Name that one with --model")
-        if not same_model(ours, theirs):
-            self.findings.note(
-                "The record is from another torch or Python, so only the weights show that it is this model's."
-            )
+        if ours.weights_sha256 != theirs.weights_sha256:
+            cause = "its weights differ"
+        elif theirs.behaviour and ours.behaviour and not same_behaviour(ours.behaviour, theirs.behaviour):
+            cause = "it computes something else"
+        elif self.record.data.input_size not in (None, self.data.images.shape):
+            cause = "it takes images of another size"
+        else:
+            return
+        raise MuonbenchError(f"{folder} is not the model of {self.path}: {cause}. Name that one with --model")
 
     def logits(self, images: Tensor) -> Tensor:
         """Of the model as given. For a randomised model, the share of the votes that each class gets."""
@@ -75,7 +82,7 @@ class Reopened:
             self.subject.model, shape, self.runtime, self.options.batch_size or default_batch_size(shape, device)
         )
         with forked(device, "reopened"):
-            passes = [model.true_logits(images.to(device)) for _ in range(_VOTES if self.record.protocol.eot else 1)]
+            passes = [model.true_logits(images.to(device)) for _ in range(_VOTES if self.eot else 1)]
         votes = (torch.nn.functional.one_hot(each.argmax(1), each.shape[1]) for each in passes)
         return (sum(votes, torch.zeros_like(passes[0])) / _VOTES if len(passes) > 1 else passes[0]).cpu()
 
@@ -86,28 +93,27 @@ class Reopened:
             tensors, header = load_tensors(file)
             ids, points = (tensors.get(key, torch.empty(0)) for key in ("ids", "adversarial"))
             fits = ids.dtype == torch.long and ids.ndim == 1 and points.shape == (len(ids), *shape) and len(ids)
-            if not (fits and {"norm", "radius"} <= set(header) and 0 <= ids.min() <= ids.max() < self.record.samples):
-                raise MuonbenchError(f"{file} does not hold counterexamples of {self.path}")
-            yield Threat.parse(header["norm"], header["radius"]), ids, points.float()
+            try:
+                if not (fits and 0 <= ids.min() <= ids.max() < self.record.samples):
+                    raise ValueError
+                threat = Threat.from_header(header)
+            except (KeyError, ValueError):
+                raise MuonbenchError(f"{file} does not hold counterexamples of {self.path}") from None
+            yield threat, ids, points.float()
 
-    def search_options(self, seed: int, suite: str | None = None) -> SearchOptions:
-        """The record's own attacks, unless a `suite` is named. Transfer is left out, as its surrogates are not here."""
-        protocol = self.record.protocol
-        own = SUITES[protocol.suite].describe() if protocol.suite in SUITES else {}
-        attacks = [
-            validate(ATTACKS.get(name.split("#")[0].split(":")[0])[0], settings, self.path)  # type: ignore[arg-type]
-            for name, settings in protocol.attacks.items()
-            if not (suite or name in own or name.startswith("transfer"))
-        ]
-        given: dict[str, Any] = {"seed": seed, "batch_size": self.options.batch_size, "attacks": attacks}
-        given |= {"suite": suite or (protocol.suite if own else None)}
-        return validate(SearchOptions, given | protocol.model_dump(include={"eot", "reject_class"}), self.path)
+    def own_attacks(self, threat: Threat) -> dict[str, Attack]:
+        """Those of the record that ran under `threat`. Transfer is left out, as its surrogates are not here."""
+        ran = {stage.attack for entry in self.record.outcomes if entry.norm == threat.name for stage in entry.stages}
+        return {
+            name: validate(ATTACKS.get(name.split("#")[0].split(":")[0])[0], settings, self.path)  # type: ignore[arg-type]
+            for name, settings in self.record.protocol.attacks.items()
+            if name in ran and not name.startswith("transfer")
+        }
 
-    def attack(
-        self, threat: Threat, ids: Tensor, search: SearchOptions, keep_points: bool = False
-    ) -> tuple[Record, Evaluation]:
-        """Attack just these samples. In the result, they are numbered from 0."""
+    def attack(self, threat: Threat, ids: Tensor, **search: Any) -> tuple[Record, Evaluation]:
+        """Attack just these samples, with these options of `attack`. In the result, they are numbered from 0."""
+        request = self.request(self._given() | {"threats": _sizes([threat]), "eot": self.eot} | search)
         data = replace(self.data, images=self.data.images.subset(ids))
-        evaluation = Evaluation(self.subject, data, [threat], search, self.runtime, [], keep_points, self.twin)
+        evaluation = request.of_model(self.subject.model, data, twin=self.twin.model if self.twin else None)
         with ranks.alone():
             return evaluation.run(), evaluation

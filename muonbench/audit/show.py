@@ -13,13 +13,14 @@ from muonbench.audit.options import ShowOptions
 from muonbench.audit.reopened import Reopened
 from muonbench.data.catalog import usual_class_names
 from muonbench.errors import MuonbenchError
-from muonbench.formats.record import Record, members
+from muonbench.formats.masks import members
+from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat
 from muonbench.gate.check import require_comparable
 from muonbench.reporting.formats.html import templates
 from muonbench.runtime.device import Runtime
 from muonbench.store import atomic_folder, slug, write_atomic
-from muonbench.threats.norm import get_norm
+from muonbench.threats.lookup import threat_model
 
 PAGE, IMAGES = "index.html", "counterexamples"
 _MARK = ".muonbench-show"
@@ -37,7 +38,7 @@ class Break:
     magnified: float = 0.0
     file: str = ""
     fools_at_8_bits: bool = False
-    distance_at_8_bits: float = 0.0
+    admissible_at_8_bits: bool = False
 
 
 @dataclass
@@ -90,19 +91,21 @@ def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> d
         if own == threat and sample in samples
     }
     seed = reopened.record.protocol.seed
-    for attempt, suite in enumerate(("fast", None)):
+    for attempt in range(2):
         if missing := sorted(samples - set(found)):
-            search = reopened.search_options((seed + attempt) % 2**63, suite)
-            for _, places, points in reopened.attack(threat, torch.tensor(missing), search, True)[1].counterexamples():
+            own = list(reopened.own_attacks(threat).values()) if attempt else []
+            search = {"suite": "fast", "attacks": own, "seed": (seed + attempt) % 2**63, "save_adversarial": True}
+            for _, places, points in reopened.attack(threat, torch.tensor(missing), **search)[1].counterexamples():
                 found |= {missing[place]: point for place, point in zip(places.tolist(), points, strict=True)}
     return found
 
 
 def _describe(reopened: Reopened, card: Card, threat: Threat, point: Tensor, folder: Path) -> Break:
-    record, norm, ids = reopened.record, get_norm(threat.norm), torch.tensor([card.sample])
+    record, model, ids = reopened.record, threat_model(threat), torch.tensor([card.sample])
     clean, label = reopened.data.images.take(ids)[0], int(reopened.data.images.labels[card.sample])
     versions = torch.stack([point, _to_8_bits(point) / 255])
-    logits, sizes = reopened.logits(versions), norm.size((versions - clean).flatten(1)).tolist()
+    logits, both = reopened.logits(versions), clean.expand_as(versions)
+    size, admissible = float(model.size(both, versions)[0]), bool(model.contains(both, versions)[1])
     harmless = (label, record.protocol.reject_class)
     # The best wrong class: a counterexample right at the boundary may round either way in this pass.
     predicted = next(each for each in logits[0].argsort(descending=True).tolist() if each not in harmless)
@@ -111,7 +114,7 @@ def _describe(reopened: Reopened, card: Card, threat: Threat, point: Tensor, fol
     write_atomic(folder / Path(file).name, _png(point))
     pictures = _inline(point), _inline(0.5 + factor * (point - clean))
     still = int(logits[1].argmax()) not in harmless
-    return Break(threat, record.data.class_name(predicted), sizes[0], *pictures, factor, file, still, sizes[1])
+    return Break(threat, record.data.class_name(predicted), size, *pictures, factor, file, still, admissible)
 
 
 def _card(reopened: Reopened, sample: int, is_new: bool) -> Card:
@@ -124,7 +127,7 @@ def _card(reopened: Reopened, sample: int, is_new: bool) -> Card:
 def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple[Path, list[Card], int]:
     """The page, its cards, and the number of broken samples, of which it shows at most `options.limit`."""
     record, baseline = Record.load(path), Record.load(options.baseline) if options.baseline else None
-    new, broken = _newly_broken(record, baseline), record.correct & ~record.masks["union"]
+    new, broken = _newly_broken(record, baseline), record.correct & ~record.score.mask
     if any((out / name).exists() for name in (PAGE, IMAGES)) and not (out / IMAGES / _MARK).exists():
         raise MuonbenchError(f"{out} has an {PAGE} or a folder {IMAGES} that `show` did not write: use another --out")
     reopened = Reopened(path, record, options, runtime)

@@ -43,16 +43,3 @@ class SpotCheck:
             middle = (low + high) // 2
             low, high = (low, middle) if self._power(size, middle) >= POWER else (middle, high)
         return low / self.images
-
-
-def spot_checks(images: int, survivors: dict[str, int], randomised: bool = False) -> dict[str, SpotCheck]:
-    """For each claim of a record, by its name. They share the chance of a false alarm."""
-    return {
-        name: SpotCheck(
-            images,
-            count,
-            RANDOMISED_NOISE if randomised else UNION_NOISE if name == "Union" else NOISE,
-            FALSE_ALARMS / len(survivors),
-        )
-        for name, count in survivors.items()
-    }

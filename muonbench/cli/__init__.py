@@ -24,9 +24,8 @@ from muonbench.cli import (
     train,
     verify,
 )
-from muonbench.cli.flags import CORE_WATCH, is_first_rank, plugin_flag
+from muonbench.cli.flags import is_first_rank, plugin_flag
 from muonbench.errors import Interrupted, MuonbenchError, printable
-from muonbench.runtime.cores import CoreWatch
 
 _RESUMES = "Finished work is kept; the same command goes on"
 
@@ -53,10 +52,9 @@ class _Group(click.Group):
         return super().main(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A --plugin loads torch while the arguments are parsed, and these two must come before that."""
+        """A --plugin loads torch while the arguments are parsed, and this must come before that."""
         # By default torch's idle threads spin, which on shared cores takes the time of the busy ones.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        ctx.meta[CORE_WATCH] = CoreWatch.start()
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,4 +1,3 @@
-import json
 import logging
 import math
 from pathlib import Path
@@ -9,7 +8,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
-from muonbench.errors import MuonbenchError, printable
+from muonbench.errors import MuonbenchError, inert_json, printable
 
 log = logging.getLogger(__name__)
 
@@ -31,26 +30,27 @@ def command(
 ) -> None:
     """Measure the robust accuracy of models, or resume doing so.
 
-    A run stands for its best and its last model.
+    A run stands for its best and its last model, or for its best alone if --out is a file.
     """
     from muonbench.evaluation.blocks import TimeLimit
     from muonbench.evaluation.estimate import estimate
-    from muonbench.evaluation.job import Job
+    from muonbench.evaluation.job import attack_all, chosen_folders
     from muonbench.evaluation.options import AttackOptions
+    from muonbench.evaluation.request import Request
     from muonbench.formats.documents import validate
     from muonbench.reporting.details import accuracy_table, stage_table
     from muonbench.reporting.formats.markdown import grid, section
 
     runtime = shared.take_runtime(options)
-    job = Job(
+    request = Request(
         validate(AttackOptions, options, "options"), runtime, TimeLimit(math.inf if time_limit is None else time_limit)
     )
     if dry_run:
-        return click.echo("\n".join(map(printable, estimate(job, list(models)))))
-    results = job.run(models, out)
+        return click.echo("\n".join(map(printable, estimate(request, chosen_folders(models, out)))))
+    results = attack_all(request, models, out)
     for path, record in results if shared.is_first_rank() else ():
         if as_json:
-            click.echo(json.dumps(record.to_dict()))
+            click.echo(inert_json(record.to_dict()))
         else:
             click.echo(f"{section(accuracy_table(record))}\n\n{grid(stage_table(record))}\n")
         for warning in record.warnings:

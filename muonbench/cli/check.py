@@ -23,13 +23,14 @@ def command(result: Path, junit: Path | None, summary: Path | None, **options: A
     from muonbench.gate import verdicts
     from muonbench.gate.check import judge
     from muonbench.gate.thresholds import Thresholds, project_thresholds
-    from muonbench.store import write_atomic
+    from muonbench.store import require_replaceable, write_atomic
 
-    project = project_thresholds(Path.cwd())
     pairs = parse_pairs(part for floor in options.get("min", ()) for part in floor.split(","))
-    flags = validate(Thresholds, options | {"min": pairs}, "options")
-    merged = {name: getattr(project, name) | getattr(flags, name) for name in ("min", "min_distance", "eps")}
-    thresholds = project.model_copy(update=flags.model_dump(exclude_unset=True) | merged)
+    thresholds = validate(Thresholds, options | {"min": pairs}, "options").over(project_thresholds(result))
+    if junit:
+        require_replaceable(junit, verdicts.JUNIT_SIGNATURE, "muonbench's JUnit file")
+    if summary:
+        require_replaceable(summary, r'(?s)\A(?!.*"format": ?"muonbench\.)', "a summary in Markdown")
     record, baseline = Record.load(result), Record.load(thresholds.baseline) if thresholds.baseline else None
     verdict = judge(record, baseline, thresholds, result)
     click.echo(verdicts.as_text(verdict))

@@ -23,8 +23,9 @@ RUNS: dict[str, dict[str, Any]] = {
 @shared.device
 def command(out: Path, **options: Any) -> None:
     """Train, attack and rank four small models, offline, in minutes."""
-    from muonbench.evaluation.job import Job
+    from muonbench.evaluation.job import attack_all
     from muonbench.evaluation.options import AttackOptions
+    from muonbench.evaluation.request import Request
     from muonbench.reporting.formats import html, markdown
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
@@ -34,7 +35,7 @@ def command(out: Path, **options: Any) -> None:
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
     models = [train("demo", out=out / name, **runtime.keywords(), **settings).best for name, settings in RUNS.items()]
-    Job(AttackOptions(samples=500, save_adversarial=True), runtime).run(models, out / "results")
+    attack_all(Request(AttackOptions(samples=500, save_adversarial=True), runtime), models, out / "results")
     sources = collect([out / "results"])
     click.echo(markdown.render(Report(sources, ["leaderboard"])), nl=False)
     write_atomic(out / "report.html", html.render(Report(sources)))

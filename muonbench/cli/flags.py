@@ -12,8 +12,6 @@ from muonbench.errors import MuonbenchError, printable
 if TYPE_CHECKING:
     from muonbench.runtime.device import Runtime
 
-CORE_WATCH = "muonbench.core_watch"
-"""The key of a `CoreWatch` in the context's `meta`."""
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 
@@ -39,15 +37,11 @@ def runtime(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def take_runtime(options: dict[str, Any]) -> "Runtime":
     """Removes the runtime's options from `options`."""
-    from muonbench.runtime import threads
     from muonbench.runtime.device import Runtime, keep_freed_memory
 
     keep_freed_memory()
     wishes = {name: options.pop(name) for name in ("device", "precision", "compile") if name in options}
-    runtime, watch = Runtime.choose(**wishes), click.get_current_context().meta.get(CORE_WATCH)
-    if watch and runtime.device.type == "cpu":
-        threads.keep_to(watch.idle_cores())
-    return runtime
+    return Runtime.choose(**wishes)
 
 
 def is_first_rank() -> bool:
@@ -69,7 +63,7 @@ def _load_plugins(ctx: click.Context, option: click.Parameter, files: tuple[Path
 
 def plugin_flag() -> click.Option:
     """It may stand before the command's name or after it."""
-    text = "Run this file first, for the optimizers, objectives, architectures, attacks and norms that it registers."
+    text = "Run this file first, for the optimizers, objectives, architectures, attacks and threats that it registers."
     return click.Option(
         ["--plugin"], multiple=True, type=PATH, metavar="FILE.py", expose_value=False, callback=_load_plugins, help=text
     )

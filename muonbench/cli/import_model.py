@@ -41,7 +41,10 @@ def command(source: str, out: Path, **options: Any) -> None:
 
     runtime = shared.take_runtime(options)
     work = Import(source, validate(ImportOptions, options, "options"), runtime)
-    _, manifest, _, samples = work.run(out)
+    _, manifest, files, samples = work.run(out)
+    work.findings.adopt(work.about_data)
+    if files:
+        work.findings.note(f"Copied into the model's folder, and so published with it: {', '.join(files)}.")
     spec = manifest.preprocessing
     facts = f"{manifest.classes} classes, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}"
     for line in (f"{out}: {facts}", *work.findings.notes):

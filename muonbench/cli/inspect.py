@@ -1,4 +1,3 @@
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import COUNT, PATH
+from muonbench.errors import inert_json
 
 
 def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
@@ -49,4 +49,4 @@ def command(model: Path, as_json: bool, **options: Any) -> None:
     from muonbench.diagnostics.inspection import inspect_model
 
     found = inspect_model(model, **options)
-    click.echo(json.dumps(found) if as_json else "\n\n".join(_paragraphs(found)))
+    click.echo(inert_json(found) if as_json else "\n\n".join(_paragraphs(found)))

@@ -2,7 +2,7 @@ import click
 
 from muonbench.cli.declared import Command
 
-_KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "datasets", "recipes")
+_KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "threats", "datasets", "recipes")
 
 
 def _entries(kind: str) -> dict[str, str]:
@@ -16,6 +16,8 @@ def _entries(kind: str) -> dict[str, str]:
 
         own = {"FOLDER": "A folder of class folders", "FILE.csv": "File names and labels", "FILE.npz": "Arrays x and y"}
         return {name: each.summary for name, each in DATASETS.items()} | own
+    if kind == "threats":
+        return plugins.NORMS.summaries() | plugins.THREATS.summaries()
     registry = plugins.ARCHITECTURES if kind == "archs" else getattr(plugins, kind.upper())
     more = {
         "optimizers": {"torch:NAME": "Any of torch.optim.", "timm:NAME": "Any of timm.optim."},

@@ -1,5 +1,6 @@
 import json
 import logging
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,13 +32,21 @@ def _names(pairs: tuple[str, ...]) -> dict[str, str]:
     return names
 
 
-def _save_figures(report: "Report", folder: Path, form: str) -> None:
-    from muonbench.reporting.figures import draw_all
-    from muonbench.store import write_atomic
+def _write(files: Mapping[Path, str | bytes], signature: str) -> None:
+    from muonbench.store import require_replaceable, write_atomic
 
-    for figure in draw_all(report, form):
-        write_atomic(path := folder / f"{figure.name}.{form}", figure.content)
-        report.figures[report.link_to(path)] = figure.caption
+    for path in files:
+        require_replaceable(path, signature, "an earlier report of this kind")
+    for path, content in files.items():
+        write_atomic(path, content)
+
+
+def _save_figures(report: "Report", folder: Path, form: str) -> None:
+    from muonbench.reporting.figures import SIGNATURE, draw_all
+
+    drawn = {folder / f"{figure.name}.{form}": figure for figure in draw_all(report, form)}
+    _write({path: figure.content for path, figure in drawn.items()}, SIGNATURE)
+    report.figures |= {report.link_to(path) or path.name: figure.caption for path, figure in drawn.items()}
 
 
 @click.command("report", cls=Command)
@@ -75,7 +84,6 @@ def command(
     """
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
-    from muonbench.store import write_atomic
 
     if out and out.suffix.lower() in _NOT_TEXT:
         raise MuonbenchError(
@@ -93,8 +101,6 @@ def command(
         names=_names(asked["rename"]),
         home=out.parent if out else Path(),
     )
-    if out and out.resolve() in {path.resolve() for path in report.sources.records}:
-        raise MuonbenchError(f"{out} is one of the records; use another --out")
     for cause in report.sources.left_out:
         log.warning("left out: %s", cause)
     if figures:
@@ -106,7 +112,7 @@ def command(
     if out is None:
         click.echo(renderer.render(report).encode(), nl=False)
     elif form == "robustbench" and out.suffix.lower() != ".json":
-        for name, entry in renderer.entries(report).items():
-            write_atomic(out / name, json.dumps(entry, indent=2) + "\n")
+        entries = renderer.entries(report).items()
+        _write({out / name: json.dumps(entry, indent=2) + "\n" for name, entry in entries}, renderer.SIGNATURE)
     else:
-        write_atomic(out, renderer.render(report))
+        _write({out: renderer.render(report)}, renderer.SIGNATURE)

@@ -81,3 +81,5 @@ def command(
             log.warning("%s", warning)
         if attack and sweep.study.attack:
             click.echo(markdown.render(Report(collect([sweep.out]))), nl=False)
+    if attack:
+        sweep.require_complete()

@@ -8,7 +8,7 @@ from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 
-@click.command("train", cls=Command, options="muonbench.formats.recipe:Recipe")
+@click.command("train", cls=Command, options="muonbench.formats.recipe:RecipeOptions")
 @click.option(
     "--recipe", metavar="NAME|FILE.toml", help="Defaults for the other options; see `muonbench list recipes`."
 )

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +25,8 @@ class Conventions:
     preprocessing: Preprocessing | None = None
     radii: dict[str, str] = field(default_factory=dict)
     attack_steps: dict[str, int] = field(default_factory=dict)
+    threats: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The usual options of the threats that are not balls."""
     class_names: list[str] | None = None
     splits_overlap: bool = False
     """Its official test split repeats a few training images, and everyone reports on it as it is."""
@@ -65,14 +68,12 @@ DATASETS = {
 }
 
 
-def dataset_name(dataset: str | Path, data_dir: str | Path | None = None) -> str:
+def dataset_name(dataset: str | Path) -> str:
     """A built-in name in its plain spelling, or the path of the user's data."""
     spellings = {name.replace("-", ""): name for name in DATASETS}
     plain = re.sub(r"[-_\s]", "", str(dataset).lower())
     if plain in spellings:
         return spellings[plain]
-    if plain in ("folder", "npz", "csv") and data_dir is not None:
-        return Path(data_dir).as_posix()
     return Path(dataset).as_posix()
 
 
@@ -100,7 +101,7 @@ def _user_path(dataset: str, data_dir: str | Path | None) -> Path:
         home = Path(data_dir).expanduser()
         path = home / path.name if (home / path.name).exists() or (path.suffix and home.is_dir()) else home
     if not path.exists():
-        raise MuonbenchError(f"there is no data at {path}")
+        raise MuonbenchError(f"there is no data at {path}. Say where it is with --dataset or --data-dir")
     return path
 
 

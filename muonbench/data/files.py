@@ -18,11 +18,12 @@ from torchvision.transforms import functional as transform
 from muonbench.data.fingerprints import fingerprint
 from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
-from muonbench.formats.manifest import Preprocessing
+from muonbench.formats.manifest import MAX_SIDE, Preprocessing
 from muonbench.runtime.randomness import forked
 from muonbench.runtime.signals import ignore_interrupts, unheard_by_children
 from muonbench.store import digest
 
+MAX_RESIZED_PIXELS = 4 * MAX_SIDE**2
 DECODED_BYTES = 2**30
 """So much of the prepared images is kept between the stages of an attack: about 7,000 ImageNet crops."""
 
@@ -63,17 +64,22 @@ def prepared(image: Image.Image, spec: Preprocessing) -> Tensor:
     if spec.resize != "none":
         scaled = [int(side / spec.crop_fraction + 1e-6) for side in size]
         scaled = scaled if spec.resize == "squash" else _covering(image, scaled)
+        if scaled[0] * scaled[1] > MAX_RESIZED_PIXELS:
+            raise MuonbenchError(
+                f"an image of {image.height}×{image.width} would be resized to {scaled[0]:,}×{scaled[1]:,}, "
+                f"which is past the limit of {MAX_RESIZED_PIXELS:,} pixels. Crop it, or import with another --resize"
+            )
         image = transform.resize(image, scaled, InterpolationMode(spec.interpolation))
     return transform.to_tensor(transform.center_crop(image, size))
 
 
 class Files(Images):
     names: list[str]
+    preprocessing: Preprocessing
 
     def __init__(self, paths: list[Path], names: list[str], labels: Tensor, preprocessing: Preprocessing) -> None:
         self.paths, self.names, self.labels = paths, names, labels
         self.preprocessing, self.shape = preprocessing, preprocessing.shape
-        self.resizing = preprocessing.model_dump(exclude={"mean", "std"})
         self._decoded: dict[int, Tensor] = {}
 
     @classmethod

@@ -1,6 +1,7 @@
 """Finding the images and labels of a folder of class folders, ImageNet among them."""
 
 import importlib.util
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
 from muonbench.formats.documents import read_text
 from muonbench.formats.manifest import Preprocessing
+
+log = logging.getLogger(__name__)
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"}
 """A file with one of these must be an image. Any other is one if Pillow can open it."""
@@ -79,9 +82,11 @@ def _list_images(folder: Path, class_names: list[str]) -> tuple[dict[str, tuple[
             f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}. For a flat folder, give a"
             " .csv of file names and labels"
         )
-    first = min(skipped, default=folder).relative_to(folder)
-    note = f"Files skipped, as they are not images in a class folder: {len(skipped):,}, such as {first}."
-    return found, [note] * bool(skipped)
+    if not skipped:
+        return found, []
+    note = f"Files skipped, as they are not images in a class folder: {len(skipped):,}"
+    log.info("%s, such as %s.", note, min(skipped).relative_to(folder))  # A record names only the files it attacked.
+    return found, [f"{note}."]
 
 
 def read_folder(root: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None) -> Split:

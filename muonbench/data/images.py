@@ -15,7 +15,7 @@ from muonbench.checkpoint import raw_bytes
 from muonbench.data.augment import PADDING, crop_and_flip
 from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError
-from muonbench.formats.manifest import MAX_CLASSES
+from muonbench.formats.manifest import MAX_CLASSES, MAX_SIDE, Preprocessing
 from muonbench.runtime.randomness import generator
 
 _ROUNDING = 1e-5
@@ -26,7 +26,7 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 class Images(ABC):
     labels: Tensor
     shape: tuple[int, int, int]
-    resizing: dict[str, Any] | None = None
+    preprocessing: Preprocessing | None = None
     """How stored images become the model's input, if they are not used as they are."""
     names: list[str] | None = None
     """The file of each image, relative to the data set."""
@@ -161,6 +161,8 @@ def checked_arrays(x: Any, y: Any, bytes_allowed: bool = False) -> Arrays:
         raise MuonbenchError("there are no samples")
     if pixels.ndim != 4:
         raise MuonbenchError(f"x must be (samples, channels, height, width), not {tuple(pixels.shape)}")
+    if max(pixels.shape[2:]) > MAX_SIDE:
+        raise MuonbenchError(f"x has the shape {tuple(pixels.shape)}, and the limit is {MAX_SIDE:,} pixels a side")
     if labels.shape not in ((len(pixels),), (len(pixels), 1)):
         raise MuonbenchError(f"y must hold one class index for each of {len(pixels)} images, not {tuple(labels.shape)}")
     if labels.is_floating_point() and not bool((labels.isfinite() & (labels == labels.round())).all()):

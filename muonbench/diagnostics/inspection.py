@@ -52,7 +52,7 @@ def inspect_model(
         found["lipschitz_bound"] = lipschitz_bound(model, image)
     except NotAvailable as reason:
         found |= {"lipschitz_bound": None, "no_certificate": str(reason)}
-    name = dataset_name(dataset, data_dir) if dataset else manifest.dataset
+    name = dataset_name(dataset) if dataset else manifest.dataset
     if name and (dataset or at_hand(name, data_dir)):
         images = open_split(name, data_dir, "test", manifest.preprocessing, manifest.class_names).images
         if images.shape != manifest.preprocessing.shape or images.labels.max() >= manifest.classes:

@@ -1,41 +1,36 @@
 """`muonbench.evaluate`."""
 
-import copy
-import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from muonbench.attacks.base import Attack
 from muonbench.data.images import Arrays, Split, checked_arrays
-from muonbench.data.leaks import check_for_leak
 from muonbench.data.loaders import read_loader
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import Evaluation
-from muonbench.evaluation.options import SearchOptions
-from muonbench.evaluation.subject import Subject
-from muonbench.findings import Findings
+from muonbench.evaluation.options import AttackOptions
+from muonbench.evaluation.request import Request, Source
 from muonbench.formats.documents import validate
-from muonbench.formats.record import Record, members
+from muonbench.formats.masks import members
+from muonbench.formats.record import Record
 from muonbench.formats.threat import parse_threats
-from muonbench.importing.importer import open_source
-from muonbench.models.adapter import Model, as_module
-from muonbench.models.classifier import Classifier
-from muonbench.models.exported import with_graphs_on
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
+from muonbench.threats.lookup import threat_model
 
 
 @dataclass(frozen=True)
 class Result:
     record: Record
     adversarial: Mapping[str, Tensor]
-    """By norm, shaped like x: the counterexample where one was found, else the input."""
+    """By threat, shaped like x: the counterexample where one was found, else the input."""
 
     @property
     def clean_accuracy(self) -> float:
@@ -47,10 +42,9 @@ class Result:
 
     @property
     def robust(self) -> dict[str, Tensor]:
-        """By norm, and under `union`: one bool a sample."""
-        everyone = torch.arange(self.record.samples)
-        masks = {name: mask for name, mask in self.record.masks.items() if name != "clean"}
-        return {name: torch.isin(everyone, torch.tensor(members(mask))) for name, mask in masks.items()}
+        """By threat, and under `union`: one bool a sample. Under an average, it is right in every version."""
+        everyone, metrics = torch.arange(self.record.samples), self.record.metrics
+        return {name: torch.isin(everyone, torch.tensor(members(metrics[name].mask))) for name in self.robust_accuracy}
 
     @property
     def distance(self) -> dict[str, Tensor]:
@@ -77,7 +71,7 @@ class _Adversarial(Mapping[str, Tensor]):
 
     def __init__(self, evaluation: Evaluation, scratch: object) -> None:
         self._evaluation, self._scratch = evaluation, scratch
-        self._threats = {threat.norm: threat for threat in evaluation.threats}
+        self._threats = {threat.name: threat for threat in evaluation.threats if threat_model(threat).worst_case}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._threats)
@@ -96,27 +90,9 @@ class _Adversarial(Mapping[str, Tensor]):
         return pixels
 
 
-def _placed(model: Model, device: torch.device) -> nn.Module:
-    """The model on `device`; a copy if the caller's would have to move, or was made in inference mode."""
-    module = as_module(model)
-    weight = first_float(module)
-    in_inference_mode = weight is not None and not nn.parameter.is_lazy(weight) and weight.is_inference()
-    # A frozen module shows no weights, and so no device.
-    elsewhere = (
-        isinstance(module, torch.jit.ScriptModule | fx.GraphModule) if weight is None else weight.device != device
-    )
-    if in_inference_mode or elsewhere:
-        try:
-            return with_graphs_on(copy.deepcopy(module).to(device), device)
-        except Exception as error:  # Any object may be among a module's attributes.
-            advice = f"Build it outside inference mode, and move it to {device} yourself"
-            raise MuonbenchError(f"the model cannot be copied ({brief(error)}). {advice}") from error
-    return module
-
-
 @torch.inference_mode(False)
 def evaluate(
-    model: Model | str | os.PathLike[str],
+    model: Source,
     x: Any,
     y: Any = None,
     threats: Mapping[str, Any] | None = None,
@@ -125,7 +101,7 @@ def evaluate(
     seed: int = 0,
     *,
     attacks: Sequence[str | Attack] = (),
-    surrogates: Sequence[Model] = (),
+    surrogates: Sequence[Source] = (),
     name: str | None = None,
     dataset: str = "data",
     device: str | torch.device | None = None,
@@ -133,7 +109,7 @@ def evaluate(
     compile: bool = False,
     curve: bool = False,
     eot: int | None = None,
-    gradients_from: Model | None = None,
+    gradients_from: Source | None = None,
     reject_class: int | None = None,
     trust_code: bool = False,
 ) -> Result:
@@ -141,39 +117,35 @@ def evaluate(
 
     `model` is a module, a function, a model folder, or a source that `muonbench import` takes, such as `hf:NAME`.
 
-    `threats` maps a norm to a radius or a list of radii. `suite` is `fast` unless it or `attacks` is given. The work
+    `threats` maps a norm to a radius or a list of radii, and another threat to its size or to a dict of its options.
+    `suite` is `fast` unless it or `attacks` is given. The work
     runs on the model's own device unless `device` says otherwise. `name` and `dataset` label the record.
 
     `curve` also finds each sample's smallest perturbation. For a defence, `eot` averages the gradients of a randomised
     model over so many passes, `gradients_from` takes them from a differentiable twin, and `reject_class` names the
     output that means "rejected".
     """
-    if threats is None and isinstance(y, Mapping):
-        y, threats = None, y
-    options = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed}
-    options |= {"curve": curve, "eot": eot, "reject_class": reject_class}
-    search, chosen = validate(SearchOptions, options, "evaluate"), parse_threats(threats or {})
+    if isinstance(y, Mapping):
+        raise MuonbenchError("y holds the labels. Beside a DataLoader, give the threats as threats={...}")
+    if not threats:
+        raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
+    given = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed, "curve": curve, "eot": eot}
+    given |= {"reject_class": reject_class, "trust_code": trust_code, "save_adversarial": True}
+    if not isinstance(threats, Mapping):  # The command line's form, or `Threat`s.
+        threats = {
+            name: [each.radius for each in own] for name, own in groupby(parse_threats(threats), lambda t: t.name)
+        }
+    options = validate(AttackOptions, given | {"threats": threats}, "evaluate")
     if y is None and hasattr(x, "ndim"):
         raise MuonbenchError("give the labels y, or a DataLoader or a Dataset in place of x")
     data = read_loader(x, dataset, seed) if y is None else Split(dataset, checked_arrays(x, y), classes=0)
-    images, notices = data.images, Findings()
-    if isinstance(model, str | os.PathLike):
-        model = open_source(os.fspath(model), images.shape, trust_code, notices)
-        name = name or (model.manifest.name if model.manifest else None)
-    weight = first_float(model) if isinstance(model, nn.Module) else None
+    images, weight = data.images, first_float(model) if isinstance(model, nn.Module) else None
     home = weight if weight is not None else images.pixels if isinstance(images, Arrays) else images.labels
-    runtime = Runtime.choose(device or home.device, precision, compile)
-    if isinstance(model, Classifier) and model.manifest:
-        check_for_leak(model.manifest, data, None, notices)
-
-    def subject(each: Model, name: str | None = None) -> Subject:
-        return Subject.identify(_placed(each, runtime.device), images, runtime, None, name)
-
-    attacked, twin = subject(model, name), None if gradients_from is None else subject(gradients_from)
-    evaluation = Evaluation(attacked, data, chosen, search, runtime, [*map(subject, surrogates)], True, twin)
+    request = Request(options, Runtime.choose(device or home.device, precision, compile))
+    evaluation = request.of_model(model, data, surrogates, gradients_from, name)
     # The counterexamples of streamed images stay on disk too, until they are asked for.
     scratch = None if isinstance(images, Arrays) else tempfile.TemporaryDirectory(prefix="muonbench-")
     with ranks.alone():  # A training script may call this on one rank of its own group.
-        record = evaluation.run(Path(scratch.name) if scratch else None, notices)
+        record = evaluation.run(Path(scratch.name) if scratch else None)
     adversarial = _Adversarial(evaluation, scratch)
     return Result(record, adversarial if scratch else dict(adversarial))

@@ -65,22 +65,24 @@ class BlockRunner:
     def arena(self, threat: Threat, ids: Tensor) -> Arena:
         return Arena(self.model, threat, ids, *self._load(ids), self.seed, self.surrogates)
 
-    def classify(self) -> list[Shard]:
-        """The clean pass. In its shards, `fooled` means misclassified."""
+    def classify(self, title: str = "clean") -> tuple[Tensor, list[Shard]]:
+        """Which of the images the model gets right. In the shards, `fooled` means misclassified."""
 
         def work(ids: Tensor) -> tuple[Ledger, None]:
             images, labels = self._load(ids)
             ledger, x = Ledger.blank(len(ids), labels.device), images.flatten(1)
             Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).classify()
             if ledger.errored.any():
-                raise MuonbenchError("the model gives NaN or infinite logits on clean images")
+                raise MuonbenchError(f"the model gives NaN or infinite logits on {title} images")
             return ledger, None
 
-        shards = self._share("clean", "clean", torch.arange(len(self.images)), work)
+        shards = self._share(title, title, torch.arange(len(self.images)), work)
+        correct = torch.zeros(len(self.images), dtype=torch.bool)
         for shard in shards:
             if shard.error:
-                raise MuonbenchError(f"the model failed on clean images: {shard.error}")
-        return shards
+                raise MuonbenchError(f"the model failed on {title} images: {shard.error}")
+            correct[shard.ids] = ~shard.ledger.fooled
+        return correct, shards
 
     def run(self, key: Any, title: str, stage: Stage, threat: Threat, ids: Tensor, known: Ledger) -> list[Shard]:
         """Run `stage` on the samples `ids`. `known` is the ledger of all samples, as the earlier stages left it."""
@@ -90,7 +92,8 @@ class BlockRunner:
 
     def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
         arena = self.arena(threat, ids)
-        arena.ledger.merge(arena.rows, known[ids].only("lowest_margin", "rival").to(arena.x.device))
+        for column in ("lowest_margin", "rival"):
+            getattr(arena.ledger, column).copy_(getattr(known, column)[ids])
         with nullcontext() if stage.tolerates_bf16 else self.model.in_fp32():
             returned = stage.run(arena)
         for each in returned if isinstance(returned, tuple | list) else [returned]:

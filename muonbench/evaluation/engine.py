@@ -1,92 +1,84 @@
 """One evaluation, from a model and images to a record."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from muonbench.arena.ledger import Ledger
 from muonbench.arena.probe import probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
 from muonbench.data.catalog import usual_class_names
 from muonbench.data.images import Split
-from muonbench.errors import MuonbenchError, blaming_user_code, is_library
+from muonbench.errors import MuonbenchError, blaming_user_code
 from muonbench.evaluation.blocks import BlockRunner, TimeLimit
-from muonbench.evaluation.options import SearchOptions
-from muonbench.evaluation.shards import ShardStore
-from muonbench.evaluation.subject import Subject
-from muonbench.evaluation.suites import Suite, build_suite
+from muonbench.evaluation.options import AttackOptions
+from muonbench.evaluation.shards import Shard, ShardStore
+from muonbench.evaluation.suites import Suite
 from muonbench.evaluation.surrogates import SurrogateModel
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.formats import identity
-from muonbench.formats.record import MAX_LISTED, MAX_SAMPLES, Cost, DataInfo, Outcomes, Protocol, Record, to_mask
+from muonbench.formats.masks import to_mask
+from muonbench.formats.outcomes import Average, Outcomes
+from muonbench.formats.record import MAX_LISTED, Cost, DataInfo, Protocol, Record
 from muonbench.formats.threat import Threat
 from muonbench.models.adapter import untouched
+from muonbench.models.fingerprint import Subject
 from muonbench.runtime.backends import true_fp32
-from muonbench.runtime.code_digest import code_digest
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
 from muonbench.runtime.randomness import forked
-from muonbench.threats.norm import get_norm
+from muonbench.store import digest
+from muonbench.threats.lookup import threat_model
+
+log = logging.getLogger(__name__)
 
 REVISION = 3
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 
-def describe_protocol(
-    suite: Suite, options: SearchOptions, threats: Sequence[Threat], surrogates: Sequence[Subject] = ()
-) -> Protocol:
-    parts = [*(entry.attack for entry in suite.entries), *(get_norm(threat.norm) for threat in threats)]
-    plugins = [type(part) for part in parts if not is_library(type(part).__module__)]
-    return Protocol(
-        suite=suite.name,
-        attacks=suite.describe(),
-        surrogates=sorted(surrogate.info.weights_sha256 for surrogate in surrogates),
-        seed=options.seed,
-        revision=REVISION,
-        eot=options.eot,
-        reject_class=options.reject_class,
-        curve=options.curve,
-        plugin_code=code_digest(*plugins) if plugins else "",
-    )
-
-
 @dataclass
 class Evaluation:
+    """A `Request` builds it."""
+
     subject: Subject
     data: Split
     threats: list[Threat]
-    options: SearchOptions
+    suite: Suite
+    protocol: Protocol
+    options: AttackOptions
     runtime: Runtime
-    surrogates: list[Subject] = field(default_factory=list)
-    keep_points: bool = False
-    twin: Subject | None = None
+    surrogates: list[Subject]
+    twin: Subject | None
     """Gives the gradients."""
-    time_limit: TimeLimit = field(default_factory=TimeLimit)
+    notices: Findings
+    time_limit: TimeLimit
 
     def __post_init__(self) -> None:
-        self.suite = build_suite(self.options, bool(self.surrogates))
-        if not self.threats:
-            raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
-        for threat in self.threats:
-            if not get_norm(threat.norm).radius_by_row and self.options.curve:
-                raise MuonbenchError(f"a curve needs a norm with `radius_by_row`, which {threat.norm} is not")
-            if not self.suite.covers(threat.norm):
-                raise MuonbenchError(f"none of the attacks {', '.join(self.suite.describe())} works in {threat.norm}")
-        if len(self.data.images) > MAX_SAMPLES:
-            raise MuonbenchError(f"a record holds at most {MAX_SAMPLES:,} samples: attack a part of them")
-        self.data_sha256 = self.data.images.digest()
-        self.protocol = describe_protocol(self.suite, self.options, self.threats, self.surrogates)
-        self.protocol.gradients_from = self.twin.info.identity if self.twin else None
-        surrogates = [each.key for each in self.surrogates]
-        precision = self.runtime.nominal_precision
-        self.request = identity.request_key(self.subject.key, self.data_sha256, surrogates, self.protocol, precision)
-        self.identity = identity.evaluation_identity(self.request, self.threats)
+        images, models = self.data.images, {threat: threat_model(threat) for threat in self.threats}
+        with blaming_user_code("the threat"):
+            for model in models.values():
+                model.check(images.shape)
+            self.versions = {
+                threat: model.versions(self.data, self.options.data_dir)
+                for threat, model in models.items()
+                if not model.worst_case
+            }
+        self._version_hashes = {
+            threat: digest({name: part.digest() for name, part in own.parts.items()})
+            for threat, own in self.versions.items()
+        }
+        size = images.shape if images.preprocessing else None
+        self.images_key = identity.ImagesKey(images.digest(), size, tuple(self._version_hashes.values()))
+        self.settings = identity.evaluation_settings(self.images_key, self.threats, self.protocol)
+        self.identity = digest([self.subject.info.identity, self.settings])
         self._ledgers: list[ThreatLedger] = []
 
     @property
@@ -94,14 +86,13 @@ class Evaluation:
         return self.runtime.precision == "fp32" and not self.runtime.automatic
 
     def shard_folder(self, work: Path) -> Path:
-        models = [each.info for each in (self.subject, *self.surrogates)]
-        key = identity.shard_key(self.request, models, self.protocol, self.demands_fp32)
-        return work / (key + "-points" * self.keep_points)
+        """Shards are shared only when nothing that could change a verdict differs. Each shard adds its own threat."""
+        how = [self.settings | {"threats": None}, REVISION, self.demands_fp32, self.options.save_adversarial]
+        return work / digest([self.subject.info.identity, how])[:20]
 
-    def run(self, work: Path | None = None, notices: Findings | None = None) -> Record:
+    def run(self, work: Path | None = None) -> Record:
         """With a `work` folder, finished blocks are stored in it and those found there are not done again."""
         with self.prepared(work) as (runner, classes, findings):
-            findings.adopt(notices or Findings())
             return self._attack(runner, classes, findings)
 
     @contextmanager
@@ -133,40 +124,55 @@ class Evaluation:
                 f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
             )
         store = ShardStore(work and self.shard_folder(work))
-        runner = BlockRunner(model, images, store, self.options.seed, size, self.keep_points, (), self.time_limit)
+        runner = BlockRunner(
+            model, images, store, self.options.seed, size, options.save_adversarial, (), self.time_limit
+        )
         transfers = ShardStore(work and work / "transfer")
-        view = [self.data_sha256, images.resizing, self.protocol.plugin_code, REVISION]
+        view = [self.images_key.sha256, repr(images.preprocessing), self.protocol.plugin_code, REVISION]
         for each in self.surrogates:
             stack.enter_context(untouched(each.model))
             surrogate = SurrogateModel(each.model, [each.info.identity, view], runner, classes, transfers)
             runner.surrogates = [*runner.surrogates, surrogate]
+        findings.adopt(self.notices)
         return runner, classes, findings
 
-    def _attack(self, runner: BlockRunner, classes: int, findings: Findings) -> Record:
-        manifest, clean = self.subject.manifest, runner.classify()
-        correct = torch.zeros(len(runner.images), dtype=torch.bool)
-        for shard in clean:
-            correct[shard.ids] = ~shard.ledger.fooled
+    def classify(self, runner: BlockRunner, classes: int, findings: Findings) -> tuple[Tensor, list[Shard]]:
+        """The clean pass, and what it says about the model and its labels."""
+        (correct, shards), manifest = runner.classify(), self.subject.manifest
         expected = manifest.clean_accuracy if manifest else None
-        findings.check_clean_accuracy(float(correct.float().mean()), len(correct), classes, expected)
-        findings.notes += self.data.notes
+        findings.check_clean_accuracy(correct.tolist(), self.data.images.labels.tolist(), classes, expected)
+        findings.adopt(Findings(notes=self.data.notes))
         if doubt := self.data.doubt_about_labels(classes - (self.options.reject_class == classes - 1)):
             findings.warn("labels", doubt)
+        return correct, shards
+
+    def average(self, runner: BlockRunner, threat: Threat) -> tuple[Average, list[Shard]]:
+        (source, parts), masks, shards = self.versions[threat], {}, []
+        for name, images in parts.items():
+            correct, own = replace(runner, images=images).classify(f"{threat.name} {name}")
+            masks[name] = to_mask(correct.tolist())
+            shards += [replace(shard, ledger=Ledger.blank(0)) for shard in own]  # Only their cost is needed.
+        sha = self._version_hashes[threat]
+        log.info("%s: %d versions of each image were classified", threat, len(parts))
+        return Average(name=threat.name, options=threat.options, source=source, sha256=sha, parts=masks), shards
+
+    def _attack(self, runner: BlockRunner, classes: int, findings: Findings) -> Record:
+        manifest, (correct, clean) = self.subject.manifest, self.classify(runner, classes, findings)
         if (reject := self.options.reject_class) is not None:
             findings.note(f"Class {reject} means rejected: an error on a clean image, and no success for an attack.")
         if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
             findings.note(f"The DLR loss needs {DLR_CLASSES} classes; the targeted margin loss stood in for it.")
         self._ledgers = []
-        for threat in self.threats:
+        for threat in (each for each in self.threats if each not in self.versions):
             smaller = next((c for c in reversed(self._ledgers) if c.threat.norm == threat.norm), None)
             self._ledgers.append(ThreatLedger(runner, threat, correct, findings, smaller))
-            if threat.radius:
+            if not self._ledgers[-1].is_empty:
                 self.suite.run(self._ledgers[-1])
-        outcomes = self._outcomes(correct)
+        outcomes, averaged = self._outcomes(correct), [self.average(runner, threat) for threat in self.versions]
         stages = [stage for entry in outcomes for stage in entry.stages]
-        parts: list[Any] = [*clean, *stages]
+        parts: list[Any] = [*clean, *stages, *(shard for _, shards in averaged for shard in shards)]
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
-        whole &= not (self.protocol.verdict_rule or self.twin)
+        whole &= not (self.protocol.verdict_rule or self.twin) and any(threat.is_ball for threat in self.threats)
         return Record(
             **vars(findings),
             identity=self.identity,
@@ -177,6 +183,7 @@ class Evaluation:
             environment=runner.model.runtime.describe() | {"frozen_copy": runner.model.stand_in is not None},
             correct=to_mask(correct.tolist()),
             outcomes=outcomes,
+            averages=[average for average, _ in averaged],
             training=manifest.training if manifest else None,
         )
 
@@ -186,7 +193,8 @@ class Evaluation:
         return DataInfo(
             name=data.name,
             split=data.split,
-            sha256=self.data_sha256,
+            sha256=self.images_key.sha256,
+            input_size=self.images_key.input_size,
             samples=len(data.images),
             classes=classes,
             source=data.source,
@@ -198,12 +206,13 @@ class Evaluation:
     def _outcomes(self, correct: Tensor) -> list[Outcomes]:
         if not self.options.curve:
             return [ledger.outcomes() for ledger in self._ledgers]
-        largest = {ledger.threat.norm: ledger for ledger in self._ledgers}
+        largest = {ledger.threat.norm: ledger for ledger in self._ledgers if ledger.threat.is_ball}
         for ledger in largest.values():
             ledger.minimise()
         outcomes = []
         for ledger in self._ledgers:
-            ledger.take_distances(largest[ledger.threat.norm])
+            if ledger.threat.is_ball:
+                ledger.take_distances(largest[ledger.threat.norm])
             outcomes.append(ledger.outcomes())
             if ledger in largest.values():
                 outcomes[-1].distance = ledger.samples.distance.masked_fill(~correct, 0).tolist()

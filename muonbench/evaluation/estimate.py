@@ -11,9 +11,7 @@ from muonbench.attacks.apgd import APGD
 from muonbench.attacks.autoattack import AutoAttack, ReferenceSquare
 from muonbench.attacks.base import Attack
 from muonbench.attacks.fast.race import Race
-from muonbench.evaluation.job import Job
-from muonbench.findings import Findings
-from muonbench.models.folder import check_model, model_folders
+from muonbench.evaluation.request import Request
 from muonbench.reporting.table import duration
 from muonbench.threats.norm import get_norm
 
@@ -33,14 +31,17 @@ def _passes(attack: Attack, sparse: bool) -> int | None:
     return options.get("queries") or 2 * options.get("steps", 0) * runs or None
 
 
-def estimate(job: Job, models: list[Path]) -> Iterator[str]:
+def estimate(request: Request, folders: list[Path]) -> Iterator[str]:
     """Lines for the user. Nothing is attacked or written."""
-    for folder in dict.fromkeys(folder for model in models for folder in model_folders(model)):
-        evaluation = job.evaluation(folder, check_model(folder, job.options.trust_code), Findings())
+    for folder in folders:
+        evaluation = request.of_folder(folder)
         images = evaluation.data.images
         with evaluation.prepared() as (runner, _, findings):
             model, ids = runner.model, torch.arange(min(len(images), runner.block))
-            x, labels = images.take(ids).flatten(1).to(job.runtime.device), images.labels[ids].to(job.runtime.device)
+            x, labels = (
+                images.take(ids).flatten(1).to(request.runtime.device),
+                images.labels[ids].to(request.runtime.device),
+            )
             correct = len(images) * float((model.true_logits(x).argmax(1) == labels).float().mean())
             for _ in range(2):  # The first warms up.
                 start = time.monotonic()
@@ -49,13 +50,18 @@ def estimate(job: Job, models: list[Path]) -> Iterator[str]:
         yield f"Model {folder}: {evaluation.suite.name} on {len(images):,} images, about {correct:,.0f} correct."
         total = 0.0
         for threat in evaluation.threats:
-            entries = [entry for entry in evaluation.suite.entries if entry.applies(threat.norm)]
-            costs = {entry.name: _passes(entry.attack, get_norm(threat.norm).sparse) for entry in entries}
-            passes = correct * (sum(filter(None, costs.values())) + _CURVE_PASSES * job.options.curve)
+            entries = [entry for entry in evaluation.suite.entries if entry.applies(threat)]
+            costs = {
+                entry.name: _passes(entry.attack, threat.is_ball and get_norm(threat.norm).sparse) for entry in entries
+            }
+            passes = correct * (
+                sum(filter(None, costs.values())) + _CURVE_PASSES * request.options.curve * threat.is_ball
+            )
+            passes += len(images) * len(evaluation.versions[threat].parts) if threat in evaluation.versions else 0
             unknown = [name for name, cost in costs.items() if cost is None]
             total += passes * seconds
             left_out = f", without {', '.join(unknown)}" * bool(unknown)
-            count = passes * (job.options.eot or 1)
+            count = passes * (request.options.eot or 1)
             yield f"  {threat}: about {count:,.0f} passes, {duration(passes * seconds)}{left_out}"
-        yield f"Estimated time: {duration(total)} on {job.runtime.device}, if every correct image survives."
+        yield f"Estimated time: {duration(total)} on {request.runtime.device}, if every correct image survives."
         yield from (f"Warning: {warning}" for warning in findings.warnings)

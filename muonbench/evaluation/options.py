@@ -1,16 +1,31 @@
 """The options of an evaluation."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from muonbench.formats.documents import parse_pairs
+from muonbench.formats.threat import norm_name
 from muonbench.options import Flag, Options, listed
 
 
-class SearchOptions(Options):
-    """How to attack. `muonbench.evaluate` takes these as keywords."""
+def _by_name(threats: Any) -> dict[str, Any]:
+    """`patch` and `patch:side=5` as a table of sizes by name."""
+    if isinstance(threats, Mapping):
+        return dict(threats)
+    named = [str(text).strip().partition(":") for text in listed(threats)]
+    if len({norm_name(name) for name, _, _ in named}) < len(named):
+        raise ValueError("name each threat once. Only a norm takes several sizes, through --eps")
+    return {name: parse_pairs(text.split(",")) if text else None for name, _, text in named}
 
+
+class AttackOptions(Options):
+    """The flags of `attack`, the keywords of `evaluate`, and the keys of a study's `[[attack]]` table."""
+
+    threats: Annotated[dict[str, Any], BeforeValidator(_by_name), Flag("NAME[:KEY=VALUE,...]", "threat", True)] = {}
+    """See `muonbench list threats`. With it, only the norms that --norms or --eps names are attacked."""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
     """[default: fast, unless --attack is given]"""
     attacks: Annotated[list[Any], BeforeValidator(listed), Flag("NAME[:KEY=VALUE,...]", "attack", repeats=True)] = []
@@ -24,22 +39,6 @@ class SearchOptions(Options):
     """For a randomised model: average each gradient over N passes, and take verdicts by majority."""
     reject_class: Annotated[int | None, Flag("K")] = Field(None, ge=0)
     """The output that means "rejected". An attack must avoid it, and a rejected clean image is an error."""
-
-    @field_validator("suite")
-    @classmethod
-    def _in_any_case(cls, name: str | None) -> str | None:
-        return name and name.strip().lower()
-
-    @field_validator("batch_size")
-    @classmethod
-    def _positive(cls, size: int | None) -> int | None:
-        if size is not None and size < 1:
-            raise ValueError(f"the batch size must be at least 1, not {size}")
-        return size
-
-
-class AttackOptions(SearchOptions):
-    """What `muonbench attack` adds, because its models and images are on disk."""
 
     surrogates: Annotated[list[Path], BeforeValidator(listed), Flag("MODEL", "surrogate", repeats=True)] = []
     """Transfer from this model."""
@@ -61,3 +60,15 @@ class AttackOptions(SearchOptions):
     """Attack again, and replace the record at --out."""
     trust_code: bool = False
     """Run the Python code that a model needs."""
+
+    @field_validator("suite")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return name and name.strip().lower()
+
+    @field_validator("batch_size")
+    @classmethod
+    def _positive(cls, size: int | None) -> int | None:
+        if size is not None and size < 1:
+            raise ValueError(f"the batch size must be at least 1, not {size}")
+        return size

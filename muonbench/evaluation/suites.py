@@ -1,17 +1,19 @@
 """Suites as data: the attacks of each, and its rule for going further."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from muonbench.attacks.base import Attack
+from muonbench.attacks.base import EVERY_THREAT, Attack
 from muonbench.attacks.fast.widening import search_without_gradients, widen
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
-from muonbench.evaluation.options import SearchOptions
+from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.formats.documents import parse_pairs, validate
+from muonbench.formats.threat import Threat
 from muonbench.plugins import ATTACKS
+from muonbench.threats.lookup import threat_model
 
 _PAPER_NORMS = ("linf", "l2")
 _TRANSFERS = ("transfer-pgd", "transfer-cw")
@@ -24,12 +26,12 @@ class Entry:
     name: str
     attack: Attack
     norms: tuple[str, ...] | None
-    """The norms that it runs in; None for all."""
+    """The threats that it runs under; None for every ball."""
     alone: bool = True
     """Whether it gets every correctly classified sample, so that the record has an accuracy for it alone."""
 
-    def applies(self, norm: str) -> bool:
-        return self.norms is None or norm in self.norms
+    def applies(self, threat: Threat) -> bool:
+        return threat.is_ball if self.norms is None else self.norms == EVERY_THREAT or threat.name in self.norms
 
 
 def _entry(spec: str | Attack, norms: tuple[str, ...] | None = None, alone: bool = True) -> Entry:
@@ -59,7 +61,9 @@ def _distinct(entries: list[Entry]) -> list[Entry]:
         names = [each.name for each in kept]
         twin = next((place for place, each in enumerate(kept) if each.attack == entry.attack), None)
         if twin is not None:
-            kept[twin] = replace(kept[twin], norms=entry.norms)
+            both = kept[twin].norms, entry.norms
+            merged = EVERY_THREAT if EVERY_THREAT in both else both[0] and both[1] and both[0] + both[1]
+            kept[twin] = replace(kept[twin], norms=merged)
             continue
         full = _with_options(entry.name, entry.attack)
         choices = (entry.name, full, *(f"{full}#{number}" for number in range(2, len(names) + 2)))
@@ -78,19 +82,21 @@ class Suite:
     name: str
     entries: Sequence[Entry] = ()
     further: Sequence[Callable[[ThreatLedger], None]] = (search_without_gradients,)
-    """Rules that run after the entries. Each reads the ledger, and may attack some of the survivors again."""
+    """Rules that run after the entries, in a ball. Each may attack some of the survivors again."""
+    beyond_balls: bool = False
+    """Whether it takes on the attacks that any other threat names as its own."""
 
-    def covers(self, norm: str) -> bool:
-        return any(entry.applies(norm) for entry in self.entries)
+    def covers(self, threat: Threat) -> bool:
+        return any(entry.applies(threat) for entry in self.entries)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {entry.name: entry.attack.model_dump(mode="json") for entry in self.entries}
 
     def run(self, ledger: ThreatLedger) -> None:
         for entry in self.entries:
-            if entry.applies(ledger.threat.norm):
+            if entry.applies(ledger.threat):
                 ledger.attack(entry.name, entry.attack, alone=entry.alone)
-        for rule in self.further:
+        for rule in self.further if ledger.threat.is_ball else ():
             rule(ledger)
 
 
@@ -98,21 +104,28 @@ _RACE, _APGD, _AUTOATTACK = _entry("race", alone=False), _entry("apgd"), _entry(
 SUITES = {
     suite.name: suite
     for suite in (
-        Suite("fast", [_RACE], further=[widen, search_without_gradients]),
+        Suite("fast", [_RACE], further=[widen, search_without_gradients], beyond_balls=True),
         Suite("apgd", [_APGD]),
         Suite("autoattack", [_AUTOATTACK]),
-        Suite("full", [_RACE, _APGD, _entry("pgd", _PAPER_NORMS), _entry("cw", _PAPER_NORMS), _AUTOATTACK]),
+        Suite(
+            "full",
+            [_RACE, _APGD, _entry("pgd", _PAPER_NORMS), _entry("cw", _PAPER_NORMS), _AUTOATTACK],
+            beyond_balls=True,
+        ),
     )
 }
 
 
-def build_suite(options: SearchOptions, has_surrogates: bool) -> Suite:
+def build_suite(options: AttackOptions, has_surrogates: bool, threats: Iterable[Threat] = ()) -> Suite:
     """Single attacks run after the named suite, or alone without one. Surrogates add the transfer attacks."""
     name, attacks = options.suite, options.attacks
     if name and name not in SUITES:
         raise unknown("suite", name, SUITES)
     suite = SUITES[name] if name else Suite("custom") if attacks else SUITES["fast"]
     entries = [*suite.entries, *(_entry(each) for spec in attacks for each in _spelt_out(spec))]
+    for threat in threats if suite.beyond_balls else ():
+        if not threat.is_ball and (model := threat_model(threat)).worst_case:
+            entries += [_entry(spec, (threat.name,), alone=False) for spec in model.attacks]
     transfers = any(isinstance(entry.attack, TransferPGD) for entry in entries)
     if transfers and not has_surrogates:
         raise MuonbenchError("a transfer attack needs a --surrogate model")

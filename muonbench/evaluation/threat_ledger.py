@@ -14,7 +14,8 @@ from muonbench.attacks.minimum_norm import MinimumNorm
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.evaluation.shards import Shard
 from muonbench.findings import Findings
-from muonbench.formats.record import Outcomes, StageSummary, to_mask
+from muonbench.formats.masks import to_mask
+from muonbench.formats.outcomes import Outcomes, StageSummary
 from muonbench.formats.threat import Threat, format_radius
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ class ThreatLedger:
         self.radii: list[str] = [*(smaller.radii if smaller else ()), str(threat)]
         self._attacked: list[tuple[Attack, Tensor]] = []
         self._white_box_ran, self._black_box_breaks = False, 0
+
+    @property
+    def is_empty(self) -> bool:
+        """A ball of radius 0 leaves nothing to search."""
+        return self.threat.is_ball and not self.threat.radius
 
     @property
     def standing(self) -> Tensor:
@@ -168,11 +174,12 @@ class ThreatLedger:
                     yield ids[new], shard.points[new]
 
     def outcomes(self) -> Outcomes:
-        tried = self.samples.tried | (self.threat.radius == 0)
+        tried = self.samples.tried | self.is_empty
         errored = self.standing & self.samples.errored
         return Outcomes(
             norm=self.threat.norm,
-            radius=format_radius(self.threat.radius),
+            radius=format_radius(self.threat.radius) if self.threat.is_ball else None,
+            options=self.threat.options,
             survived=to_mask((self.standing & tried & ~errored).tolist()),
             fooled=to_mask((self.correct & self.samples.fooled).tolist()),
             errored=to_mask(errored.tolist()),

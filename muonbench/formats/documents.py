@@ -1,4 +1,4 @@
-"""Reading and writing the JSON and TOML files that specs live in."""
+"""Reading and writing JSON and TOML files."""
 
 import json
 import tomllib
@@ -8,18 +8,23 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from muonbench.errors import MuonbenchError, unknown
-from muonbench.store import write_atomic
+from muonbench.errors import MuonbenchError
+from muonbench.formats import migrate
+from muonbench.store import require_replaceable, write_atomic
 
 MAX_BYTES = 32 * 2**20
+MAX_STORED_BYTES = 2**30
+"""For a file that muonbench wrote. A record of the most samples, with curves, takes some hundreds of MiB."""
 MAX_NESTING = 32
 Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise MuonbenchError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+        with path.open("rb") as file:
+            limit = MAX_STORED_BYTES if b'"format": "muonbench.' in file.read(64) else MAX_BYTES
+        if path.stat().st_size > limit:
+            raise MuonbenchError(f"{path} is larger than the limit of {limit >> 20} MiB")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise MuonbenchError(f"cannot read {path}: {error.strerror}") from error
@@ -84,11 +89,8 @@ def validate(kind: type[Model], content: Mapping[str, Any], source: object) -> M
     try:
         return kind.model_validate(content)
     except ValidationError as error:
-        problems = error.errors()
-        problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
+        problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            raise MuonbenchError(f"{source}: {unknown('option', field, kind.model_fields)}") from None
         cause = problem["msg"].removeprefix("Value error, ")
         raise MuonbenchError(f"{source}: {field + ': ' if field else ''}{cause}") from None
     except MuonbenchError as error:
@@ -96,13 +98,10 @@ def validate(kind: type[Model], content: Mapping[str, Any], source: object) -> M
 
 
 class Document(BaseModel):
-    """A stored JSON file that names its format and version.
-
-    A new version only adds fields, whose defaults say what their absence meant. So an older file is read as it is.
-    """
+    """A stored JSON file that names its format and version. An older one is migrated as it is read."""
 
     FORMAT: ClassVar[str]
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 3
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -117,13 +116,21 @@ class Document(BaseModel):
             raise MuonbenchError(
                 f"{source} has the newer format version {version}; this muonbench reads up to {cls.VERSION}: upgrade it"
             )
-        return validate(cls, content, f"{source} is damaged")
+        return validate(cls, migrate.document(content), f"{source} is damaged")
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": self.FORMAT, "version": self.VERSION} | self.model_dump(mode="json")
 
+    @classmethod
+    def require_free(cls, path: Path) -> None:
+        """Refuses a path that holds any other kind of file."""
+        require_replaceable(path, f'"format": ?"{cls.FORMAT}"', f"a {cls.FORMAT.replace('.', ' ')}")
+
     def save(self, path: str | Path) -> None:
-        write_atomic(Path(path), _layout(self.to_dict()) + "\n")
+        self.require_free(Path(path))
+        if len(text := _layout(self.to_dict()) + "\n") > MAX_STORED_BYTES:
+            raise MuonbenchError(f"{path} would be larger than the limit of {MAX_STORED_BYTES >> 20} MiB")
+        write_atomic(Path(path), text)
 
 
 def _layout(value: Any, indent: str = "") -> str:

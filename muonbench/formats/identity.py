@@ -1,23 +1,25 @@
 """When two models, evaluations or runs are the same. Shards, resume, sweep, the gate and reports all ask here.
 
-docs/design.md lists what identifies each. A question is the images, the threats and the protocol of an evaluation,
-and a method is a run without its seed.
+Each is described by one document of resolved values. It is hashed for names, and compared key by key for messages.
 """
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from statistics import median
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from muonbench.formats.manifest import Manifest, RunInfo, Training
-from muonbench.formats.recipe import Recipe
+from muonbench.formats.manifest import RunSettings
 from muonbench.formats.threat import Threat
 from muonbench.store import digest
 
 if TYPE_CHECKING:
-    from muonbench.formats.record import ModelInfo, Protocol, Record
+    from muonbench.formats.record import Behaviour, ModelInfo, Protocol
 
-RECIPE_DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
-_HASHES = {
+_ROUNDING = 1e-3
+"""Of a logit's size. Two devices differ by far less in true fp32."""
+_SPREADS = 4
+"""Two means of a randomised model's logits differ by less than this many of its standard deviations."""
+_RUN_HASHES = {
     "data_sha256": "other training images",
     "init_sha256": "other --init weights",
     "code_sha256": "other code for its --arch",
@@ -25,101 +27,91 @@ _HASHES = {
 }
 
 
+def same_behaviour(one: "Behaviour", other: "Behaviour") -> bool:
+    least, most = sorted((one.spread, other.spread))
+    if len(one.logits) != len(other.logits) or not one.logits:
+        return False
+    usual = median(map(abs, one.logits))
+    close = (
+        abs(a - b) <= _ROUNDING * (abs(a) + usual) + _SPREADS * most
+        for a, b in zip(one.logits, other.logits, strict=True)
+    )
+    return all(close) and most <= 3 * least + _ROUNDING * usual
+
+
 def same_model(one: "ModelInfo", other: "ModelInfo") -> bool:
-    if one.identity and other.identity:
+    """Equal content and equal behaviour. Records before version 3 have a hash of the computation, or only weights."""
+    if one.behaviour and other.behaviour:
+        return one.content_sha256 == other.content_sha256 and same_behaviour(one.behaviour, other.behaviour)
+    if one.identity and other.identity and not (one.behaviour or other.behaviour):
         return one.identity == other.identity
     return one.weights_sha256 == other.weights_sha256
 
 
-def protocol_key(protocol: "Protocol") -> str:
-    """Of the attacks with all their options, however they were labelled or ordered.
+class ImagesKey(NamedTuple):
+    sha256: str
+    input_size: tuple[int, int, int] | None
+    versions: tuple[str, ...] | None
+    """The hashes of the corrupted images, or of whatever else the averages are over."""
 
-    The seed, the revision, the code of plug-ins, a curve and the source of the gradients are left out: they can change
-    the answer, and not the question.
-    """
+
+def question(images: ImagesKey, threats: Iterable[Threat], protocol: "Protocol") -> dict[str, Any]:
+    """What makes two records comparable. The attacks count with all their options, however they were labelled."""
     attacks = sorted(digest([name.split("#")[0].split(":")[0], options]) for name, options in protocol.attacks.items())
-    return digest([protocol.suite, attacks, protocol.surrogates, *protocol.verdict_rule])
+    return {
+        "images": images.sha256,
+        "input size": images.input_size,
+        "threats": tuple(map(str, threats)),
+        "corrupted images": images.versions,
+        "attacks": digest([protocol.suite, attacks, protocol.surrogates, *protocol.verdict_rule]),
+    }
 
 
-def question(images_sha256: str, threats: Iterable[Threat], protocol: "Protocol") -> dict[str, Any]:
-    return {"samples": images_sha256, "threats": tuple(threats), "protocol": protocol_key(protocol)}
+def evaluation_settings(images: ImagesKey, threats: Iterable[Threat], protocol: "Protocol") -> dict[str, Any]:
+    """The question, and all else but the model that can change the answer."""
+    return question(images, threats, protocol) | {
+        "seed": protocol.seed,
+        "--curve": protocol.curve,
+        "--gradients-from": protocol.gradients_from or "",
+        "surrogates": protocol.surrogate_identities,
+        "plug-in code": protocol.plugin_code,
+    }
 
 
-def declared_model_key(weights_sha256: str, manifest: Manifest | None) -> str:
-    """Of the weights, and of all that a model folder says about how they are used."""
-    parts = {"architecture", "architecture_options", "code", "preprocessing"}
-    declared = manifest.model_dump(mode="json", include=parts) if manifest else None
-    if declared and declared["code"] and not declared["code"]["arguments"]:
-        del declared["code"]["arguments"]  # Version 1 had none, and its keys must stay as they were.
-    return digest([weights_sha256, declared])
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """The keys whose values differ. None is a value that is not known, such as one that an older file lacks."""
+    return [key for key, value in wanted.items() if None not in (value, stored[key]) and stored[key] != value]
 
 
-def request_key(model: str, images_sha256: str, surrogates: list[str], protocol: "Protocol", precision: str) -> str:
-    """Of all that an evaluation was asked, except its threats. `model` and `surrogates` are declared model keys.
-
-    It names stored records, so it must stay the same from one release to the next.
-    """
-    later = {name: value for name in ("curve", "gradients_from") if (value := getattr(protocol, name))}
-    how = [protocol.sha256, protocol.seed, 1, precision, *later.items()]
-    return digest([model, images_sha256, surrogates, how])[:20]
+def code_hashes(run: RunSettings) -> dict[str, str]:
+    """Of all the user's code in a run, by the part that it plays."""
+    return (run.plugins or {}) | ({"network": run.code_sha256} if run.code_sha256 else {})
 
 
-def evaluation_identity(request: str, threats: Iterable[Threat]) -> str:
-    """What a record stores as its `identity`."""
-    return digest([request, *map(str, threats)])
+def run_settings(run: RunSettings) -> dict[str, Any]:
+    plugins = {f"{part} code_sha256": sha for part, sha in (run.plugins or {}).items()}
+    return run.recipe | run.model_dump(include=set(_RUN_HASHES)) | plugins
 
 
-def shard_key(request: str, models: Iterable["ModelInfo"], protocol: "Protocol", demands_fp32: bool) -> str:
-    """Shards are shared only when nothing that could change a verdict differs. Each shard adds its own threat."""
-    how = [protocol.plugin_code, protocol.revision, demands_fp32]
-    return digest([request, [model.identity for model in models], *how])[:20]
-
-
-def evaluation_differences(
-    stored: "Record", identity: str, model: "ModelInfo", protocol: "Protocol", demands_fp32: bool
-) -> list[str]:
-    """Why `stored` is not the finished result of the evaluation with this identity, model and protocol."""
-    if stored.identity != identity:
-        return ["other weights, data or settings"]
-    if demands_fp32 and stored.environment.get("precision") == "bf16":
-        return ["a search in bf16"]
-    found = [] if same_model(stored.model, model) else ["a model that computed something else with these weights"]
-    changed = stored.protocol.plugin_code not in (None, protocol.plugin_code)
-    return found + ["an attack or a norm whose code has changed since"] * changed
-
-
-def run_settings(run: RunInfo | Training) -> dict[str, Any]:
-    """An option that a later release added is absent from an older run, and has its default there."""
-    return RECIPE_DEFAULTS | run.recipe | run.model_dump(include=set(_HASHES))
-
-
-def run_differences(stored: RunInfo | Training, wanted: RunInfo, ignored: Iterable[str] = ()) -> list[str]:
+def run_differences(stored: RunSettings, wanted: RunSettings, ignored: Iterable[str] = ()) -> list[str]:
     """One phrase for each way in which `stored` is not the `wanted` run."""
-    old, new, skipped = run_settings(stored), run_settings(wanted), set(ignored)
-    if stored.init_sha256 is None:  # Older records do not hold it.
-        skipped.add("init_sha256")
-    return [
-        _HASHES.get(name) or f"{name} {old.get(name)}, not {value}"
-        for name, value in new.items()
-        if old.get(name) != value and name not in skipped
-    ]
+    old, new = run_settings(stored), run_settings(wanted)
+    # The weights stand for the folder of --init, unless the run is so old that it lacks their hash.
+    skipped = {*ignored, "init" if stored.init_sha256 else "init_sha256"}
+    found = []
+    for name in (name for name in new | old if old.get(name) != new.get(name) and name not in skipped):
+        if not name.endswith(" code_sha256"):
+            found.append(_RUN_HASHES.get(name) or f"{name} {old.get(name)}, not {new.get(name)}")
+        elif stored.plugins is not None and name.split()[0] not in skipped:
+            found.append(f"other code for its {name.removesuffix(' code_sha256')}")
+    return found
 
 
-def method_settings(run: RunInfo | Training) -> Mapping[str, Any]:
+def method_settings(run: RunSettings) -> Mapping[str, Any]:
+    """A method is a run without its seed."""
     return {name: value for name, value in run_settings(run).items() if name != "seed"}
 
 
-def method_key(run: RunInfo | Training) -> str:
-    return json.dumps(method_settings(run), sort_keys=True)
-
-
-def run_folder_suffix(run: RunInfo) -> str:
-    """Tells apart the default folders of runs with one name. It must stay the same from one release to the next."""
-    fixed = {"format": run.FORMAT, "version": 1, "status": "running", "epoch": 0, "seconds": 0.0}
-    parts = {
-        "recipe",
-        "data_sha256",
-        "init_sha256",
-        *(name for name in ("code_sha256", "extra_sha256") if getattr(run, name)),
-    }
-    return digest(fixed | run.model_dump(mode="json", include=parts))[:6]
+def method_key(run: RunSettings) -> str:
+    """6 and 6.0 are one value."""
+    return json.dumps(json.loads(json.dumps(method_settings(run)), parse_int=float), sort_keys=True)

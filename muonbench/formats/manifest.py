@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, field_validator, model_validator
 
 from muonbench.formats.documents import Document
+from muonbench.formats.places import Arguments, Described, Message, Place
 
 MANIFEST, WEIGHTS, CODE = "manifest.json", "model.safetensors", "code"
 RUN, METRICS, STATE = "run.json", "metrics.jsonl", "state.safetensors"
@@ -47,7 +48,7 @@ class Code(BaseModel):
     function: str
     """Empty for an exported model."""
     files: dict[str, str]
-    arguments: dict[str, Any] = {}
+    arguments: Arguments = {}
     """The keywords that `function` is called with."""
 
     @field_validator("files")
@@ -65,18 +66,30 @@ class Code(BaseModel):
         return self
 
 
-class Training(BaseModel):
-    """How a model came to be. `recipe` is kept as written, so that it opens whatever options later releases have."""
+class RunSettings(BaseModel):
+    """All that decides the result of a run."""
 
-    recipe: dict[str, Any]
+    recipe: Described
+    """Every option, with its value resolved."""
+    data_sha256: str
+    init_sha256: str | None = None
+    code_sha256: str | None = None
+    """Of the files of an --arch FILE.py:FUNCTION."""
+    extra_sha256: str | None = None
+    """Of the --extra-data."""
+    plugins: dict[str, str] | None = None
+    """The hash of the files of each plug-in, by the part that it plays. Not known before version 3."""
+
+
+class Training(RunSettings):
+    """How a model came to be."""
+
     seed: int
     epoch: int
     steps: int
     seconds: float
-    data_sha256: str
-    init_sha256: str | None = None
-    code_sha256: str | None = None
-    extra_sha256: str | None = None
+    libraries: dict[str, str] = {}
+    """The version of the optimizer's library."""
     parameter_split: dict[str, int]
     status: Status = "running"
     history: dict[str, list[float | None]] = {}
@@ -115,21 +128,24 @@ class Citation(BaseModel):
 
 class Manifest(Document):
     FORMAT: ClassVar[str] = "muonbench.manifest"
-    VERSION: ClassVar[int] = 2
 
     name: str
     checkpoint: Literal["best", "last"] | None = None
     architecture: str
-    architecture_options: dict[str, Any] = {}
+    architecture_options: Arguments = {}
     code: Code | None = None
     classes: int = Field(ge=2, le=MAX_CLASSES)
     class_names: list[str] | None = None
     preprocessing: Preprocessing
-    dataset: str | None = None
+    dataset: Place | None = None
     radii: dict[str, str] = {}
     extra_data: bool = False
     citation: Citation | None = None
     clean_accuracy: float | None = None
+    warnings: list[Message] = []
+    """With `flags` and `notes`: what `import` chose or doubted. Every record of the model repeats them."""
+    flags: list[str] = []
+    notes: list[Message] = []
     parameters: int = 0
     weights_sha256: str = ""
     """Of the file `model.safetensors`."""
@@ -139,17 +155,9 @@ class Manifest(Document):
     """The fingerprints of the images that trained or selected the model, those of its --init included."""
 
 
-class RunInfo(Document):
+class RunInfo(Document, RunSettings):
     FORMAT: ClassVar[str] = "muonbench.run"
-    VERSION: ClassVar[int] = 2
 
-    recipe: dict[str, Any]
-    data_sha256: str
-    init_sha256: str | None = None
-    code_sha256: str | None = None
-    """Of the files of an --arch FILE.py:FUNCTION."""
-    extra_sha256: str | None = None
-    """Of the --extra-data."""
     precision: Literal["fp32", "bf16"] | None = None
     """At which the run began, and goes on. Version 1 has it only in the manifests of the run's models."""
     status: Status = "running"

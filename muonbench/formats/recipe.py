@@ -4,28 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats import migrate
 from muonbench.formats.documents import parse_pairs, read_text, read_toml, validate
 from muonbench.formats.sizes import ImageSize
 from muonbench.formats.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
-from muonbench.options import Flag
+from muonbench.options import Flag, Options
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_DEPTH = 8
-_SINCE_VERSION_2 = (
-    *("adversary", "adversary_opt", "apgd_epochs", "objective", "objective_opt", "gradient_projection"),
-    *("decay_vectors", "crop_padding", "extra_data", "extra_share"),
-)
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 Pairs = Annotated[dict[str, Any], Flag("KEY=VALUE", repeats=True)]
 
 
-class Recipe(BaseModel):
+class Recipe(Options):
     """A field that is None or empty here is filled in from the data set or the optimizer when the run is planned."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     dataset: str
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
@@ -69,10 +64,6 @@ class Recipe(BaseModel):
     """The training loss; see `muonbench list objectives`."""
     objective_opt: Pairs = {}
     """An option of the objective."""
-    logit_pairing: float = Field(0.0, ge=0)
-    """Short for the objective logit-pairing with this weight."""
-    trades: float = Field(0.0, ge=0)
-    """Short for the objective trades with this beta, such as 6."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     awp: float = Field(0.0, ge=0)
     """Adversarial weight perturbation's gamma, such as 0.005."""
@@ -103,6 +94,7 @@ class Recipe(BaseModel):
     init: Annotated[str | None, Flag("MODEL")] = None
     """Fine-tune this model: a model folder, a source that `import` takes, or the weights of --arch."""
     seed: int = Field(0, ge=0)
+    _inherits_arch: bool = PrivateAttr(False)
 
     @field_validator("schedule", "norm_choice", "optimizer", "objective", "adversary", mode="before")
     @classmethod
@@ -127,27 +119,43 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.logit_pairing and (self.norm_choice != "max" or len(self.norms) < 2):
-            raise ValueError("logit_pairing needs norm_choice max and at least two norms")
         if self.objective == "logit-pairing" and len(self.norms) < 2:
             raise ValueError("logit-pairing needs at least two norms")
-        if (self.trades or self.objective == "trades") and not self.norms:
+        if self.objective == "trades" and not self.norms:
             raise ValueError("trades needs at least one norm")
         if self.gradient_projection and not self.norms:
             raise ValueError("gradient_projection needs at least one norm")
-        if (self.trades or self.logit_pairing) and (self.objective != "cross-entropy" or self.objective_opt):
-            raise ValueError("trades and logit_pairing each choose an objective: give its weight with objective_opt")
         if self.extra_share != Recipe.model_fields["extra_share"].default and not self.extra_data:
             raise ValueError("extra_share needs extra_data")
         return self
 
-    def as_stored(self) -> dict[str, Any]:
-        """An option that version 1 lacked is left out at its default, so that a run keeps its identity and folder."""
-        unchanged = {name for name in _SINCE_VERSION_2 if getattr(self, name) == Recipe.model_fields[name].default}
-        return self.model_dump(mode="json", exclude=unchanged)
+    @property
+    def inherits_arch(self) -> bool:
+        """Whether `arch` was not given, and is that of `init`."""
+        return self._inherits_arch
 
     def steps_for(self, norm: str) -> int:
         return self.attack_steps if isinstance(self.attack_steps, int) else self.attack_steps[norm]
+
+
+class RecipeOptions(Recipe):
+    """What a user may write: a recipe, with two shorthands that are resolved on reading."""
+
+    logit_pairing: float = Field(0.0, ge=0)
+    """Short for the objective logit-pairing with this weight."""
+    trades: float = Field(0.0, ge=0)
+    """Short for the objective trades with this beta, such as 6."""
+
+    @model_validator(mode="after")
+    def _one_objective(self) -> Self:
+        if self.logit_pairing and (self.norm_choice != "max" or len(self.norms) < 2):
+            raise ValueError("logit_pairing needs norm_choice max and at least two norms")
+        if (self.trades or self.logit_pairing) and (self.objective != "cross-entropy" or self.objective_opt):
+            raise ValueError("trades and logit_pairing each choose an objective: give its weight with objective_opt")
+        return self
+
+
+RECIPE_DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
 
 
 def recipe_names() -> list[str]:
@@ -223,6 +231,7 @@ def gather_options(source: Any, overrides: Mapping[str, Any], home: Path = Path(
 
 def make_recipe(options: Mapping[str, Any], source: object = "recipe") -> Recipe:
     missing = [f"--{name}" for name in ("dataset", "arch", "optimizer") if name not in options]
-    if missing and not set(options) - set(Recipe.model_fields):
+    if missing and not set(options) - set(RecipeOptions.model_fields):
         raise MuonbenchError(f"give {' and '.join(missing)}, or a --recipe that does")
-    return validate(Recipe, options, source)
+    given = validate(RecipeOptions, options, source).model_dump(exclude_unset=True)
+    return validate(Recipe, migrate.with_objective(given), source)

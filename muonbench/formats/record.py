@@ -1,150 +1,56 @@
 """The record of one evaluation. Per-sample outcomes are the stored truth; every accuracy derives from them."""
 
-import base64
-import struct
-from collections.abc import Iterable, Mapping
-from fractions import Fraction
+from collections.abc import Collection, Mapping
 from functools import reduce
 from operator import and_
 from statistics import median_low
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from muonbench.errors import Contradictory
 from muonbench.formats.documents import Document
-from muonbench.formats.identity import question
+from muonbench.formats.identity import ImagesKey, evaluation_settings, question
 from muonbench.formats.manifest import Citation, Training
+from muonbench.formats.masks import Mask
+from muonbench.formats.metrics import Metric
+from muonbench.formats.outcomes import Average, Outcomes
+from muonbench.formats.places import Described, Message, Place
 from muonbench.formats.threat import Threat, in_order
 from muonbench.store import digest
 
 MAX_SAMPLES = 10**7
 MAX_LISTED = 200_000
 """A record of more samples has no labels or file names, which would make it too large to read."""
-UNRELIABLE = frozenset({"masking", "gradients", "saturated", "randomised", "leak"})
+UNRANKED = frozenset({"randomised", "leak", "clean", "labels"})
+"""The flags that say that the figures may not be those of this model on this task at all."""
+UNRELIABLE = UNRANKED | {"masking", "gradients", "saturated"}
 """The flags that say that a figure may be above the truth."""
 
 
-def _decode(value: Any) -> Any:
-    return int.from_bytes(base64.b64decode(value, validate=True), "little") if isinstance(value, str) else value
+class Behaviour(BaseModel):
+    """What a model answers on a few fixed images."""
 
-
-def _encode(mask: int) -> str:
-    return base64.b64encode(mask.to_bytes((mask.bit_length() + 7) // 8, "little")).decode()
-
-
-Mask = Annotated[
-    int, Field(ge=0), BeforeValidator(_decode), PlainSerializer(_encode), WithJsonSchema({"type": "string"})
-]
-"""A set of samples: bit i stands for sample i. Stored as base64 of its little-endian bytes."""
-
-
-def _decode_floats(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    packed = base64.b64decode(value, validate=True)
-    if len(packed) % 4:
-        raise ValueError("its distances are cut short")
-    return struct.unpack(f"<{len(packed) // 4}f", packed)
-
-
-def _encode_floats(values: list[float]) -> str:
-    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
-
-
-Distances = Annotated[
-    list[float], BeforeValidator(_decode_floats), PlainSerializer(_encode_floats), WithJsonSchema({"type": "string"})
-]
-"""One for each sample. Stored as base64 of little-endian float32 values."""
-
-
-def within(distances: Iterable[float], radius: float | Fraction) -> int:
-    """The mask of the distances that are at most `radius`, which is rounded to float32 as they are."""
-    (limit,) = struct.unpack("f", struct.pack("f", radius))
-    return to_mask(distance <= limit for distance in distances)
-
-
-def to_mask(flags: Iterable[bool]) -> int:
-    return int("".join("1" if flag else "0" for flag in flags)[::-1] or "0", 2)
-
-
-def members(mask: int) -> list[int]:
-    return [index for index, bit in enumerate(bin(mask)[:1:-1]) if bit == "1"]
-
-
-class StageSummary(BaseModel):
-    """One stage of one attack. `new_breaks` are the samples that nothing before it had broken."""
-
-    attack: str
-    name: str
-    status: Literal["ran", "not run", "errored"] = "ran"
-    black_box: bool | None = None
-    """Whether it works without the model's gradients. Version 1 does not say."""
-    attacked: int = 0
-    broken: int = 0
-    new_breaks: int = 0
-    forwards: int = 0
-    backwards: int = 0
-    seconds: float = 0.0
-
-
-class Outcomes(BaseModel):
-    """Under one threat, each correctly classified sample is in exactly one mask. Only `survived` is robust."""
-
-    norm: str
-    radius: str
-    survived: Mask
-    fooled: Mask
-    errored: Mask = 0
-    not_tried: Mask = 0
-    attacks: dict[str, Mask] = {}
-    """The survivors of each attack alone."""
-    stages: list[StageSummary] = []
-    distance: Distances | None = None
-    """With --curve, at a norm's largest radius: 0 for a misclassified sample, and ∞ for one that was not fooled."""
-
-    @property
-    def threat(self) -> Threat:
-        return Threat.parse(self.norm, self.radius)
-
-    def contradiction(self, correct: int, smaller: list["Outcomes"], distance: list[float] | None) -> str | None:
-        """How the masks disagree with the stages, the `smaller` radii of this norm or its distances, if they do."""
-        if distance is not None and within(distance, self.threat.radius) & correct != self.fooled:
-            return "its distances and its masks disagree"
-        if not self.stages:
-            return None
-        if any(each.fooled & ~self.fooled for each in smaller):
-            return "samples that were fooled at a smaller radius are not fooled"
-        breaks = sum(stage.new_breaks for each in (*smaller, self) for stage in each.stages)
-        # A curve is made at the largest radius, and may then fool more samples at the smaller ones.
-        added_by_curve = distance is not None and self.distance is None and breaks < self.fooled.bit_count()
-        if breaks != self.fooled.bit_count() and not added_by_curve:
-            return f"its stages broke {breaks} samples, but its masks have {self.fooled.bit_count()} fooled"
-        for stage in self.stages:
-            if not 0 <= stage.new_breaks <= stage.broken <= min(stage.attacked, breaks):
-                return f"the counts of the stage {stage.name} do not add up"
-        for name, own in self.attacks.items():
-            if self.survived & ~own or own & ~correct:
-                return f"its survivors are not among those of the attack {name}"
-        if self.survived.bit_count() > sum(stage.attacked for stage in self.stages):
-            return "more samples survived than its stages attacked"
-        if not (self.errored or self.fooled) and any(stage.status == "errored" for stage in self.stages):
-            return "a stage failed, but no sample is marked for it"
-        return None
+    logits: list[FiniteFloat]
+    spread: FiniteFloat = 0.0
+    """For a randomised model, the largest standard deviation of a logit. `logits` are then means."""
 
 
 class ModelInfo(BaseModel):
     name: str
     weights_sha256: str
-    """Of the module's tensors in memory, input normalisation included; for a function, of its first logits."""
+    """Of the module's tensors in memory, input normalisation included. Empty for a function."""
+    content_sha256: str | None = None
+    """Of the weights, the declared options and the code files."""
+    behaviour: Behaviour | None = None
     identity: str | None = None
-    """A hash of what the model computes. Version 1 has none, and is compared by its weights."""
+    """A name for the content and the rounded behaviour. `identity.same_model` compares those two themselves."""
     architecture: str
     checkpoint: str | None = None
     parameters: int = 0
     extra_data: bool = False
     citation: Citation | None = None
-    source: str | None = None
+    source: Place | None = None
     """The model's folder as it was given, by which `show` finds it again."""
 
 
@@ -154,7 +60,9 @@ class DataInfo(BaseModel):
     sha256: str
     samples: int = Field(ge=1, le=MAX_SAMPLES)
     classes: int
-    source: str | None = None
+    input_size: tuple[int, int, int] | None = None
+    """For image files, which can be read at any size: the channels, height and width at which they were attacked."""
+    source: Place | None = None
     """What --dataset named, by which `show` and `verify` find the images again."""
     class_names: list[str] | None = None
     labels: list[int] | None = None
@@ -180,8 +88,10 @@ class DataInfo(BaseModel):
 
 class Protocol(BaseModel):
     suite: str
-    attacks: dict[str, dict[str, Any]]
+    attacks: dict[str, Described]
     surrogates: list[str] = []
+    """The hashes of their weights."""
+    surrogate_identities: list[str] | None = None
     seed: int = 0
     revision: int = 1
     eot: int | None = None
@@ -191,7 +101,7 @@ class Protocol(BaseModel):
     """The identity of the model that gave the gradients, if it was another."""
     curve: bool = False
     plugin_code: str | None = None
-    """A hash of the code of the user's own attacks and norms; empty without any. Version 1 has none."""
+    """A hash of the files of the user's own attacks, norms and threats. Empty without any."""
     autoattack: bool = False
     """Whether pyautoattack's standard version ran whole. Nothing else may be called AutoAttack."""
 
@@ -214,27 +124,29 @@ class Cost(BaseModel):
 
 class Record(Document):
     FORMAT: ClassVar[str] = "muonbench.record"
-    VERSION: ClassVar[int] = 2
 
-    warnings: list[str] = []
+    warnings: list[Message] = []
     flags: list[str] = []
-    notes: list[str] = []
+    notes: list[Message] = []
     identity: str = ""
-    """A hash of all that `muonbench attack` was asked, by which it knows its own finished work."""
+    """A hash of all that was asked."""
     model: ModelInfo
     data: DataInfo
     protocol: Protocol
     cost: Cost = Cost()
     environment: dict[str, Any] = {}
     correct: Mask
-    outcomes: list[Outcomes] = Field(min_length=1)
+    outcomes: list[Outcomes]
+    averages: list[Average] = []
     counterexamples: str | None = None
     """The name of the folder of counterexamples beside this file."""
     training: Training | None = None
 
     @model_validator(mode="after")
     def _every_sample_once(self) -> Self:
-        if self.correct >> self.samples:
+        if not (self.outcomes or self.averages):
+            raise ValueError("it has no outcomes")
+        if max([self.correct, *(mask for each in self.averages for mask in each.parts.values())]) >> self.samples:
             raise ValueError("it has outcomes for more samples than it names")
         for entry in self.outcomes:
             parts = (entry.survived, entry.fooled, entry.errored, entry.not_tried)
@@ -252,18 +164,43 @@ class Record(Document):
 
     @property
     def headline(self) -> dict[str, Outcomes]:
-        """Each norm at its largest radius; the smaller ones are its curve."""
+        """Each worst-case threat at its largest size. A norm's smaller radii are its curve."""
         return {entry.norm: entry for entry in self.outcomes}
 
     @property
     def threats(self) -> tuple[Threat, ...]:
-        return tuple(entry.threat for entry in self.headline.values())
+        return (*(entry.threat for entry in self.headline.values()), *(each.threat for each in self.averages))
+
+    @property
+    def all_threats(self) -> list[Threat]:
+        """With the smaller radii."""
+        return [entry.threat for entry in self.outcomes] + [each.threat for each in self.averages]
+
+    def metrics_of(self, entries: Collection[Outcomes]) -> dict[str, Metric]:
+        """`clean`, these outcomes, their `union`, which is a per-sample AND, any certified figure and the averages."""
+        worst = [Metric(e.norm, str(e.threat), "worst-case", self.samples, (e.survived,)) for e in entries]
+        found = [Metric("clean", "Clean", "clean", self.samples, (self.correct,)), *worst]
+        if worst:
+            title = f"Union ({', '.join(each.title for each in worst)})"
+            found.append(Metric("union", title, "union", self.samples, (reduce(and_, (m.mask for m in worst)),)))
+        if proved := {str(entry.threat): entry.certified for entry in entries if entry.certified is not None}:
+            title = f"Certified ({', '.join(proved)})"
+            found.append(Metric("certified", title, "certified", self.samples, (reduce(and_, proved.values()),)))
+        found += [Metric(e.name, e.title, "average", self.samples, tuple(e.parts.values())) for e in self.averages]
+        return {metric.name: metric for metric in found}
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return self.metrics_of(self.headline.values())
+
+    @property
+    def score(self) -> Metric:
+        """What the record is ranked by: the union or, without a worst-case threat, the first average."""
+        return self.metrics["union" if self.outcomes else self.averages[0].name]
 
     @property
     def masks(self) -> dict[str, int]:
-        """The samples that count under `clean`, each norm and `union`, which is a per-sample AND."""
-        norms = {norm: entry.survived for norm, entry in self.headline.items()}
-        return {"clean": self.correct, **norms, "union": reduce(and_, norms.values())}
+        return {name: metric.mask for name, metric in self.metrics.items()}
 
     @property
     def clean_accuracy(self) -> float:
@@ -271,7 +208,7 @@ class Record(Document):
 
     @property
     def robust_accuracy(self) -> dict[str, float]:
-        return {name: mask.bit_count() / self.samples for name, mask in self.masks.items() if name != "clean"}
+        return {name: each.share for name, each in self.metrics.items() if each.kind not in ("clean", "certified")}
 
     @property
     def distance(self) -> dict[str, list[float]]:
@@ -305,7 +242,16 @@ class Record(Document):
     @property
     def question(self) -> dict[str, Any]:
         """Two records are comparable when this is equal."""
-        return question(self.data.sha256, self.threats, self.protocol)
+        return question(self._images, self.threats, self.protocol)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """An evaluation of the same model need not be made again when this is equal."""
+        return evaluation_settings(self._images, self.all_threats, self.protocol)
+
+    @property
+    def _images(self) -> ImagesKey:
+        return ImagesKey(self.data.sha256, self.data.input_size, tuple(e.sha256 for e in self.averages))
 
     def _summary(self) -> dict[str, Any]:
         return {
@@ -318,7 +264,10 @@ class Record(Document):
     def to_dict(self) -> dict[str, Any]:
         content = super().to_dict()
         content["protocol"]["sha256"] = self.protocol.sha256
-        return {"format": self.FORMAT, "version": self.VERSION} | self._summary() | content
+        metrics = [
+            {"name": m.name, "title": m.title, "kind": m.kind, "accuracy": m.share} for m in self.metrics.values()
+        ]
+        return {"format": self.FORMAT, "version": self.VERSION} | self._summary() | {"metrics": metrics} | content
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any], source: object) -> Self:
@@ -326,6 +275,8 @@ class Record(Document):
         for key, value in record._summary().items():
             if content.get(key) != value:
                 raise Contradictory(f"{source} is damaged: its {key} does not match its per-sample outcomes")
+        if record.protocol.autoattack and ("autoattack" not in record.protocol.attacks or record.protocol.verdict_rule):
+            raise Contradictory(f"{source} is damaged: it claims AutoAttack, which its protocol rules out")
         for place, entry in enumerate(record.outcomes):
             smaller = [each for each in record.outcomes[:place] if each.norm == entry.norm]
             if cause := entry.contradiction(record.correct, smaller, record.distance.get(entry.norm)):

@@ -1,9 +1,11 @@
-"""A threat is a norm and an exact radius, so that 8/255 is not 0.031."""
+"""A threat as files and flags name it. A ball has an exact radius, so that 8/255 is not 0.031."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from muonbench.errors import MuonbenchError
@@ -20,7 +22,7 @@ def norm_name(text: object) -> str:
 
 
 def label(metric: str) -> str:
-    """How a norm, `clean` or `union` is headed in a table."""
+    """How a threat, `clean` or `union` is headed in a table."""
     return _LABELS.get(metric, metric.capitalize())
 
 
@@ -39,7 +41,12 @@ def parse_norms(value: str | Iterable[str]) -> list[str]:
 
 
 def parse_radius(value: object) -> Fraction:
-    match = re.fullmatch(rf"\s*({_NUMBER})\s*(?:/\s*({_NUMBER})\s*)?", str(value), re.IGNORECASE)
+    return _radius(str(value))
+
+
+@lru_cache(256)  # A report reads the same few radii from hundreds of records.
+def _radius(value: str) -> Fraction:
+    match = re.fullmatch(rf"\s*({_NUMBER})\s*(?:/\s*({_NUMBER})\s*)?", value, re.IGNORECASE)
     if match is None or Fraction(match[2] or 1) == 0:
         raise MuonbenchError(f"cannot read the radius {value!r}: write it like 8/255 or 0.5")
     radius = Fraction(match[1]) / Fraction(match[2] or 1)
@@ -50,6 +57,7 @@ def parse_radius(value: object) -> Fraction:
     return simple if float(simple) == float(radius) else radius
 
 
+@lru_cache(256)
 def format_radius(radius: Fraction) -> str:
     if radius.denominator == 1:
         return str(radius)
@@ -60,8 +68,21 @@ def format_radius(radius: Fraction) -> str:
 
 @dataclass(frozen=True)
 class Threat:
-    norm: str
-    radius: Fraction
+    """A norm with a radius, or another kind of threat with its options."""
+
+    name: str
+    radius: Fraction = Fraction(0)
+    options: Mapping[str, Any] | None = field(default=None, hash=False)
+    """None for a ball."""
+
+    @property
+    def is_ball(self) -> bool:
+        return self.options is None
+
+    @property
+    def norm(self) -> str:
+        """The name of a ball."""
+        return self.name
 
     @classmethod
     def parse(cls, norm: object, radius: object) -> "Threat":
@@ -73,7 +94,22 @@ class Threat:
         return threat
 
     def __str__(self) -> str:
-        return f"{label(self.norm)} {format_radius(self.radius)}"
+        if self.options is None:
+            return f"{label(self.name)} {format_radius(self.radius)}"
+        shown = {key: f"{value:g}" if isinstance(value, float) else value for key, value in self.options.items()}
+        sizes = ",".join(f"{key}={value}" for key, value in shown.items() if value is not None)
+        return f"{label(self.name)} {sizes}".rstrip()
+
+    def to_header(self) -> dict[str, str]:
+        """For a file of counterexamples."""
+        size = {"radius": str(self.radius)} if self.is_ball else {"options": json.dumps(self.options)}
+        return {"norm": self.name} | size
+
+    @classmethod
+    def from_header(cls, header: Mapping[str, str]) -> "Threat":
+        if "options" in header:
+            return cls(header["norm"], options=json.loads(header["options"]))
+        return cls.parse(header["norm"], header["radius"])
 
 
 def split_radii(items: str | Iterable[str]) -> dict[str, list[str]]:
@@ -104,22 +140,3 @@ def parse_threats(value: Mapping[str, Any] | str | Iterable[Any]) -> list[Threat
     }
     order = in_order(threat.norm for threat in threats)
     return sorted(threats, key=lambda threat: (order.index(threat.norm), threat.radius))
-
-
-def choose_threats(norms: Iterable[str], given: list[Threat], defaults: Mapping[str, str]) -> list[Threat]:
-    """The threats in `norms`: at the radii given, else at the default ones."""
-    norms = list(norms)
-    for threat in given:
-        if threat.norm not in norms:
-            raise MuonbenchError(
-                f"a radius was given for {threat.norm}, which is not among the norms {','.join(norms)}"
-            )
-    chosen = []
-    for norm in norms:
-        own = [threat for threat in given if threat.norm == norm]
-        if not own and norm not in defaults:
-            raise MuonbenchError(
-                f"this data set has no standard {norm} radius: give --eps {norm}=RADIUS, or leave it out of --norms"
-            )
-        chosen += own or [Threat.parse(norm, defaults[norm])]
-    return chosen

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, Field
 
 from muonbench.formats.documents import Document
+from muonbench.formats.places import Described
 
 
 class Trial(BaseModel):
@@ -23,8 +24,10 @@ def best_options(trials: Sequence[Trial]) -> dict[str, Any] | None:
 class TuningResult(Document):
     FORMAT: ClassVar[str] = "muonbench.tuning"
 
-    recipe: dict[str, Any]
+    recipe: Described
     """The options that the trials share."""
+    code: dict[str, str] | None = None
+    """The hashes of the user's code in the trials, by the part that it plays. Not known before version 3."""
     metric: str
     trials: list[Trial] = Field(min_length=1)
     warnings: list[str] = []

@@ -2,79 +2,34 @@
 
 import logging
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import and_
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from muonbench.errors import MuonbenchError, printable, unknown
 from muonbench.formats.documents import validate
-from muonbench.formats.identity import same_model
-from muonbench.formats.record import Record, members
+from muonbench.formats.identity import differences, same_model
+from muonbench.formats.masks import members
+from muonbench.formats.metrics import Metric
+from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat, format_radius, label, norm_name, parse_threats
-from muonbench.gate.thresholds import Thresholds
-from muonbench.reporting.classes import by_class
+from muonbench.gate.thresholds import Thresholds, project_thresholds
+from muonbench.gate.verdicts import Check, Status, Verdict
+from muonbench.reporting.classes import balanced, by_class
 from muonbench.reporting.details import distance_text
 from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.stats import Change
 
 log = logging.getLogger(__name__)
 
-Status = Literal["pass", "fail", "inconclusive"]
-WORST_CLASS = "worst-class"
-_LISTED = 20
+WORST_CLASS, BALANCED = "worst-class", "balanced"
 _ROUNDING = 1e-9
 _RENEW = "To renew the baseline, run `muonbench attack` on the baseline's model with --out BASELINE --overwrite."
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Status
-    message: str
-    newly_broken: list[str] = field(default_factory=list)
-    """The samples, by file and class as far as the record knows them."""
-
-    @property
-    def text(self) -> str:
-        more = f" and {len(self.newly_broken) - _LISTED} more" if len(self.newly_broken) > _LISTED else ""
-        listed = ", ".join(self.newly_broken[:_LISTED])
-        return self.message + (f" Newly broken samples: {listed}{more}." if listed else "")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    model: str
-    checks: list[Check]
-    strict: bool
-    warnings: list[str] = field(default_factory=list)
-    """What the reader should know before the checks. None of it fails the gate."""
-    next_step: str = ""
-    """What to do about a failure."""
-    command: str = "check"
-
-    @property
-    def status(self) -> Status:
-        statuses = {check.status for check in self.checks}
-        return "fail" if "fail" in statuses else "inconclusive" if "inconclusive" in statuses else "pass"
-
-    @property
-    def failures(self) -> list[Check]:
-        return [c for c in self.checks if c.status == "fail" or (self.strict and c.status == "inconclusive")]
-
-
-class Metric(NamedTuple):
-    """One accuracy of a record."""
-
-    title: str
-    """With its radius, such as `L∞ 8/255`."""
-    mask: int
-
-
 def _metrics(record: Record, required: Iterable[Threat] = ()) -> dict[str, Metric]:
-    """`clean`, each norm and `union`: at the `required` radii, and in the other norms at the record's largest."""
+    """At the `required` radii, and in the other norms at the record's largest."""
     attacked, chosen = {entry.threat: entry for entry in record.outcomes}, record.headline
     for threat in required:
         if threat not in attacked:
@@ -83,30 +38,28 @@ def _metrics(record: Record, required: Iterable[Threat] = ()) -> dict[str, Metri
                 f" --eps {threat.norm}={format_radius(threat.radius)}"
             )
         chosen[threat.norm] = attacked[threat]
-    norms = {norm: Metric(str(entry.threat), entry.survived) for norm, entry in chosen.items()}
-    titles, masks = zip(*norms.values(), strict=True)
-    union = Metric(f"Union ({', '.join(titles)})", reduce(and_, masks))
-    return {"clean": Metric("Clean", record.correct), **norms, "union": union}
+    return record.metrics_of(chosen.values())
 
 
 def require_comparable(record: Record, baseline: Record) -> None:
-    ours, theirs = record.question, baseline.question
-    for part, describe in (
-        ("samples", lambda r: f"{r.samples} images of {r.data.name} ({r.data.sha256[:8]})"),
-        ("threats", lambda r: ", ".join(map(str, r.threats))),
-        ("protocol", lambda r: f"{protocol_label(r)} ({r.protocol.sha256[:8]})"),
-    ):
-        if ours[part] != theirs[part]:
-            raise MuonbenchError(
-                f"the record and its baseline are not comparable: one has {describe(record)}, the other"
-                f" {describe(baseline)}. Attack both alike"
-            )
+    describe: dict[str, Callable[[Record], str]] = {
+        "images": lambda r: f"{r.samples} images of {r.data.name} ({r.data.sha256[:8]})",
+        "input size": lambda r: f"the input size {'×'.join(map(str, r.data.input_size or ()))}",
+        "threats": lambda r: ", ".join(map(str, r.threats)),
+        "corrupted images": lambda r: ", ".join(f"{each.title} ({each.sha256[:8]})" for each in r.averages),
+        "attacks": lambda r: f"{protocol_label(r)} ({r.protocol.sha256[:8]})",
+    }
+    for part in differences(baseline.question, record.question):
+        raise MuonbenchError(
+            f"the record and its baseline are not comparable: one has {describe[part](record)}, the other"
+            f" {describe[part](baseline)}. Attack both alike"
+        )
 
 
 def _trust(record: Record) -> Check:
     if flags := record.unreliable_flags:
         return Check("trust", "fail", f"The evaluation is unreliable ({', '.join(flags)}). {' '.join(record.warnings)}")
-    threats = ", ".join(str(entry.threat) for entry in record.outcomes)
+    threats = ", ".join(map(str, record.all_threats))
     masking = (
         "No sign of gradient masking."
         if record.tested_for_masking
@@ -116,14 +69,16 @@ def _trust(record: Record) -> Check:
 
 
 def _floor(name: str, metrics: dict[str, Metric], floor: float, record: Record) -> Check:
+    spelt, score = {norm_name(each): metric for each, metric in metrics.items()}, metrics[record.score.name]
     if name == norm_name(WORST_CLASS):
-        name, worst = WORST_CLASS, min(by_class(record, metrics["union"].mask).values())
-        title = f"For the worst class, {worst.name} ({worst.images} images), {metrics['union'].title}"
-        accuracy = 100 * worst.share
-    elif name in metrics:
-        title, accuracy = metrics[name].title, 100 * metrics[name].mask.bit_count() / record.samples
+        name, worst = WORST_CLASS, min(by_class(record, score).values())
+        title, accuracy = f"For the worst class, {worst.name} ({worst.images} images), {score.title}", 100 * worst.share
+    elif name == BALANCED:
+        title, accuracy = f"With the classes weighed evenly, {score.title}", 100 * balanced(record, score)
+    elif name in spelt:
+        name, title, accuracy = spelt[name].name, spelt[name].title, 100 * spelt[name].share
     else:
-        raise unknown("metric of this record", name, [*metrics, WORST_CLASS])
+        raise unknown("metric of this record", name, [*metrics, WORST_CLASS, BALANCED])
     met = accuracy >= floor - _ROUNDING
     message = f"{title} accuracy is {accuracy:.2f}%, {'at least' if met else 'under'} the floor of {floor:g}%."
     return Check(f"{name} floor", "pass" if met else "fail", message)
@@ -143,62 +98,55 @@ def _distance_floor(record: Record, floor: Threat) -> Check:
     return Check(f"{floor.norm} distance floor", "pass" if met else "fail", message)
 
 
-def _pairs(record: Record, baseline: Record) -> dict[str, tuple[str, int | None, int]]:
-    """By the check's name: a title, the record's mask if it has one, and the baseline's, for every radius."""
-    ours = {entry.threat: entry.survived for entry in record.outcomes}
-    pairs: dict[str, tuple[str, int | None, int]] = {"clean": ("Clean", record.correct, baseline.correct)}
-    for entry in baseline.outcomes:
-        name = entry.norm if entry.threat in baseline.threats else f"{entry.norm} {entry.radius}"
-        pairs[name] = (str(entry.threat), ours.get(entry.threat), entry.survived)
-    return pairs | {"union": ("Union", record.masks["union"], baseline.masks["union"])}
+def _compared(record: Record) -> dict[str, Metric]:
+    """By the name of its check: each metric, at every radius."""
+    smaller = (entry for entry in record.outcomes if entry is not record.headline[entry.norm])
+    return record.metrics | {f"{e.norm} {e.radius}": record.metrics_of([e])[e.norm] for e in smaller}
+
+
+def _against(before: Metric, after: Metric, allowed: float, alpha: float, unchanged: bool) -> tuple[Status, str]:
+    """That the model is `unchanged` can fail a gain, and can explain a drop. It never passes one."""
+    change = Change.of(before, after)
+    if unchanged and change.reversed().p_drop < alpha:
+        return "fail", ", but the model is unchanged: the attack got weaker."
+    if 100 * (before.share - after.share) <= allowed + _ROUNDING:
+        return "pass", f", within the allowed drop of {allowed:g}."
+    if before.count - after.count <= 1:
+        return "pass", ". One image alone never fails."
+    if change.p_drop < alpha:
+        stronger = f" The model is unchanged, so the attack got stronger. {_RENEW}" if unchanged else ""
+        return "fail", f": more than {allowed:g} allowed, and real (p = {change.p_drop:.2g}).{stronger}"
+    return "inconclusive", (
+        f": more than {allowed:g} allowed, though it may be chance (p = {change.p_drop:.2g}). About"
+        f" {change.samples_to_settle(after.samples, alpha):,} samples would settle it."
+    )
 
 
 def _compare(record: Record, baseline: Record, thresholds: Thresholds) -> Iterator[Check]:
-    pairs, allowed = _pairs(record, baseline), thresholds.max_drop
-    # Under one norm the union is that norm, and is no second chance of a false alarm.
-    alpha = thresholds.alpha / (len(pairs) - (len(record.headline) == 1))
-    unchanged = same_model(record.model, baseline.model)
-    # Equal weights, which are all that an older record shows, may have been behind another defence.
-    certain = unchanged and bool(
-        (record.model.identity and baseline.model.identity) or record.correct == baseline.correct
-    )
-    for name, (title, after, before) in pairs.items():
-        if after is None:
-            yield Check(
-                f"{name} against baseline", "inconclusive", f"The baseline has {title}, and the record has not."
-            )
+    ours, theirs, unchanged = _compared(record), _compared(baseline), same_model(record.model, baseline.model)
+    # Under one threat the union is that threat, and is no second chance of a false alarm.
+    alpha = thresholds.alpha / (len(theirs) - (len(record.headline) == 1))
+    for name, before in theirs.items():
+        if name not in ours:
+            lacking = f"The baseline has {before.title}, and the record has not."
+            yield Check(f"{name} against baseline", "inconclusive", lacking)
             continue
-        change = Change.between(before, after)
-        old, new = (100 * mask.bit_count() / record.samples for mask in (before, after))
-        message = f"{title} went from {old:.2f}% to {new:.2f}% ({change.lost} lost, {change.gained} gained)"
-        status: Status
-        if unchanged and name != "clean" and Change.between(after, before).p_drop < alpha:
-            status, cause = "fail", ", but the model is unchanged: the attack got weaker."
-        elif old - new <= allowed + _ROUNDING:
-            status, cause = "pass", f", within the allowed drop of {allowed:g}."
-        elif change.p_drop < alpha:
-            status, cause = "fail", f": more than {allowed:g} allowed, and real (p = {change.p_drop:.2g})."
-            cause += f" The model is unchanged, so the attack got stronger. {_RENEW}" * (certain and name != "clean")
-        elif certain:
-            status, cause = (
-                "pass",
-                ". The model is unchanged, and so few verdicts can differ by the seed or the device.",
-            )
-        else:
-            needed = change.samples_to_settle(record.samples, alpha)
-            status = "inconclusive"
-            cause = f", which may be chance (p = {change.p_drop:.2g}). About {needed:,} samples would settle it."
-        yield Check(
-            f"{name} against baseline",
-            status,
-            message + cause,
-            [*map(record.data.sample_name, members(before & ~after))],
+        after, searched = ours[name], before.kind in ("worst-case", "union")
+        (status, cause), change = (
+            _against(before, after, thresholds.max_drop, alpha, unchanged and searched),
+            Change.of(before, after),
         )
+        message = (
+            f"{'Union' if before.kind == 'union' else before.title} went from {before.share:.2%} to {after.share:.2%}"
+            f" ({change.lost} lost, {change.gained} gained){cause}"
+        )
+        broken = members(before.mask & ~after.mask)
+        yield Check(f"{name} against baseline", status, message, [*map(record.data.sample_name, broken)])
 
 
-def _warnings(record: Record, baseline: Record | None, thresholds: Thresholds) -> Iterator[str]:
-    if not (baseline or thresholds.min or thresholds.min_distance):
-        yield "No threshold is set, so any accuracy passes. Give --min or --baseline, or set them in [tool.muonbench]."
+def _warnings(record: Record, baseline: Record | None) -> Iterator[str]:
+    if baseline and record.data.input_size and not baseline.data.input_size:
+        yield f"The baseline does not say at which size its images were attacked, so that was not compared. {_RENEW}"
     yield from () if record.unreliable else record.warnings
     if baseline and baseline.unreliable:
         yield f"The baseline is unreliable ({', '.join(baseline.unreliable_flags)}), so it may be too high. {_RENEW}"
@@ -212,12 +160,13 @@ def _next_step(failures: list[Check], path: str | Path | None, baseline: Path | 
     names, own = {check.name for check in failures}, shlex.quote(str(path or "RECORD"))
     if "trust" in names:
         return "Follow the warning above, and attack again with --overwrite."
-    compared, earlier = (
-        any(name.endswith("against baseline") for name in names),
-        shlex.quote(str(baseline or "BASELINE")),
+    if not any(name.endswith("against baseline") for name in names):
+        return f"See what broke: `muonbench show {own} --out broken`."
+    earlier = shlex.quote(str(baseline or "BASELINE"))
+    return (
+        f"See what broke: `muonbench show {own} --baseline {earlier} --out broken`. To accept this result as the new"
+        f" baseline, copy {own} over {earlier}."
     )
-    look = f"See what broke: `muonbench show {own}{f' --baseline {earlier}' * compared} --out broken`."
-    return look + f" To accept this result as the new baseline, copy {own} over {earlier}." * compared
 
 
 def judge(record: Record, baseline: Record | None, thresholds: Thresholds, path: str | Path | None = None) -> Verdict:
@@ -227,13 +176,18 @@ def judge(record: Record, baseline: Record | None, thresholds: Thresholds, path:
             raise MuonbenchError(f"the {name} is incomplete: some samples errored or were not tried. Attack again")
     if not baseline and "max_drop" in thresholds.model_fields_set:
         raise MuonbenchError("an allowed drop needs a baseline to compare with: give --baseline")
+    if not (baseline or thresholds.min or thresholds.min_distance):
+        raise MuonbenchError(
+            "there is no threshold to hold the record to. Give a floor, as in --min union=35, or a --baseline, or set"
+            " them under [tool.muonbench] in pyproject.toml"
+        )
     metrics = _metrics(record, thresholds.threats)
     checks = [_trust(record), *(_floor(name, metrics, floor, record) for name, floor in thresholds.min.items())]
     checks += [_distance_floor(record, floor) for floor in parse_threats(thresholds.min_distance)]
     if baseline:
         require_comparable(record, baseline)
         checks += _compare(record, baseline, thresholds)
-    verdict = Verdict(record.model.name, checks, thresholds.strict, list(_warnings(record, baseline, thresholds)))
+    verdict = Verdict(record.model.name, checks, thresholds.strict, list(_warnings(record, baseline)))
     return (
         replace(verdict, next_step=_next_step(verdict.failures, path, thresholds.baseline))
         if verdict.failures
@@ -250,7 +204,7 @@ def assert_robust(
     baseline: Any = None,
     *,
     max_drop: float | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     eps: Mapping[str, Any] | None = None,
     min_distance: Mapping[str, Any] | None = None,
     **floors: float,
@@ -259,16 +213,20 @@ def assert_robust(
 
     `result` and `baseline` are each what `evaluate` returned, a record, or a record's path. `eps` names the radii at
     which the floors hold, and `min_distance` has a floor by norm for the median distance.
+    With no baseline and no floor, those of `[tool.muonbench]` in pyproject.toml apply.
     What `muonbench check` prints as a warning goes to the `muonbench` logger.
     """
     __tracebackhide__ = True
-    given = {"min": floors, "strict": strict, "eps": eps or {}, "min_distance": min_distance or {}}
-    given |= {} if max_drop is None else {"max_drop": max_drop}
-    thresholds = validate(Thresholds, given, "assert_robust")
-    # An empty path is what an unset environment variable gives.
-    earlier = None if baseline in (None, "") else _record(baseline)
-    thresholds.baseline = Path(baseline) if earlier and isinstance(baseline, str | Path) else None
-    verdict = judge(_record(result), earlier, thresholds, result if isinstance(result, str | Path) else None)
+    path, named = result if isinstance(result, str | Path) else None, baseline not in (None, "")  # An unset variable.
+    given = {"min": floors, "strict": strict, "eps": eps, "min_distance": min_distance, "max_drop": max_drop}
+    thresholds = validate(
+        Thresholds, {name: own for name, own in given.items() if own not in (None, {})}, "assert_robust"
+    )
+    if not (named or floors or min_distance):
+        thresholds = thresholds.over(project_thresholds(path))
+        baseline, named = thresholds.baseline, bool(thresholds.baseline)
+    thresholds.baseline = Path(baseline) if named and isinstance(baseline, str | Path) else None
+    verdict = judge(_record(result), _record(baseline) if named else None, thresholds, path)
     for warning in verdict.warnings:
         log.warning("%s", printable(warning))
     if verdict.failures:

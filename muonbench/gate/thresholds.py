@@ -18,7 +18,7 @@ class Thresholds(Options):
     baseline: Annotated[Path | None, Flag("RESULT.json")] = None
     """Compare with this record, sample by sample."""
     min: Annotated[dict[str, Annotated[float, Field(ge=0, le=100)]], Flag("METRIC=PERCENT", repeats=True)] = {}
-    """A floor for clean, a norm, union, or worst-class, which is the lowest union accuracy of any class."""
+    """A floor for clean, a threat or union; or for the union's mean over the classes (balanced) or its worst-class."""
     min_distance: Annotated[dict[str, str], Flag("NORM=DISTANCE", repeats=True)] = {}
     """A floor for the median of the samples' smallest perturbations, from `attack --curve`."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
@@ -27,8 +27,8 @@ class Thresholds(Options):
     """The drop from the baseline that passes, in percentage points."""
     alpha: float = Field(0.05, gt=0, lt=0.5)
     """The chance of a false alarm, which the compared accuracies share."""
-    strict: bool = False
-    """Fail when the comparison is inconclusive."""
+    strict: bool = True
+    """Without, a drop past --max-drop passes if it may be chance."""
 
     @field_validator("min", mode="before")
     @classmethod
@@ -53,6 +53,11 @@ class Thresholds(Options):
     @property
     def threats(self) -> list[Threat]:
         return parse_threats(self.eps)
+
+    def over(self, project: "Thresholds") -> "Thresholds":
+        """What was given here, and the project's for the rest."""
+        merged = {name: getattr(project, name) | getattr(self, name) for name in ("min", "min_distance", "eps")}
+        return project.model_copy(update=self.model_dump(exclude_unset=True) | merged)
 
 
 def _number(value: Any) -> float:
@@ -84,12 +89,13 @@ def _is_meant_for_us(name: str, table: dict[str, Any]) -> bool:
     return likeness >= (0.5 if lower_keys(table).keys() & Thresholds.model_fields.keys() else 0.85)
 
 
-def project_thresholds(start: Path) -> Thresholds:
-    """From the nearest pyproject.toml at or above `start` that has `[tool.muonbench]`.
+def project_thresholds(record: str | Path | None) -> Thresholds:
+    """From the nearest pyproject.toml that has `[tool.muonbench]`: above this folder, or else above the record.
 
     Its baseline is relative to that file. A misspelt table is refused, as it would leave the gate open.
     """
-    for path in (folder / "pyproject.toml" for folder in (start, *start.parents)):
+    folders = [Path.cwd(), *Path.cwd().parents, *(Path(record).resolve().parents if record else ())]
+    for path in (folder / "pyproject.toml" for folder in dict.fromkeys(folders)):
         document = read_toml(path) if path.is_file() else {}
         for name, table in _tables(document):
             if name != "tool.muonbench" and _is_meant_for_us(name, table):

@@ -1,11 +1,53 @@
-"""A verdict of the gate, for a terminal, a CI summary and a test viewer."""
+"""A verdict of the gate or of `verify`, and its forms for a terminal, a CI summary and a test viewer."""
 
+from dataclasses import dataclass, field
+from typing import Literal
 from xml.etree import ElementTree
 
 from muonbench.errors import printable
-from muonbench.gate.check import Verdict
 from muonbench.reporting.formats.markdown import section
 from muonbench.reporting.table import Table
+
+Status = Literal["pass", "fail", "inconclusive"]
+JUNIT_SIGNATURE = 'name="muonbench"'
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    message: str
+    newly_broken: list[str] = field(default_factory=list)
+    """The samples, by file and class as far as the record knows them."""
+
+    @property
+    def text(self) -> str:
+        more = f" and {len(self.newly_broken) - _LISTED} more" if len(self.newly_broken) > _LISTED else ""
+        listed = ", ".join(self.newly_broken[:_LISTED])
+        return self.message + (f" Newly broken samples: {listed}{more}." if listed else "")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str
+    checks: list[Check]
+    strict: bool = True
+    warnings: list[str] = field(default_factory=list)
+    """What the reader should know before the checks. None of it fails the gate."""
+    next_step: str = ""
+    """What to do about a failure."""
+    command: str = "check"
+
+    @property
+    def status(self) -> Status:
+        if self.failures:
+            return "fail"
+        return "inconclusive" if any(check.status == "inconclusive" for check in self.checks) else "pass"
+
+    @property
+    def failures(self) -> list[Check]:
+        return [c for c in self.checks if c.status == "fail" or (self.strict and c.status == "inconclusive")]
 
 
 def _rows(verdict: Verdict) -> list[list[str]]:
@@ -17,13 +59,17 @@ def as_text(verdict: Verdict) -> str:
     """No line starts with the user's text, which a CI runner could take for a command."""
     lines = [f"{status.upper():<13}{text}" for _, status, text in _rows(verdict)]
     lines += [f"{'RESULT':<13}{verdict.model}: {verdict.status}"]
-    return "\n".join(map(printable, lines + [f"{'NEXT':<13}{verdict.next_step}"] * bool(verdict.next_step)))
+    if verdict.next_step:
+        lines.append(f"{'NEXT':<13}{verdict.next_step}")
+    return "\n".join(map(printable, lines))
 
 
 def as_markdown(verdict: Verdict) -> str:
     title = f"muonbench {verdict.command} of {verdict.model}: {verdict.status}"
     return (
-        section(Table(title, ["Check", "Result", "Why"], _rows(verdict), [verdict.next_step] * bool(verdict.next_step)))
+        section(
+            Table(title, ["Check", "Result", "Why"], _rows(verdict), [verdict.next_step] if verdict.next_step else [])
+        )
         + "\n"
     )
 

@@ -1,5 +1,6 @@
 """`muonbench import`: someone else's model becomes a model folder, and its clean accuracy shows whether it arrived."""
 
+import os
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from muonbench.data.images import Arrays, Split
 from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
 from muonbench.formats.documents import validate
-from muonbench.formats.manifest import CODE, MANIFEST, WEIGHTS, Citation, Manifest, Preprocessing
+from muonbench.formats.manifest import CODE, MANIFEST, MAX_SIDE, WEIGHTS, Citation, Manifest, Preprocessing
 from muonbench.formats.sizes import height_and_width
 from muonbench.formats.threat import format_radius, parse_threats
 from muonbench.importing.layouts import load_from_checkpoint, stored_normalisation
@@ -49,11 +50,14 @@ class Import:
     options: ImportOptions
     runtime: Runtime
     findings: Findings = field(default_factory=Findings)
+    """About the model. They go into its manifest."""
+    about_data: Findings = field(default_factory=Findings)
+    """`attack` looks for these again, in whatever data it is given."""
 
     def run(self, out: Path) -> Imported:
         self._check_free(out)
         imported = self.build(out.resolve().name)
-        with atomic_folder(out) as partial:
+        with atomic_folder(out, replace=self.options.overwrite) as partial:
             save_model(partial, imported.model.network, imported.manifest, imported.files)
             try:
                 open_model(partial, self.options.trust_code)
@@ -61,6 +65,7 @@ class Import:
                 advice = ". Have the function only build the network, and give its weights with --weights"
                 advice *= bool(imported.manifest.code and imported.manifest.code.function)
                 raise MuonbenchError(f"the imported model would not open again: {error}{advice}") from error
+            self._check_free(out)  # Another import may have finished first.
         return imported
 
     def _check_free(self, out: Path) -> None:
@@ -82,7 +87,7 @@ class Import:
         radii = {threat.norm: format_radius(threat.radius) for threat in parse_threats(options.eps)}
         cited = options.model_dump(include=set(Citation.model_fields), exclude_defaults=True)
         citation = validate(Citation, cited, "options") if cited else None
-        given = dataset_name(options.dataset, options.data_dir) if options.dataset else None
+        given = dataset_name(options.dataset) if options.dataset else None
         self.source = source = find_source(self.name, options, given)
         self.dataset, names = given or source.dataset, options.class_names or source.class_names
         for warning in source.warnings:
@@ -113,6 +118,7 @@ class Import:
             citation=citation,
             clean_accuracy=self._accuracy(model, data) if data else None,
             environment=self.runtime.describe(),
+            **vars(self.findings),
         )
         return Imported(model, model.manifest, files, len(data.images) if data else 0)
 
@@ -138,6 +144,8 @@ class Import:
         settings |= stored | {name: value for name, value in flags.items() if value}
         if max(options.mean, default=0) > 1 and max(options.std, default=1) > 1:
             raise MuonbenchError("--mean and --std apply to pixels in [0,1]: divide them by 255")
+        if (options.resize or options.crop_fraction) and min(size) / settings.get("crop_fraction", 1) > MAX_SIDE + 0.5:
+            raise MuonbenchError(f"images would be resized past the limit of {MAX_SIDE:,} pixels a side")
         return validate(Preprocessing, settings | {"shape": (options.channels or channels, *size)}, "preprocessing")
 
     def _stored_shape(self, resizes: bool) -> tuple[int, ...] | None:
@@ -160,7 +168,7 @@ class Import:
                 f"{self.dataset} has images of shape {data.images.shape}, not {preprocessing.shape}. Only image files"
                 " are resized"
             )
-        self.findings.notes += data.notes
+        self.about_data.notes += data.notes
         return first_samples(data, self.options.samples or min(MOST_SAMPLES, len(data.images)))
 
     def _load_weights(self, network: nn.Module) -> dict[str, Any]:
@@ -192,21 +200,22 @@ class Import:
                 f"{self.dataset} has {data.classes} classes, but the model has {classes}. Labels must count from 0"
             )
         if data and (doubt := data.doubt_about_labels(classes)):
-            self.findings.warn("labels", doubt)
+            self.about_data.warn("labels", doubt)
             return None
         return names or (data.class_names if data and data.classes == classes else None)
 
     def _accuracy(self, model: Classifier, data: Split) -> float:
-        right, images, device = 0, data.images, self.runtime.device
+        correct: list[bool] = []
+        images, device = data.images, self.runtime.device
         for ids in torch.arange(len(images)).split(default_batch_size(images.shape, device)):
-            right += int((clean_logits(model, images.take(ids).to(device)).argmax(1).cpu() == images.labels[ids]).sum())
-        self.findings.check_clean_accuracy(right / len(images), len(images), model.classes, None)
-        return right / len(images)
+            correct += (clean_logits(model, images.take(ids).to(device)).argmax(1).cpu() == images.labels[ids]).tolist()
+        self.about_data.check_clean_accuracy(correct, images.labels.tolist(), model.classes, None)
+        return sum(correct) / len(images)
 
 
-def open_source(name: str, shape: tuple[int, int, int], trust_code: bool, findings: Findings) -> Classifier:
+def open_source(name: str, shape: tuple[int, int, int], trust_code: bool) -> Classifier:
     """The model folder or the source `name`, for images of this shape, without writing anything."""
     if is_model_or_run(Path(name)):
         return open_model(name, trust_code)[0]
     options = ImportOptions(image_size=list(shape[1:]), channels=shape[0], samples=1, trust_code=trust_code)
-    return Import(name, options, Runtime.choose("cpu"), findings).build(name).model
+    return Import(name, options, Runtime.choose("cpu")).build(Path(name).name if os.path.isabs(name) else name).model

@@ -1,6 +1,7 @@
 """A network behind its input normalisation, so that attacks see pixels in [0,1]."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -29,6 +30,10 @@ class Normalize(nn.Module):
 
 
 class Classifier(Adapter):
+    folder: Path | None = None
+    """With `loaded_sha256`: where `open_model` found it, and the hash of its tensors then."""
+    loaded_sha256 = ""
+
     def __init__(self, network: nn.Module, preprocessing: Preprocessing, manifest: Manifest | None = None) -> None:
         """Puts `network` in eval mode, and runs it on a grey image to learn how to call it."""
         super().__init__(network)

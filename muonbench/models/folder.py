@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from muonbench.checkpoint import load_tensors, save_tensors
+from muonbench.checkpoint import load_tensors, module_digest, save_tensors
 from muonbench.errors import MuonbenchError
 from muonbench.formats.manifest import CODE, MANIFEST, RUN, WEIGHTS, Manifest
 from muonbench.models.adapter import materialise
@@ -14,7 +14,7 @@ from muonbench.models.classifier import Classifier, build_network
 from muonbench.models.exported import load_exported
 from muonbench.models.user_code import run_factory
 from muonbench.models.weights import load_strictly
-from muonbench.runtime.randomness import forked
+from muonbench.runtime.randomness import all_forked
 from muonbench.store import atomic_folder, file_digest, write_atomic
 
 
@@ -73,7 +73,7 @@ def check_model(folder: Path, trust_code: bool) -> Manifest:
 def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, Manifest]:
     folder = model_folders(path)[0]
     manifest = check_model(folder, trust_code)
-    with forked(torch.device("cpu"), "load"):
+    with all_forked(torch.device("cpu"), "load"):
         code, shape = manifest.code, manifest.preprocessing.shape
         if code and code.function:
             network = run_factory(folder / CODE / code.entry, code.function, code.arguments).network
@@ -83,7 +83,9 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
         else:
             network = build_network(manifest.architecture, manifest.architecture_options, manifest.classes, shape)
     load_strictly(network, load_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
-    return Classifier(network, manifest.preprocessing, manifest).eval(), manifest
+    model = Classifier(network, manifest.preprocessing, manifest).eval()
+    model.folder, model.loaded_sha256 = folder, module_digest(model)
+    return model, manifest
 
 
 def load_model(path: str | Path, trust_code: bool = False) -> nn.Module:

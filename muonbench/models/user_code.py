@@ -15,6 +15,7 @@ from torch import nn
 from muonbench.errors import MuonbenchError, located, unknown
 from muonbench.formats.manifest import Code
 from muonbench.plugins import resolve_options
+from muonbench.source_files import imported_files
 from muonbench.store import digest
 
 
@@ -42,7 +43,9 @@ def require_trust(source: object, trust_code: bool) -> None:
 def _running(file: Path, siblings: list[Path] | None) -> Iterator[ModuleType]:
     """The module of `file`, which can import from its own folder. Given `siblings`, those imports are listed there and
     then forgotten, so that the next model's `layers.py` is its own."""
-    folder, before = file.resolve().parent, set(sys.modules)
+    folder = file.resolve().parent
+    earlier = {} if siblings is None else _set_aside(folder, imported_files(file))
+    before = set(sys.modules)
     spec = importlib.util.spec_from_file_location(f"muonbench_user_{digest(str(file.resolve()))[:12]}", file)
     if spec is None or spec.loader is None or not file.is_file():
         raise MuonbenchError(f"there is no Python file at {file}")
@@ -61,6 +64,15 @@ def _running(file: Path, siblings: list[Path] | None) -> Iterator[ModuleType]:
         sys.path.remove(str(folder))
         if siblings is not None:
             siblings += _forget_siblings(folder, set(sys.modules) - before)
+        sys.modules.update(earlier)
+
+
+def _set_aside(folder: Path, files: set[Path]) -> dict[str, ModuleType]:
+    """Modules that the caller has imported already are read again, as they may have been edited since."""
+    stems = (file.relative_to(folder).with_suffix("") for file in files if file.is_relative_to(folder))
+    names = {".".join(stem.parts).removesuffix(".__init__") for stem in stems}
+    ours = (name for name in names if Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve() in files)
+    return {name: sys.modules.pop(name) for name in list(ours)}
 
 
 def load_plugin(file: Path) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from muonbench.arena.losses import Loss, cross_entropy
 from muonbench.errors import MuonbenchError
-from muonbench.formats.recipe import Recipe
 from muonbench.plugins import OBJECTIVES, resolve_options
 
 Model = Callable[[Tensor], Tensor]
@@ -48,16 +47,10 @@ def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return resolve_options(function, given, name, supplied)
 
 
-def make_objective(recipe: Recipe) -> Objective:
-    """--trades and --logit-pairing are short for an objective with its options."""
-    name, options = recipe.objective, recipe.objective_opt
-    if recipe.logit_pairing:
-        name, options = "logit-pairing", {"weight": recipe.logit_pairing, "trades": recipe.trades}
-    elif recipe.trades:
-        name, options = "trades", {"beta": recipe.trades}
+def make_objective(name: str, options: Mapping[str, Any], label_smoothing: float = 0.0) -> Objective:
     function, options = OBJECTIVES.get(name)[0], objective_options(name, options)
     if "label_smoothing" in signature(function).parameters:
-        options["label_smoothing"] = recipe.label_smoothing
-    elif recipe.label_smoothing:
+        options["label_smoothing"] = label_smoothing
+    elif label_smoothing:
         raise MuonbenchError(f"the objective {name} has no label_smoothing argument: leave out --label-smoothing")
     return partial(function, **options)

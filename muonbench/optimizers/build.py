@@ -3,6 +3,8 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -115,3 +117,11 @@ def parameter_split(optimizer: torch.optim.Optimizer, name: str) -> dict[str, in
     for group in optimizer.param_groups:
         split[f"{group.get('rule', name)}/{group.get('role', 'all')}"] += sum(p.numel() for p in group["params"])
     return dict(split)
+
+
+def optimizer_libraries(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    """The version of the installed package that defines it."""
+    package = type(innermost(optimizer)).__module__.partition(".")[0]
+    with suppress(PackageNotFoundError):
+        return {package: version(package)}
+    return {}

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats import migrate
 from muonbench.optimizers.polar import METHODS, polar_factor
 from muonbench.plugins import register_optimizer
 from muonbench.runtime import ranks
@@ -109,6 +111,9 @@ class Muon(torch.optim.Optimizer):
                 {"muon": self._muon, "adamw": self._adamw, "sgd": self._sgd}[group["rule"]](group, parameters)
         return loss
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(migrate.muon_state(state_dict))
+
     def _buffers(self, parameters: list[Any], name: str) -> list[Tensor]:
         for parameter in parameters:
             if name not in self.state[parameter]:
@@ -148,15 +153,9 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_add_(parameters, [self.direction(group, p) for p in parameters], alpha=-group["lr"])
 
     def _adamw(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        first, second = 0.9, 0.999
-        gradients = [parameter.grad for parameter in parameters]
+        """Its weight decay has been applied, as for every rule."""
         means, squares = self._buffers(parameters, "exp_avg"), self._buffers(parameters, "exp_avg_sq")
-        for parameter in parameters:
-            self.state[parameter]["count"] = self.state[parameter].get("count", 0) + 1
-        counts = [self.state[parameter]["count"] for parameter in parameters]
-        torch._foreach_lerp_(means, gradients, 1 - first)
-        torch._foreach_mul_(squares, second)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - second)
-        spreads = torch._foreach_sqrt(torch._foreach_div(squares, [1 - second**count for count in counts]))
-        torch._foreach_add_(spreads, 1e-8)
-        torch._foreach_addcdiv_(parameters, means, spreads, [-group["lr"] / (1 - first**count) for count in counts])
+        steps = [self.state[each].setdefault("step", torch.tensor(0.0)) for each in parameters]
+        settings = {"beta1": 0.9, "beta2": 0.999, "lr": group["lr"], "weight_decay": 0.0, "eps": 1e-8}
+        gradients = [parameter.grad for parameter in parameters]
+        adamw(parameters, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)

@@ -38,7 +38,6 @@ METHODS = {
     ),
     "svd": Method([], 0, 1.0),
 }
-METHODS["polar-express"] = METHODS["express"]
 
 
 def _polynomials(method: str, steps: int | None) -> list[Polynomial]:

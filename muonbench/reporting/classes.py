@@ -2,10 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from muonbench.errors import MuonbenchError
-from muonbench.formats.record import MAX_LISTED, Record, members
+from muonbench.formats.masks import members
+from muonbench.formats.metrics import Metric
+from muonbench.formats.record import MAX_LISTED, Record
 from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.table import Table, percent, whole
@@ -24,15 +27,20 @@ def _no_labels(record: Record) -> str:
     )
 
 
-def by_class(record: Record, mask: int) -> dict[int, ClassAccuracy]:
-    """The share of each class that is in `mask`. A class without images is left out."""
+def by_class(record: Record, metric: Metric) -> dict[int, ClassAccuracy]:
+    """The accuracy of each class. A class without images is left out."""
     if not (labels := record.data.labels):
         raise MuonbenchError(_no_labels(record))
-    hits = Counter(labels[sample] for sample in members(mask))
+    hits = Counter(labels[sample] for mask in metric.masks for sample in members(mask))
     return {
-        own: ClassAccuracy(hits[own] / images, images, record.data.class_name(own))
+        own: ClassAccuracy(hits[own] / images / len(metric.masks), images, record.data.class_name(own))
         for own, images in sorted(Counter(labels).items())
     }
+
+
+def balanced(record: Record, metric: Metric) -> float:
+    """The mean of the classes' accuracies."""
+    return fmean(each.share for each in by_class(record, metric).values())
 
 
 def class_tables(board: Board) -> Iterator[Table]:
@@ -41,9 +49,9 @@ def class_tables(board: Board) -> Iterator[Table]:
         if not row.record.data.labels:
             yield Table(title, columns, [], [f"{_no_labels(row.record)}."])
             continue
-        shares = [by_class(row.record, row.record.masks[metric]) for metric in board.metrics]
+        shares = [by_class(row.record, row.record.metrics[metric]) for metric in board.metrics]
         rows = [
             [own.name, whole(own.images), *(percent(each[number].share) for each in shares)]
-            for number, own in sorted(shares[-1].items(), key=lambda item: item[1].share)
+            for number, own in sorted(shares[board.metrics.index(board.score)].items(), key=lambda item: item[1].share)
         ]
         yield Table(title, columns, rows, ["Accuracy in percent, with the least robust class first."])

@@ -8,17 +8,17 @@ from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat, format_radius, label
 from muonbench.reporting.leaderboard import Board, flagged, protocol_label
 from muonbench.reporting.methods import optimizer_label, setting_label
-from muonbench.reporting.stats import wilson
+from muonbench.reporting.stats import interval
 from muonbench.reporting.table import NONE, Number, Table, percent, whole
 
 
 def accuracy_table(record: Record) -> Table:
-    masks = {"Clean": record.correct} | {str(entry.threat): entry.survived for entry in record.outcomes}
-    masks |= {label("union"): record.masks["union"]} if len(record.headline) > 1 else {}
+    own = [record.metrics_of([entry])[entry.norm] for entry in record.outcomes]
+    left_out = ("clean", "worst-case") if len(record.headline) > 1 else ("clean", "worst-case", "union")
     rows = []
-    for name, mask in masks.items():
-        low, high = wilson(mask.bit_count(), record.samples)
-        rows.append([name, percent(mask.bit_count() / record.samples), f"{100 * low:.1f}–{100 * high:.1f}"])
+    for metric in (record.metrics["clean"], *own, *(m for m in record.metrics.values() if m.kind not in left_out)):
+        (low, high), title = interval(metric), "Union" if metric.kind == "union" else metric.title
+        rows.append([title, percent(metric.share), f"{100 * low:.1f}–{100 * high:.1f}"])
     medians = [
         f"Median {label(norm)} distance: {distance_text(median, record.headline[norm].threat)}."
         for norm, median in record.median_distance.items()
@@ -65,11 +65,11 @@ def distance_text(distance: float, threat: Threat) -> Number:
     """An infinite distance is one beyond the radius of `threat`."""
     if distance == math.inf:
         return Number(f"over {format_radius(threat.radius)}", float(threat.radius))
-    return Number(f"{distance:.4g}" + f" ({255 * distance:.3g}/255)" * (threat.norm == "linf"), distance)
+    return Number(f"{distance:.4g}" + (f" ({255 * distance:.3g}/255)" if threat.norm == "linf" else ""), distance)
 
 
 def distance_tables(board: Board) -> Iterator[Table]:
-    threats = board.rows[0].record.threats
+    threats = [threat for threat in board.rows[0].record.threats if threat.is_ball]
     rows = [
         [row.flagged_name, *(distance_text(row.record.median_distance[each.norm], each) for each in threats)]
         for row in board.rows

@@ -11,20 +11,21 @@ from muonbench.reporting.methods import grouped, norms_label
 from muonbench.reporting.seeds import Method, methods, unranked_notes
 from muonbench.reporting.table import NONE, Table, duration, mean_and_spread, percent
 
-Reader = Callable[[Record], int | None]
-"""Takes one column's mask from a record that has it."""
+Reader = Callable[[Record], float | None]
+"""Takes one column's accuracy from a record that has it."""
 
 _NORM_ORDER = ["L∞+L1", "L∞", "L1", "L2"]
 
 
-def _metric(metric: str, record: Record) -> int:
-    return record.masks[metric]
+def _metric(metric: str, record: Record) -> float:
+    return record.metrics[metric].share
 
 
-def _own(attack: str, norm: str, record: Record) -> int | None:
+def _own(attack: str, norm: str, record: Record) -> float | None:
     if attack == "autoattack" and not record.protocol.autoattack:
         return None
-    return record.headline[norm].attacks.get(attack)
+    mask = record.headline[norm].attacks.get(attack)
+    return None if mask is None else mask.bit_count() / record.samples
 
 
 def _attack_columns(board: Board, attacks: dict[str, str]) -> dict[str, Reader]:
@@ -47,7 +48,7 @@ def _by_architecture(board: Board) -> dict[str, list[Method]]:
 
 def _grids(board: Board, title: str, columns: dict[str, Reader]) -> Iterator[Table]:
     def cell(records: list[Record], read: Reader) -> str:
-        return mean_and_spread([mask.bit_count() / r.samples for r in records if (mask := read(r)) is not None])
+        return mean_and_spread([share for record in records if (share := read(record)) is not None])
 
     for architecture, own in _by_architecture(board).items() if columns else ():
         checkpoints = [name for name in ("best", "last") if any(name in method.records for method in own)]
@@ -93,10 +94,7 @@ def _attack_tables(board: Board, title: str, attacks: dict[str, str]) -> Iterato
     others = [row for row in board.rows if not (row.record.training and row.rank)]
     rows = [
         [row.flagged_name]
-        + [
-            NONE if (m := read(row.record)) is None else percent(m.bit_count() / row.record.samples)
-            for read in columns.values()
-        ]
+        + [NONE if (share := read(row.record)) is None else percent(share) for read in columns.values()]
         for row in others
     ]
     if rows and columns:

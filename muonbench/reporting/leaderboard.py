@@ -1,19 +1,18 @@
 """Leaderboards: one for each set of images, threats and protocol, so that only comparable records share a ranking."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from operator import and_
 
 from muonbench.formats.identity import same_model
 from muonbench.formats.manifest import Citation
-from muonbench.formats.record import Record
+from muonbench.formats.metrics import Metric
+from muonbench.formats.record import UNRANKED, Record
 from muonbench.formats.threat import label
 from muonbench.reporting.methods import grouped, optimizer_label
-from muonbench.reporting.stats import ALPHA, Change, against_the_best, wilson
+from muonbench.reporting.stats import ALPHA, Change, against_the_best, interval
 from muonbench.reporting.table import NONE, ColumnNote, Linked, Number, Table, duration, percent, whole, yes_no
-
-UNRANKED = frozenset({"randomised", "leak"})
 
 
 def flagged(name: str, records: Iterable[Record]) -> str:
@@ -37,9 +36,9 @@ class Row:
     def competes(self) -> bool:
         return self.rank is not None and not self.record.unreliable
 
-    @property
-    def union(self) -> int:
-        return self.record.masks["union"]
+    @cached_property
+    def score(self) -> Metric:
+        return self.record.score
 
     @property
     def name(self) -> str:
@@ -58,9 +57,18 @@ class Board:
 
     @property
     def metrics(self) -> list[str]:
-        """Under one norm, the union is that norm again."""
+        """Those that every row has. Under one threat, the union is that threat again."""
         record = self.rows[0].record
-        return [metric for metric in record.masks if metric != "union" or len(record.headline) > 1]
+        shared = (
+            name for name in record.metrics if name != "certified" or all(name in r.record.metrics for r in self.rows)
+        )
+        return [name for name in shared if name != "union" or len(record.headline) > 1]
+
+    @property
+    def score(self) -> str:
+        """The metric that it is ranked by."""
+        record = self.rows[0].record
+        return next(iter(record.headline)) if len(record.headline) == 1 else record.score.name
 
     @property
     def ranked(self) -> list[Record]:
@@ -72,36 +80,39 @@ def protocol_label(record: Record) -> str:
     if protocol.autoattack and list(protocol.attacks) == ["autoattack"]:
         return "AutoAttack"
     name = ", ".join(protocol.attacks) if protocol.suite == "custom" else f"suite {protocol.suite}"
-    name += " with stand-ins" * ("autoattack" in protocol.attacks and not protocol.autoattack)
-    name += f", EOT {protocol.eot}" * (protocol.eot is not None)
-    return name + f", reject class {protocol.reject_class}" * (protocol.reject_class is not None)
+    if "autoattack" in protocol.attacks and not protocol.autoattack:
+        name += " with stand-ins"
+    if protocol.eot is not None:
+        name += f", EOT {protocol.eot}"
+    return name if protocol.reject_class is None else f"{name}, reject class {protocol.reject_class}"
 
 
 def _title(record: Record) -> str:
-    threats = ", ".join(map(str, record.threats))
-    return f"{record.data.name}, {record.samples:,} images, {threats}, {protocol_label(record)}"
+    threats = ", ".join(each.title for each in record.metrics.values() if each.kind in ("worst-case", "average"))
+    size = " at {1}×{2}".format(*record.data.input_size) if record.data.input_size else ""
+    return f"{record.data.name}, {record.samples:,} images{size}, {threats}, {protocol_label(record)}"
 
 
 def _rank(rows: list[Row]) -> list[Row]:
-    rows = sorted(rows, key=lambda row: (-row.union.bit_count(), -row.record.correct.bit_count(), row.name))
+    rows = sorted(rows, key=lambda row: (-row.score.count, -row.record.correct.bit_count(), row.name))
     ranked = [row for row in rows if UNRANKED.isdisjoint(row.record.flags)]
-    places: dict[int, int] = {}
+    places: dict[float, int] = {}
     for place, row in enumerate(ranked, 1):
-        row.rank = places.setdefault(row.union.bit_count(), place)
-    p_values = against_the_best([Change.between(ranked[0].union, row.union).p_drop for row in ranked[1:]])
+        row.rank = places.setdefault(row.score.count, place)
+    p_values = against_the_best([Change.of(ranked[0].score, row.score).p_drop for row in ranked[1:]])
     for row, p_value in zip(ranked[1:], p_values, strict=True):
         row.p_value = p_value
     return ranked + [row for row in rows if row.rank is None]
 
 
 def _best_known(record: Record, same_images: list[Record]) -> float:
-    own = (other.masks["union"] for other in same_images if same_model(record.model, other.model))
-    return reduce(and_, own).bit_count() / record.samples
+    own = [other.score.masks for other in same_images if other is record or same_model(record.model, other.model)]
+    return replace(record.score, masks=tuple(reduce(and_, masks) for masks in zip(*own, strict=True))).share
 
 
 def _row(repeats: list[Record], same_images: list[Record], links: Mapping[int, str]) -> Row:
     """The lowest of several records of one model, with the flags and the warnings of them all."""
-    lowest = min(repeats, key=lambda record: record.masks["union"].bit_count())
+    lowest = min(repeats, key=lambda record: record.score.count)
     merged = {
         name: list(dict.fromkeys(text for record in (lowest, *repeats) for text in getattr(record, name)))
         for name in ("flags", "warnings")
@@ -127,7 +138,8 @@ def boards(records: Iterable[Record], links: Mapping[int, str] | None = None) ->
     """`links` has the address of each record's file, by the record's `id`."""
 
     def setting(record: Record) -> tuple[object, ...]:
-        return record.data.sha256, record.threats, bool(record.protocol.eot), record.protocol.reject_class
+        asked = (value for name, value in record.question.items() if name != "attacks")
+        return *asked, bool(record.protocol.eot), record.protocol.reject_class
 
     records = list(records)
     settings, found = grouped(records, setting), {}
@@ -143,7 +155,7 @@ def boards(records: Iterable[Record], links: Mapping[int, str] | None = None) ->
 
 
 def ranking_label(board: Board) -> str:
-    return "union" if board.metrics[-1] == "union" else label(board.metrics[-1])
+    return "union" if board.score == "union" else label(board.score)
 
 
 def versus_leader(p_value: float | None) -> str:
@@ -157,14 +169,14 @@ def _citation_cells(row: Row) -> list[str]:
 
 
 def _cells(row: Row, metrics: list[str]) -> list[str]:
-    record, training = row.record, row.record.training
-    low, high = wilson(row.union.bit_count(), record.samples)
+    record, training, own = row.record, row.record.training, row.record.metrics
+    low, high = interval(row.score)
     return [
         whole(row.rank) if row.rank else NONE,
         Linked(row.name, row.link) if row.link else row.name,
         optimizer_label(training.recipe) if training else NONE,
         record.model.architecture,
-        *(percent(record.masks[metric].bit_count() / record.samples) for metric in metrics),
+        *(percent(own[metric].share) for metric in metrics),
         Number(f"{100 * low:.1f}–{100 * high:.1f}", low),
         "leader" if row.rank and row.p_value is None else versus_leader(row.p_value),
         percent(row.best_known),
@@ -176,10 +188,10 @@ def _cells(row: Row, metrics: list[str]) -> list[str]:
 
 def leaderboard_table(board: Board) -> Table:
     columns = ["Rank", "Method", "Optimizer", "Architecture", *map(label, board.metrics)]
-    columns += [f"{columns[-1]} 95%", "Paired test", "Best known", "Unreliable", "Extra data", "Training"]
+    columns += [f"{label(board.score)} 95%", "Paired test", "Best known", "Unreliable", "Extra data", "Training"]
     ranked_by = ranking_label(board)
     notes = [
-        f"Accuracy in percent, ranked by {ranked_by}, with its Wilson interval. One checkpoint says little about its"
+        f"Accuracy in percent, ranked by {ranked_by}, with its 95% interval. One checkpoint says little about its"
         " optimizer.",
         ColumnNote("“Tied”: a paired test can't rule out that the row is the best.", "Paired test"),
     ]
@@ -188,7 +200,9 @@ def leaderboard_table(board: Board) -> Table:
         notes.append(f"An older revision of the attacks, which may find less, made the records of: {older}.")
     notes += [f"{row.name}: {warning}" for row in board.rows for warning in row.record.warnings]
     notes += dict.fromkeys(note for row in board.rows for note in row.record.notes)
-    cited = any(row.record.model.citation for row in board.rows)
-    rows = [_cells(row, board.metrics) + _citation_cells(row) * cited for row in board.rows]
-    columns += ["Paper", "Authors", "Venue"] * cited
+    metrics = board.metrics
+    rows = [_cells(row, metrics) for row in board.rows]
+    if any(row.record.model.citation for row in board.rows):
+        rows = [cells + _citation_cells(row) for cells, row in zip(rows, board.rows, strict=True)]
+        columns += ["Paper", "Authors", "Venue"]
     return Table(board.title, columns, rows, notes, [row.competes for row in board.rows])

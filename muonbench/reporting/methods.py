@@ -1,13 +1,14 @@
 """Names for methods. A method is a run without its seed, so runs of one method repeat one experiment."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from muonbench.formats.identity import RECIPE_DEFAULTS, method_key, method_settings
+from muonbench.formats.identity import method_key, method_settings
 from muonbench.formats.manifest import Training
+from muonbench.formats.recipe import RECIPE_DEFAULTS
 from muonbench.formats.threat import label
 
 Item = TypeVar("Item")
@@ -48,6 +49,12 @@ def _flat(settings: Recipe) -> dict[str, str]:
     return {re.sub(r"^(objective_|adversary_)?opt\.", "", name).replace("_sha256", " hash"): str(v) for name, v in flat}
 
 
+def _label(method: dict[str, str], names: list[str], defaults: dict[str, str]) -> str:
+    shown = [name for name in names if method.get(name, "None") != defaults.get(name, "None")]
+    options = ", ".join(f"{name}={method.get(name, 'None').removesuffix('.0')}" for name in shown)
+    return method[""] + (f" ({options})" if options else "")
+
+
 def method_labels(runs: Iterable[Training]) -> dict[str, str]:
     """By `method_key`: the optimizer, and the options that tell it from its other methods in the same setting.
 
@@ -59,8 +66,10 @@ def method_labels(runs: Iterable[Training]) -> dict[str, str]:
     for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
         names = sorted({name for key in keys for name in methods[key]})
         varied = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]
-        for key in keys:
-            shown = [name for name in varied if methods[key].get(name, "None") != defaults.get(name, "None")]
-            options = ", ".join(f"{name}={methods[key].get(name, 'None').removesuffix('.0')}" for name in shown)
-            labels[key] = methods[key][""] + (f" ({options})" if options else "")
+        plain = {
+            key: _label(methods[key], [n for n in varied if not n.endswith("code hash")], defaults) for key in keys
+        }
+        # A hash of a plug-in's code is shown only where nothing else tells two methods apart.
+        shared = {text for text, count in Counter(plain.values()).items() if count > 1}
+        labels |= {key: _label(methods[key], varied, defaults) if plain[key] in shared else plain[key] for key in keys}
     return labels

@@ -64,7 +64,14 @@ class Report:
         return boards(records.values(), {id(record): self.link_to(path) for path, record in records.items()})
 
     def link_to(self, path: Path) -> str:
-        """Quoted, so that no file's name can make it an address of another kind."""
+        """Quoted, so that no file's name can make it an address of another kind.
+
+        Empty if it would spell out the whole absolute path.
+        """
+        if {*path.resolve().parents} & {self.home.resolve(), *self.home.resolve().parents} <= {
+            Path(path.resolve().anchor)
+        }:
+            return ""
         return quote(Path(os.path.relpath(path, self.home)).as_posix(), errors="surrogateescape")
 
     @cached_property
@@ -84,7 +91,8 @@ class Report:
     @cached_property
     def tables(self) -> list[Table]:
         tables = [table for board in self.boards for table in self._measured(board)]
-        tables += [replace(diverged_table(self.sources.diverged), kind="diverged")] * bool(self.sources.diverged)
+        if self.sources.diverged:
+            tables.append(replace(diverged_table(self.sources.diverged), kind="diverged"))
         tables += self._reported
         columns = {column_key(column): column for table in tables for column in table.columns}
         for wanted in self.columns:
@@ -97,7 +105,7 @@ class Report:
         if table.kind == "diverged":
             return table
         place = table.columns.index("Unreliable") if "Unreliable" in table.columns else None
-        flags = ["Unreliable"] * (place is not None and any(row[place] != "no" for row in table.rows))
+        flags = ["Unreliable"] if place is not None and any(row[place] != "no" for row in table.rows) else []
         wanted = list(dict.fromkeys(map(column_key, [*self.columns, *flags]))) if self.columns else []
         return table.with_columns(wanted).renamed(self.names)
 

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from muonbench.formats.identity import method_key
 from muonbench.formats.manifest import RunInfo
+from muonbench.formats.metrics import Metric
 from muonbench.formats.record import Record
 from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board, flagged, ranking_label, versus_leader
@@ -26,11 +27,11 @@ class Method:
     competes: bool = True
     """Whether none of its records is unreliable."""
 
-    def masks(self, checkpoint: str, metric: str) -> list[int]:
-        return [record.masks[metric] for record in self.records.get(checkpoint, [])]
+    def metrics(self, checkpoint: str, metric: str) -> list[Metric]:
+        return [record.metrics[metric] for record in self.records.get(checkpoint, [])]
 
     def shares(self, checkpoint: str, metric: str) -> list[float]:
-        return [record.masks[metric].bit_count() / record.samples for record in self.records.get(checkpoint, [])]
+        return [each.share for each in self.metrics(checkpoint, metric)]
 
 
 def methods(board: Board) -> list[Method]:
@@ -45,7 +46,8 @@ def methods(board: Board) -> list[Method]:
         for (checkpoint, seed), (record, training) in ranked.items():
             method.records.setdefault(checkpoint or "last", []).append(record)
             method.seconds[seed] = training.seconds
-        found += [method] * bool(ranked)
+        if ranked:
+            found.append(method)
     return found
 
 
@@ -59,9 +61,11 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
     rivals = [method for method in methods(board) if checkpoint in method.records]
     if all(len(method.records[checkpoint]) < 2 for method in rivals):
         return None
-    rivals.sort(key=lambda method: -fmean(method.shares(checkpoint, "union")))
-    leader = rivals[0].masks(checkpoint, "union")
-    p_values = against_the_best([p_method_behind(leader, method.masks(checkpoint, "union")) for method in rivals[1:]])
+    rivals.sort(key=lambda method: -fmean(method.shares(checkpoint, board.score)))
+    leader = rivals[0].metrics(checkpoint, board.score)
+    p_values = against_the_best(
+        [p_method_behind(leader, method.metrics(checkpoint, board.score)) for method in rivals[1:]]
+    )
     lost = grouped(diverged, method_key)
     rows = []
     for method, verdict in zip(rivals, ["leader", *map(versus_leader, p_values)], strict=True):

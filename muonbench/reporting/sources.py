@@ -57,7 +57,7 @@ def collect(paths: Iterable[str | Path] = ()) -> Sources:
     """Records, runs and RobustBench entries under `paths`; with none, `results/` and the runs in `checkpoints/`."""
     given, sources = [Path(path) for path in paths], Sources()
     files = {} if given else {path.resolve(): path for path in sorted(CHECKPOINTS.glob(f"*/{RUN}"))}
-    for path in given or [RESULTS] * RESULTS.is_dir():
+    for path in given or ([RESULTS] if RESULTS.is_dir() else []):
         if not path.exists():
             raise MuonbenchError(f"there is no record or folder at {path}")
         files |= {file.resolve(): file for file in (_json_files(path) if path.is_dir() else [path])}
@@ -65,5 +65,5 @@ def collect(paths: Iterable[str | Path] = ()) -> Sources:
         try:
             sources.add(path, named=path in given)
         except MuonbenchError as error:
-            sources.left_out.append(str(error))
+            sources.left_out.append(str(error).replace(str(path), path.name if path.is_absolute() else str(path)))
     return sources

@@ -2,19 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import ceil, sqrt
 from statistics import NormalDist, fmean, variance
+
+from muonbench.formats.metrics import Metric
 
 ALPHA = 0.05
 _NORMAL = NormalDist()
 
 
+@lru_cache(4096)
 def wilson(count: int, samples: int) -> tuple[float, float]:
     """The 95% interval of a share."""
-    z = _NORMAL.inv_cdf(1 - ALPHA / 2)
-    centre, scale = count + z * z / 2, samples + z * z
-    half = z * sqrt(count * (samples - count) / samples + z * z / 4)
-    return max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)
+    from scipy.stats import binomtest
+
+    low, high = binomtest(count, samples).proportion_ci(1 - ALPHA, "wilson")
+    return float(low), float(high)
+
+
+def interval(metric: Metric) -> tuple[float, float]:
+    """The versions of one image are far from independent, so an average's interval counts each image once."""
+    if len(metric.masks) == 1:
+        return wilson(round(metric.count), metric.samples)
+    if metric.samples < 2:
+        return 0.0, 1.0
+    from scipy.special import stdtrit
+
+    half = float(stdtrit(metric.samples - 1, 1 - ALPHA / 2)) * sqrt(variance(metric.scores()) / metric.samples)
+    return max(0.0, metric.share - half), min(1.0, metric.share + half)
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,17 @@ class Change:
     @classmethod
     def between(cls, before: int, after: int) -> "Change":
         return cls((before & ~after).bit_count(), (after & ~before).bit_count())
+
+    @classmethod
+    def of(cls, before: Metric, after: Metric) -> "Change":
+        """Under an average, an image is lost if fewer of its versions are right."""
+        if len(before.masks) == 1:
+            return cls.between(before.mask, after.mask)
+        pairs = list(zip(before.scores(), after.scores(), strict=True))
+        return cls(sum(old > new for old, new in pairs), sum(old < new for old, new in pairs))
+
+    def reversed(self) -> "Change":
+        return Change(self.gained, self.lost)
 
     @property
     def p_drop(self) -> float:
@@ -42,7 +69,9 @@ class Change:
     def samples_to_settle(self, samples: int, alpha: float) -> int:
         """How many would confirm a drop of this size four times in five."""
         z = _NORMAL.inv_cdf(1 - alpha) + _NORMAL.inv_cdf(0.8)
-        return max(samples + 1, ceil(samples * z * z * (self.lost + self.gained) / (self.lost - self.gained) ** 2))
+        return max(
+            samples + 1, ceil(samples * z * z * (self.lost + self.gained) / max(1, self.lost - self.gained) ** 2)
+        )
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -63,16 +92,14 @@ def against_the_best(p_values: Sequence[float]) -> list[float]:
     return holm([1.0, *(min(1.0, len(p_values) * p_value) for p_value in p_values)])[1:]
 
 
-def _p_over_seeds(first: Sequence[int], second: Sequence[int]) -> float:
+def _p_over_seeds(first: Sequence[float], second: Sequence[float]) -> float:
     """Welch's test on the runs' counts."""
-    from scipy.special import stdtr
+    from scipy.stats import ttest_ind_from_stats
 
-    gap = abs(fmean(first) - fmean(second))
-    parts = [(variance(counts) / len(counts), len(counts) - 1) for counts in (first, second)]
-    total = sum(part for part, _ in parts)
-    if not total:
-        return float(not gap)
-    return 2 * float(stdtr(total**2 / sum(part**2 / free for part, free in parts), -gap / sqrt(total)))
+    if not (variance(first) or variance(second)):
+        return float(first[0] == second[0])
+    summaries = (value for counts in (first, second) for value in (fmean(counts), sqrt(variance(counts)), len(counts)))
+    return float(ttest_ind_from_stats(*summaries, equal_var=False).pvalue)
 
 
 def _p_over_samples(first: Sequence[int], second: Sequence[int]) -> float:
@@ -86,15 +113,16 @@ def _p_over_samples(first: Sequence[int], second: Sequence[int]) -> float:
     return 2 * _NORMAL.cdf(-abs(gap) / sqrt(squares)) if squares > 1e-9 else 1.0
 
 
-def p_methods_differ(first: Sequence[int], second: Sequence[int]) -> float:
-    """From one mask a seed. A gap must stand out from both the choice of seeds and the choice of images."""
+def p_methods_differ(first: Sequence[Metric], second: Sequence[Metric]) -> float:
+    """From one metric a seed. A gap must stand out from both the choice of seeds and the choice of images."""
     if min(len(first), len(second)) < 2:
         return 1.0
-    counts = ([mask.bit_count() for mask in masks] for masks in (first, second))
-    return max(_p_over_seeds(*counts), _p_over_samples(first, second))
+    counts = ([run.count for run in runs] for runs in (first, second))
+    masks = ([mask for run in runs for mask in run.masks] for runs in (first, second))
+    return max(_p_over_seeds(*counts), _p_over_samples(*masks))
 
 
-def p_method_behind(leader: Sequence[int], other: Sequence[int]) -> float:
+def p_method_behind(leader: Sequence[Metric], other: Sequence[Metric]) -> float:
     """One-sided, for an `other` whose mean is at most the leader's."""
     p_value = p_methods_differ(leader, other)
     return p_value / 2 if p_value < 1 else 1.0

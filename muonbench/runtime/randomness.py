@@ -1,8 +1,10 @@
 """Random streams named by what they are for, so that none depends on batching, ranks or a restart."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,3 +55,17 @@ def forked(device: torch.device, *key: int | str) -> Iterator[None]:
         for each in cuda:
             torch.cuda.default_generators[each.index or 0].manual_seed(derive_seed(*key))
         yield
+
+
+@contextmanager
+def all_forked(device: torch.device, *key: int | str) -> Iterator[None]:
+    """`forked`, and the same for `random` and NumPy, from which a user's model may draw."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        random.seed(derive_seed(*key))
+        np.random.seed(derive_seed(*key) & _WORD)
+        with forked(device, *key):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

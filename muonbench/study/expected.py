@@ -5,20 +5,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from muonbench.data.catalog import at_hand, dataset_name, first_samples, open_split
+from muonbench.data.catalog import at_hand, first_samples, open_split
 from muonbench.errors import MuonbenchError
-from muonbench.evaluation.engine import describe_protocol
-from muonbench.evaluation.job import threats_to_attack
-from muonbench.evaluation.options import AttackOptions
-from muonbench.evaluation.suites import build_suite
+from muonbench.evaluation.request import Request
 from muonbench.formats import identity
-from muonbench.formats.manifest import RunInfo, Training
+from muonbench.formats.manifest import RunInfo, RunSettings
+from muonbench.formats.places import revealed
 from muonbench.formats.record import Record
 from muonbench.models.folder import open_model
 from muonbench.models.user_code import split_factory
 from muonbench.store import digest
 from muonbench.training.plan import complete_recipe, identify_run, make_plan
 from muonbench.training.run import resolve_recipe
+
+_PLENTY = 10**9
+"""Of training images, where their number does not matter."""
 
 
 def refuse(where: Path, differences: list[str]) -> None:
@@ -43,15 +44,12 @@ class Expected:
         images = first_samples(open_split(dataset, data_dir, split), samples).images
         return len(images), images.digest(quick=split == "train")
 
-    def run_differences(
-        self, stored: RunInfo | Training, options: dict[str, Any], ignored: Iterable[str] = ()
-    ) -> list[str]:
-        """How `stored` differs from the run that these recipe `options` ask for."""
-        size = stored.recipe.get("train_samples", 0) + stored.recipe.get("val_samples", 0)
-        key = digest([repr(options), size, stored.data_sha256])
+    def _run(self, options: dict[str, Any], size: int, data_sha256: str) -> RunInfo:
+        """The run that these recipe `options` ask for. `size` and `data_sha256` serve if its images are not at hand."""
+        key = digest([repr(options), size, data_sha256])
         if key not in self._runs:
-            recipe = complete_recipe(resolve_recipe(None, options, self.data_dir, self.trust_code), self.data_dir)
-            count, sha = self._images(recipe.dataset, self.data_dir, "train") or (size, stored.data_sha256)
+            recipe = complete_recipe(resolve_recipe(None, options, self.data_dir, self.trust_code))
+            count, sha = self._images(recipe.dataset, self.data_dir, "train") or (size, data_sha256)
             initial = open_model(recipe.init, self.trust_code)[0] if recipe.init else None
             own_code = split_factory(recipe.arch) or (initial and initial.manifest and initial.manifest.code)
             # Only running the user's code shows which files it reads, and only a plan opens the extra data.
@@ -60,36 +58,40 @@ class Expected:
                 if own_code or recipe.extra_data
                 else identify_run(recipe, count, sha, initial)
             )
-        return identity.run_differences(stored, self._runs[key], ignored)
+        return self._runs[key]
+
+    def code(self, options: dict[str, Any]) -> dict[str, str]:
+        """The hashes of the user's code in the run with these `options`."""
+        return identity.code_hashes(self._run(options, _PLENTY, ""))
+
+    def run_differences(self, stored: RunSettings, options: dict[str, Any], ignored: Iterable[str] = ()) -> list[str]:
+        """How `stored` differs from the run that these recipe `options` ask for."""
+        size = stored.recipe.get("train_samples", 0) + stored.recipe.get("val_samples", 0)
+        return identity.run_differences(stored, self._run(options, size, stored.data_sha256), ignored)
 
     def record_differences(
-        self, record: Record, options: dict[str, Any], checkpoint: str, attack: AttackOptions
+        self, record: Record, options: dict[str, Any], checkpoint: str, request: Request
     ) -> list[str]:
-        """How `record` differs from the result of `attack` on that checkpoint of the run with these `options`."""
+        """How `record` differs from the result of `request` on that checkpoint of the run with these `options`."""
         if not record.training:
             return ["a model that was not trained here"]
         if differences := self.run_differences(record.training, options):
             return differences
-        recipe, suite = (
-            record.training.recipe,
-            build_suite(attack, bool(attack.surrogates or record.protocol.surrogates)),
-        )
-        dataset = dataset_name(attack.dataset or recipe["dataset"], attack.data_dir)
-        threats = threats_to_attack(attack, suite, dataset, recipe["eps"])
-        protocol = describe_protocol(suite, attack, threats).model_copy(
-            update={"surrogates": record.protocol.surrogates}
-        )
+        attack, run = request.options, record.training.recipe
+        own = options.get("dataset") or revealed(run["dataset"])
+        dataset, has_surrogates = request.dataset(own), bool(attack.surrogates or record.protocol.surrogates)
+        threats, _, protocol = request.resolve(dataset, run["eps"], has_surrogates)
+        # What only the models could tell is taken from the record.
+        protocol.surrogates = record.protocol.surrogates
+        protocol.gradients_from = (record.protocol.gradients_from or "a twin") if attack.gradients_from else None
         count, sha = self._images(dataset, attack.data_dir, "test", attack.samples) or (
             attack.samples,
             record.data.sha256,
         )
-        same = {
-            f"the checkpoint {record.model.checkpoint}": record.model.checkpoint == checkpoint,
-            "other test images": record.data.sha256 == sha and count in (None, record.samples),
-            "other threats": [entry.threat for entry in record.outcomes] == threats,
-            "other attacks": identity.protocol_key(record.protocol) == identity.protocol_key(protocol),
-            "another --curve": record.protocol.curve == attack.curve,
-            "another --gradients-from": bool(record.protocol.gradients_from) == bool(attack.gradients_from),
-            "another attack seed": record.protocol.seed == protocol.seed,
-        }
-        return [difference for difference, holds in same.items() if not holds]
+        images = identity.ImagesKey(sha if count in (None, record.samples) else "", None, None)
+        found = identity.differences(record.settings, identity.evaluation_settings(images, threats, protocol))
+        if record.model.checkpoint != checkpoint:
+            found.append("checkpoint")
+        if not record.complete and found == ["plug-in code"]:  # A plug-in that crashed may have been mended.
+            return []
+        return [f"a difference in its {name}" for name in found]

@@ -54,6 +54,8 @@ def cells(study: Study, path: Path) -> list[Cell]:
             parent = parent.replace(f"{{{option}}}", str(options.get(option)))
         options = gather_options(parent, options, path.parent)
         recipe = make_recipe(options, path).model_dump()
+        for shorthand in {"trades", "logit_pairing"} & set(options):
+            recipe[shorthand] = float(options[shorthand])
         name = slug("-".join(_word(option, recipe.get(option, point[option])) for option in point) or path.stem)
         if study.tuning.trials and recipe["optimizer"] not in study.tuning.trials:
             raise MuonbenchError(f"{path}: {recipe['optimizer']} has no tuning trials, and other optimizers do")

@@ -60,7 +60,7 @@ class AttackTable(AttackOptions):
     @model_validator(mode="before")
     @classmethod
     def _named_as_flags(cls, content: Any) -> Any:
-        plural = {"attack": "attacks", "surrogate": "surrogates"}
+        plural = {"attack": "attacks", "surrogate": "surrogates", "threat": "threats"}
         return {plural.get(k, k): v for k, v in lower_keys(content).items()} if isinstance(content, dict) else content
 
     @model_validator(mode="after")
@@ -94,7 +94,8 @@ class Study(Options):
         self.options = {name.lower(): options for name, options in self.options.items()}
         self.tuning.trials = {name.lower(): axes for name, axes in self.tuning.trials.items()}
         budgets = {name: prod(map(len, axes.values())) for name, axes in self.tuning.trials.items()}
-        size = prod(map(len, self.grid.values())) * (len(self.seeds) + max(budgets.values(), default=0))
+        trials = self.tuning.budget or max(budgets.values(), default=0)
+        size = prod(map(len, self.grid.values())) * (len(self.seeds) + trials)
         if size > MAX_RUNS:
             raise ValueError(f"it asks for {size:,} runs, and the limit is {MAX_RUNS:,}")
         if self.tuning.budget:

@@ -8,13 +8,11 @@ from typing import Any
 
 from muonbench.data.catalog import dataset_name, first_samples, open_split
 from muonbench.errors import Diverged, MuonbenchError
-from muonbench.evaluation.job import Job
-from muonbench.evaluation.options import AttackOptions
-from muonbench.evaluation.suites import build_suite
+from muonbench.evaluation.job import attack_all
+from muonbench.evaluation.request import Request
 from muonbench.formats.manifest import RUN, RunInfo
 from muonbench.formats.recipe import gather_options, make_recipe, normalise
 from muonbench.formats.record import Record
-from muonbench.formats.threat import parse_norms
 from muonbench.reporting.sources import Sources, collect
 from muonbench.runtime.device import Runtime
 from muonbench.store import digest
@@ -23,7 +21,6 @@ from muonbench.study.grid import Cell, cells
 from muonbench.study.spec import DECAY, AttackTable, Study
 from muonbench.study.tasks import Task
 from muonbench.study.tuning import Tuner
-from muonbench.threats.norm import get_norm
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import complete_recipe, make_plan
@@ -37,7 +34,9 @@ _FOLLOWS_FROM = {
     "arch": ("arch_opt",),
     "objective": ("objective_opt",),
     "adversary": ("adversary_opt",),
-    "optimizer": ("schedule",),
+    "optimizer": ("schedule", "base"),
+    "trades": ("objective", "objective_opt"),
+    "logit_pairing": ("objective", "objective_opt"),
     "init": ("init_sha256",),
     "extra_data": ("extra_sha256",),
 }
@@ -64,16 +63,16 @@ class Sweep:
             for trial in cell.trials or [{}]:
                 complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
         for table in self.study.attack:
-            build_suite(table, bool(self._attack_options(table).surrogates))
-            for norm in parse_norms(table.norms or "none"):
-                get_norm(norm)
+            request = self._request(table)
+            for recipe in (complete_recipe(cell.recipe()) for cell in self.cells if "init" not in cell.options):
+                request.resolve(request.dataset(recipe.dataset), recipe.eps, bool(request.options.surrogates))
             if not any(cell.wanted_by(table, seed) for cell in self.cells for seed in self.study.seeds):
                 raise MuonbenchError(f"{self.path}: no run of the grid matches only = {table.only}")
 
     def check_test_images(self) -> None:
         """So that an attack is not refused only after days of training."""
-        for attack in map(self._attack_options, self.study.attack):
-            for dataset in {dataset_name(attack.dataset or c.recipe().dataset, attack.data_dir) for c in self.cells}:
+        for attack in (self._request(table).options for table in self.study.attack):
+            for dataset in {dataset_name(attack.dataset or c.recipe().dataset) for c in self.cells}:
                 first_samples(open_split(dataset, attack.data_dir, "test"), attack.samples)
 
     def check_out_folder(self) -> None:
@@ -146,7 +145,14 @@ class Sweep:
 
     def _tuner(self, cell: Cell) -> Tuner:
         shared = cell.with_options(self.study.tuning.recipe, {"seed": self.study.seeds[0]})
-        return Tuner(cell, shared, self.out / "tuning" / f"{cell.name}.json", self.runs / "tuning", self._ended)
+        return Tuner(
+            cell,
+            shared,
+            self.out / "tuning" / f"{cell.name}.json",
+            self.runs / "tuning",
+            self._ended,
+            self.expected.code,
+        )
 
     def _tuning_tasks(self, cell: Cell) -> list[Task]:
         tuner = self._tuner(cell)
@@ -224,7 +230,7 @@ class Sweep:
         if options is None or not path.is_file():
             return self._abandoned(cell, seed)
         record = Record.load(path)
-        refuse(path, self.expected.record_differences(record, options, checkpoint, self._attack_options(table)))
+        refuse(path, self.expected.record_differences(record, options, checkpoint, self._request(table)))
         return record.complete
 
     def _run_task(self, cell: Cell, seed: int, after: list[Task]) -> Task:
@@ -243,13 +249,18 @@ class Sweep:
 
         return Task(f"train {run.path.name}", done, action, after, partial(self._estimate, cell.options))
 
-    def _attack_options(self, table: AttackTable) -> AttackOptions:
-        transfers = self.study.surrogate is not None and table.suite == "full"
-        surrogates = [*table.surrogates, *[self.runs / "surrogate" / "last"] * transfers]
-        trusted = {"trust_code": self.trust_code}  # A study file can't vouch for itself.
-        return table.model_copy(
-            update=trusted | {"surrogates": surrogates, "data_dir": table.data_dir or self.data_dir}
-        )
+    def _request(self, table: AttackTable) -> Request:
+        surrogates = list(table.surrogates)
+        if self.study.surrogate is not None and table.suite == "full":
+            surrogates.append(self.runs / "surrogate" / "last")
+        own = {"surrogates": surrogates, "data_dir": table.data_dir or self.data_dir}
+        # A study file can't vouch for itself.
+        return Request(table.model_copy(update=own | {"trust_code": self.trust_code}), self.runtime)
 
     def _attack(self, cell: Cell, seed: int, table: AttackTable, checkpoint: str, record: Path) -> None:
-        Job(self._attack_options(table), self.runtime).run([self._run(cell, seed).path / checkpoint], record)
+        attack_all(self._request(table), [self._run(cell, seed).path / checkpoint], record)
+
+    def require_complete(self) -> None:
+        paths = (path for cell in self.cells for seed in self.study.seeds for *_, path in self._records(cell, seed))
+        if incomplete := [str(path) for path in paths if path.is_file() and not Record.load(path).complete]:
+            raise MuonbenchError(f"some attacks failed, so these records are incomplete: {', '.join(incomplete)}")

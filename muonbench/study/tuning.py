@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from muonbench.errors import MuonbenchError
+from muonbench.formats.places import hidden
 from muonbench.formats.tuning import Trial, TuningResult
 from muonbench.study.grid import Cell
 from muonbench.study.search import next_trial
@@ -42,6 +43,8 @@ class Tuner:
     runs: Path
     ended: Callable[[dict[str, Any], Run], bool]
     """Whether the run with these options has finished or diverged."""
+    code: Callable[[dict[str, Any]], dict[str, str]]
+    """The hashes of the user's code in a run with these options."""
 
     @property
     def count(self) -> int:
@@ -62,8 +65,10 @@ class Tuner:
         result = TuningResult.load(self.path)
         trials = result.trials
         as_planned = (trial.options == self._following(trials[:number]) for number, trial in enumerate(trials))
-        if result.recipe != self.shared or len(trials) > self.count or not all(as_planned):
+        if result.recipe != hidden(self.shared) or len(trials) > self.count or not all(as_planned):
             raise MuonbenchError(f"{self.path} is from other tuning trials than the study now names; use another --out")
+        if result.code not in (None, self.code(self.recipe(trials[0].options))):
+            raise MuonbenchError(f"{self.path} is from trials with other code for a plug-in; use another --out")
         return trials
 
     def _first_trials(self, count: int) -> list[Trial] | None:
@@ -89,7 +94,8 @@ class Tuner:
 
     def conclude(self) -> None:
         metric, trials = self.run(self.count - 1).info.recipe["select"], self._first_trials(self.count) or []
-        result = TuningResult(recipe=self.shared, metric=metric, trials=trials)
+        code = self.code(self.recipe(trials[0].options))
+        result = TuningResult(recipe=self.shared, code=code, metric=metric, trials=trials)
         name, chosen = self.cell.name, result.chosen
         result.warnings = [f"{name}: every trial diverged"] if chosen is None else _edges(self.cell, trials, chosen)
         result.save(self.path)

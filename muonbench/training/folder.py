@@ -9,11 +9,11 @@ from torch import nn
 
 from muonbench.errors import MuonbenchError
 from muonbench.formats.documents import read_text
-from muonbench.formats.identity import run_differences, run_folder_suffix
+from muonbench.formats.identity import run_differences, run_settings
 from muonbench.formats.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
 from muonbench.formats.recipe import Recipe
 from muonbench.models.folder import check_model, save_model
-from muonbench.store import CHECKPOINTS, slug, write_atomic
+from muonbench.store import CHECKPOINTS, digest, slug, write_atomic
 
 LOCK = ".lock"
 
@@ -22,9 +22,11 @@ def default_path(recipe: Recipe, identity: RunInfo) -> Path:
     """A readable name, with a hash after it only where another configuration has that name."""
     parts = (Path(recipe.dataset).stem, recipe.arch, recipe.optimizer, "+".join(recipe.norms) or "clean")
     plain = CHECKPOINTS / slug(f"{'-'.join(parts)}-s{recipe.seed}")
-    hashed = plain.with_name(f"{plain.name}-{run_folder_suffix(identity)}")
-    taken = (plain / RUN).is_file() and run_differences(RunInfo.load(plain / RUN), identity)
-    return hashed if taken or hashed.exists() else plain
+    runs = [path for path in (plain, *sorted(CHECKPOINTS.glob(f"{plain.name}-??????"))) if (path / RUN).is_file()]
+    for path in runs:
+        if not run_differences(RunInfo.load(path / RUN), identity):
+            return path
+    return plain.with_name(f"{plain.name}-{digest(run_settings(identity))[:6]}") if plain in runs else plain
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,10 @@ from muonbench.importing.importer import Import
 from muonbench.importing.options import ImportOptions
 from muonbench.models.exported import export_format
 from muonbench.models.folder import is_model_or_run
+from muonbench.models.user_code import split_factory
+from muonbench.plugins import ARCHITECTURES
 from muonbench.runtime.device import Runtime
+from muonbench.source_files import imported_files
 from muonbench.store import CHECKPOINTS, digest, file_digest, slug
 
 log = logging.getLogger(__name__)
@@ -23,7 +26,9 @@ def imported_init(recipe: dict[str, Any], data_dir: str | Path | None, trust_cod
     source, given = recipe["arch"] if weights else init, {key: recipe.get(key) for key in ("dataset", "image_size")}
     pairs = recipe.get("arch_opt", {}) if weights else {}
     files = [path] if path.is_file() else sorted(each for each in path.glob("*") if each.is_file())
-    key = digest([source, given, pairs, *map(file_digest, files)])[:8]
+    if factory := split_factory(source):
+        files += sorted(imported_files(factory[0]))
+    key = digest([source, given, pairs, *map(file_digest, files), *filter(None, [ARCHITECTURES.code(source)])])[:8]
     folder = CHECKPOINTS / "imported" / f"{slug(path.name)}-{key}"
     if not is_model_or_run(folder):
         options = ImportOptions.model_validate(given | {"weights": weights, "data_dir": data_dir, "samples": 1})

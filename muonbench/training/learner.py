@@ -13,7 +13,7 @@ from muonbench.diagnostics.dynamics import Ceilings
 from muonbench.errors import MuonbenchError, located
 from muonbench.models.adapter import buffers_kept
 from muonbench.objectives.base import make_objective
-from muonbench.optimizers.build import innermost, make_optimizer, parameter_groups, parameter_roles
+from muonbench.optimizers.build import innermost, make_optimizer, parameter_groups, parameter_roles, parameter_split
 from muonbench.optimizers.muon import Muon
 from muonbench.optimizers.sam import displaced
 from muonbench.plugins import ADVERSARIES
@@ -56,7 +56,7 @@ class Learner:
                     module.to(memory_format=torch.channels_last)
         averages = plan.recipe.ema or self._is_schedule_free
         self.average: Any = copy_of(self.model).requires_grad_(False) if averages else None
-        self.objective = make_objective(plan.recipe)
+        self.objective = make_objective(plan.recipe.objective, plan.recipe.objective_opt, plan.recipe.label_smoothing)
 
         steps = [plan.recipe.steps_for(threat.norm) for threat in self.threats]
         setting = Setting(self.model, self.frozen, self.threats, steps, runtime)
@@ -98,9 +98,16 @@ class Learner:
         """The model that is validated and saved."""
         return self.average or self.model
 
+    @property
+    def split(self) -> dict[str, int]:
+        return parameter_split(self.optimizer, self.recipe.optimizer)
+
+    def rate_factor(self, step: int) -> float:
+        return rate_factor(self.recipe.schedule, self.recipe.warmup, step, self.total_steps)
+
     def step(self, step: int, images: Tensor, labels: Tensor, norms: list[int]) -> tuple[Tensor, Tensor]:
         """This rank's mean loss, and its counts (2, norms) of fooled and of attacked samples."""
-        factor = rate_factor(self.recipe, step, self.total_steps)
+        factor = self.rate_factor(step)
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             if rate is not None:
                 group["lr"] = rate * factor

@@ -18,7 +18,7 @@ from muonbench.errors import MuonbenchError, unknown
 from muonbench.formats.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
 from muonbench.formats.recipe import Recipe
 from muonbench.formats.sizes import height_and_width
-from muonbench.formats.threat import Threat, choose_threats, in_order
+from muonbench.formats.threat import Threat, parse_threats
 from muonbench.importing.libraries import own_preprocessing
 from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, architecture_options, build_network
@@ -27,10 +27,10 @@ from muonbench.models.user_code import require_trust, run_factory, split_factory
 from muonbench.models.weights import load_strictly
 from muonbench.objectives.base import make_objective, objective_options
 from muonbench.optimizers.build import optimizer_options
-from muonbench.plugins import ADVERSARIES, resolve_options
+from muonbench.plugins import ADVERSARIES, ARCHITECTURES, NORMS, OBJECTIVES, OPTIMIZERS, resolve_options
 from muonbench.runtime.randomness import forked, generator
 from muonbench.store import digest
-from muonbench.threats.norm import get_norm
+from muonbench.threats.lookup import is_norm, resolve_threat, threat_name
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +59,13 @@ class Plan:
 
     @property
     def threats(self) -> list[Threat]:
-        return choose_threats(self.recipe.norms, [], self.recipe.eps)
+        return [Threat.parse(norm, self.recipe.eps[norm]) for norm in self.recipe.norms]
 
     @property
     def validation_threats(self) -> list[Threat]:
         """Every norm that has a radius, so that the union means the same whatever norms a run trains on."""
         robust = self.recipe.norms or self.recipe.select != "clean"
-        return choose_threats(in_order(self.recipe.eps), [], self.recipe.eps) if robust else []
+        return parse_threats(self.recipe.eps) if robust else []
 
     @property
     def steps_per_epoch(self) -> int:
@@ -77,8 +77,10 @@ def _resolve_threats(recipe: Recipe, radii: dict[str, str]) -> None:
     recipe.eps = radii | recipe.eps
     steps = recipe.attack_steps
     for norm in (*recipe.norms, *recipe.eps, *(steps if isinstance(steps, dict) else ())):
-        get_norm(norm)
-    choose_threats(recipe.norms, [], recipe.eps)
+        if not is_norm(threat_name(norm)):
+            raise MuonbenchError(f"the threat {norm} is for evaluation only. Train on norms, such as linf, l2 and l1")
+    for norm in recipe.norms:
+        resolve_threat(norm, recipe.eps.get(norm), None)
     given = conventions(recipe.dataset).attack_steps | steps if isinstance(steps, dict) else {}
     fallback = steps if isinstance(steps, int) else DEFAULT_ATTACK_STEPS
     recipe.attack_steps = {norm: given.get(norm, fallback) for norm in recipe.norms}
@@ -125,16 +127,16 @@ def _fit_to_arrays(preprocessing: Preprocessing, images: Arrays, recipe: Recipe)
     return Preprocessing(shape=images.shape, mean=[0.5], std=[0.25])
 
 
-def complete_recipe(recipe: Recipe, data_dir: str | Path | None = None) -> Recipe:
+def complete_recipe(recipe: Recipe) -> Recipe:
     """All that can be checked and filled in without the data."""
     recipe = recipe.model_copy(deep=True)
-    recipe.dataset = dataset_name(recipe.dataset, data_dir)
+    recipe.dataset = dataset_name(recipe.dataset)
     recipe.opt = optimizer_options(recipe.optimizer, recipe.opt | ({} if recipe.lr is None else {"lr": recipe.lr}))
     recipe.lr = recipe.opt.pop("lr", None)
     if recipe.optimizer == "schedule-free" and "schedule" not in recipe.model_fields_set:
         recipe.schedule = "constant"
     recipe.objective_opt = objective_options(recipe.objective, recipe.objective_opt)
-    make_objective(recipe)
+    make_objective(recipe.objective, recipe.objective_opt, recipe.label_smoothing)
     attack = ADVERSARIES.get(recipe.adversary)[0]
     recipe.adversary_opt = resolve_options(attack, recipe.adversary_opt, recipe.adversary, supplied=("setting",))
     if not _is_own_code(recipe.arch):
@@ -147,6 +149,19 @@ def _is_own_code(arch: str) -> bool:
     return arch.startswith("exported:") or split_factory(arch) is not None
 
 
+def _plugins(recipe: Recipe) -> dict[str, str]:
+    parts = {
+        "optimizer": OPTIMIZERS.code(recipe.optimizer),
+        "base optimizer": OPTIMIZERS.code(str(recipe.opt.get("base"))),
+        "objective": OBJECTIVES.code(recipe.objective),
+        "adversary": ADVERSARIES.code(recipe.adversary),
+        "arch": ARCHITECTURES.code(recipe.arch),
+    }
+    return {
+        part: sha for part, sha in (parts | {f"norm {norm}": NORMS.code(norm) for norm in recipe.eps}).items() if sha
+    }
+
+
 def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classifier | None) -> RunInfo:
     """Of a completed `recipe`, on a training split of so many `images`. It fills in what was left open for the data."""
     if initial and initial.manifest and initial.manifest.architecture == recipe.arch:
@@ -155,7 +170,8 @@ def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classif
         recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_sizes(recipe, images)
     init_sha256 = module_digest(initial) if initial else None
-    return RunInfo(recipe=recipe.as_stored(), data_sha256=data_sha256, init_sha256=init_sha256)
+    hashes = {"data_sha256": data_sha256, "init_sha256": init_sha256, "plugins": _plugins(recipe)}
+    return RunInfo(recipe=recipe.model_dump(mode="json"), **hashes)
 
 
 def _network(
@@ -163,13 +179,17 @@ def _network(
 ) -> tuple[nn.Module, Code | None, dict[str, bytes]]:
     """With the user's code that builds it, which the run's models take along."""
     source, own = initial.manifest if initial else None, None
-    if initial and source and source.code and source.architecture == recipe.arch and not recipe.arch_opt:
+    factory, arguments = split_factory(recipe.arch), recipe.arch_opt
+    copied = source.code if source and source.architecture == recipe.arch else None
+    # The copy in the folder of --init serves, unless --arch names a file that is here.
+    if initial and copied and not arguments and (recipe.inherits_arch or not (factory and factory[0].is_file())):
         home = model_folders(str(recipe.init))[0] / CODE
-        return initial.network, source.code, {name: (home / name).read_bytes() for name in source.code.files}
+        return initial.network, copied, {name: (home / name).read_bytes() for name in copied.files}
     with forked(torch.device("cpu"), recipe.seed, "initialisation"):
-        if factory := split_factory(recipe.arch):
+        if factory:
             require_trust(recipe.arch, trust_code)
-            own = run_factory(*factory, recipe.arch_opt, {"classes": classes, "shape": list(shape)})
+            offered = {} if copied else {"classes": classes, "shape": list(shape)}
+            own = run_factory(*factory, (copied.arguments if copied else {}) | arguments, offered)
             materialise(own.network, shape)
         network = own.network if own else build_network(recipe.arch, recipe.arch_opt, classes, shape)
     if initial:
@@ -178,7 +198,7 @@ def _network(
 
 
 def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bool = False) -> Plan:
-    recipe = complete_recipe(recipe, data_dir)
+    recipe = complete_recipe(recipe)
     initial, source = open_model(recipe.init, trust_code) if recipe.init else (None, None)
     preprocessing = _preprocessing(recipe, source)
     # On its own data set, a model keeps its own order of the classes.

@@ -24,7 +24,11 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
     recipe, device = plan.recipe, learner.runtime.device
     ids = torch.arange(recipe.batch_size // ranks.count())
     images, labels = plan.training.take(ids).to(device), plan.training.labels[ids].to(device)
-    drawn = list(range(len(recipe.norms))) if learner.attack.splits_batches else NormSampler(recipe).choose(0)
+    drawn = (
+        list(range(len(recipe.norms)))
+        if learner.attack.splits_batches
+        else NormSampler(len(plan.threats), plan.recipe.norm_choice, plan.recipe.batch_size, plan.recipe.seed).choose(0)
+    )
     choices = [[norm] for norm in range(len(recipe.norms))] if len(drawn) == 1 else [drawn]
 
     def round_of_steps() -> float:

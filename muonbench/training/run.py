@@ -15,7 +15,7 @@ from muonbench.formats.manifest import MANIFEST, RUN, Manifest
 from muonbench.formats.recipe import Recipe, gather_options, make_recipe
 from muonbench.models.folder import model_folders
 from muonbench.options import listed
-from muonbench.runtime import ranks, threads
+from muonbench.runtime import ranks
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.signals import stop_requests
@@ -36,6 +36,7 @@ def resolve_recipe(
 ) -> Recipe:
     """Keywords over the recipe file; the data set, radii and architecture of `init` where neither names them."""
     gathered = gather_options(source, options)
+    inherits_arch = "arch" not in gathered
     if "init" in gathered:
         gathered["init"] = ranks.on_first(lambda: imported_init(gathered, data_dir, trust_code))
         manifest = Manifest.load(model_folders(gathered["init"])[0] / MANIFEST)
@@ -43,7 +44,9 @@ def resolve_recipe(
         gathered = {name: value for name, value in inherited.items() if value} | gathered
         if dataset_name(gathered.get("dataset", "")) == manifest.dataset:
             gathered["eps"] = manifest.radii | gathered.get("eps", {})
-    return make_recipe(gathered, source or "options")
+    recipe = make_recipe(gathered, source or "options")
+    recipe._inherits_arch = inherits_arch
+    return recipe
 
 
 def train(
@@ -94,6 +97,10 @@ def train(
 def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | None:
     """None if the run is finished."""
     stored = ranks.on_first(lambda: run.check_free(plan.identity))
+    if stored and stored.plugins is None and plan.identity.plugins:
+        log.warning(
+            "%s is from a version that did not record the code of plug-ins, so that was not compared.", run.path
+        )
     if stored and stored.status == "diverged":
         raise Diverged(f"{run.path} diverged in epoch {stored.epoch + 1}. Try a lower --lr")
     if stored and stored.status == "finished":
@@ -109,7 +116,7 @@ def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | N
     ranks.on_first(lambda: remove_partials(run.path))
     if not stored:
         ranks.on_first(lambda: plan.identity.save(run.path / RUN))
-    split = ", ".join(f"{rule} {count:,}" for rule, count in loop.split.items())
+    split = ", ".join(f"{rule} {count:,}" for rule, count in learner.split.items())
     log.info("Training %s on %s. Parameters: %s.", run.path, runtime.device, split)
     return loop
 
@@ -118,8 +125,7 @@ def _carry_out(loop: Loop, checkpoint_seconds: float, tensorboard: bool, callbac
     with ExitStack() as stack:
         if tensorboard and ranks.rank() == 0:
             callbacks = [
-                stack.enter_context(tensorboard_callback(loop.run.path / "tensorboard", loop.rows)),
+                stack.enter_context(tensorboard_callback(loop.run.path / "tensorboard", loop.progress.rows)),
                 *callbacks,
             ]
-        stack.enter_context(threads.as_before(loop.threads))
         loop.train(checkpoint_seconds, stack.enter_context(stop_requests()), callbacks)

@@ -2,16 +2,14 @@
 
 import math
 
-from muonbench.formats.recipe import Recipe
 
-
-def rate_factor(recipe: Recipe, step: int, total: int) -> float:
+def rate_factor(schedule: str, warmup_share: float, step: int, total: int) -> float:
     """For the step numbered `step`, from 0, of `total`."""
-    warmup = int(recipe.warmup * total)
+    warmup = int(warmup_share * total)
     if step < warmup:
         return (step + 1) / warmup
     progress = (step - warmup) / (total - warmup)
-    match recipe.schedule:
+    match schedule:
         case "cosine":
             return (1 + math.cos(math.pi * progress)) / 2
         case "linear":

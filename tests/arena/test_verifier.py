@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from muonbench import Attack, evaluate
+from muonbench.errors import MuonbenchError
 from tests.evaluation.helpers import MODEL, X, Y, run
 from tests.toys import RADII, Wrapped, exactly_robust, labelled, linear
 
@@ -80,3 +81,25 @@ def test_a_nan_is_not_forgotten_when_pyautoattack_then_crashes(monkeypatch):
 def test_an_attack_cannot_win_from_outside_the_ball(norm):
     result = evaluate(MODEL, X, Y, {norm: RADII[norm]}, attacks=[LeavesTheBall()])
     assert result.robust[norm][exactly_robust(MODEL, X, Y, norm, RADII[norm])].all()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda arena: arena.fooled.fill_(True),
+        lambda arena: setattr(arena, "fooled", ~arena.fooled),
+        lambda arena: arena.fooled.numpy().fill(True),
+        lambda arena: setattr(arena.ledger, "fooled", ~arena.fooled),
+        lambda arena: arena.fooled.fill_(True).fill_(False),
+        lambda arena: arena.x.add_(0.5),
+        lambda arena: arena.labels.zero_(),
+    ],
+)
+def test_only_the_verifier_marks_a_sample(write):
+    class Writes(Attack):
+        def run(self, arena):
+            write(arena)
+            return arena.x
+
+    with pytest.raises(MuonbenchError, match="Only the verifier"):
+        evaluate(linear(), *labelled(linear()), {"linf": 0.01}, attacks=[Writes()])

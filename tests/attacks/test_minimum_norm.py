@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 
 from muonbench import MuonbenchError, Record, assert_robust, evaluate, load_model
 from muonbench.data.npz import read_npz
-from muonbench.formats.record import members
+from muonbench.formats.masks import members
 from muonbench.threats.norm import get_norm
 from tests.toys import RADII, THREATS, best_gain, labelled, linear
 
@@ -74,7 +74,7 @@ def test_the_median_is_printed_reported_and_gated(toy_run, cli, refused):
     with pytest.raises(AssertionError, match="median distance"):
         assert_robust("r.json", min_distance={"l2": 2.9})
     refused("beyond the attacked radius", "check", "r.json", "--min-distance", "l2=4")
-    refused("other weights, data or settings", *words, "r.json")
+    refused("its --curve", *words, "r.json")
     cli(*words, "plain.json")
     refused("--curve", "check", "plain.json", "--min-distance", "l2=0.1")
 

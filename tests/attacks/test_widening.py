@@ -60,7 +60,7 @@ def test_a_search_that_still_breaks_samples_in_its_last_round_is_flagged(monkeyp
 
         def run(self, arena):
             arena.submit(arena.rows[:0], arena.x[:0])
-            arena.fooled[:2] = len(arena.rows) > 4
+            arena._verifier._mark(arena.rows[: 2 * (len(arena.rows) > 4)])
 
     monkeypatch.setattr(widening, "_is_rugged", lambda ledger, probe: True)
     monkeypatch.setattr(widening, "WIDE", widening.Degree("wide", [], 1))

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from muonbench import Record, load_model
-from muonbench.formats.record import members
+from muonbench.formats.masks import members
 from tests.toys import image_folder
 
 NET = """

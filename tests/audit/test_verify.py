@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from benchmarks.verify import pass_rate
 from muonbench import Record
 from muonbench.audit.spot_check import NOISE, SpotCheck
-from muonbench.formats.record import members
+from muonbench.formats.masks import members
+from muonbench.formats.outcomes import StageSummary
 from tests.toys import ROOT
 
 
@@ -84,3 +85,54 @@ def test_the_error_rates_at_the_default_size(images, accuracy, norms):
     assert pass_rate(images, accuracy, norms, 0.02, 0, 20_000) <= 0.05
     plan = SpotCheck(images, round(accuracy * images), NOISE, 0.01)
     assert 0.01 < plan.could_miss(plan.default_size()) < 0.02 < plan.could_miss(20)
+
+
+def claim_autoattack(record):
+    record.protocol.autoattack, record.protocol.attacks["autoattack"] = True, {}
+    for entry in record.outcomes:
+        entry.attacks["autoattack"] = record.correct
+
+
+def claim_autoattack_with_its_stages(record):
+    claim_autoattack(record)
+    for entry in record.outcomes:
+        entry.stages += [
+            StageSummary(attack="autoattack", name=name) for name in ("apgd-ce", "apgd-t", "fab-t", "square")
+        ]
+
+
+def claim_eot(record):
+    own = record.outcomes[0]
+    moved = sum(1 << sample for sample in members(own.fooled)[:3])
+    own.fooled, own.survived, own.attacks = own.fooled ^ moved, own.survived ^ moved, {}
+    own.stages[0].new_breaks = own.stages[0].broken = own.fooled.bit_count()
+    record.protocol.eot, record.counterexamples = 1, None
+
+
+@pytest.mark.parametrize(
+    ("forgery", "cause"),
+    [
+        (claim_autoattack, "did not all run"),
+        (claim_autoattack_with_its_stages, "FAIL         L∞ 0.08, autoattack alone"),
+        (claim_eot, "too high"),
+        (lambda record: setattr(record.protocol, "autoattack", True), "contradicts itself"),
+        (lambda record: setattr(record.protocol, "suite", "AutoAttack"), "there is no suite"),
+        (lambda record: setattr(record.protocol, "suite", "full"), "has the attack apgd"),
+        (lambda record: record.data.labels.reverse(), "its labels are not"),
+        (lambda record: setattr(record.protocol, "gradients_from", "twin"), "INCONCLUSIVE"),
+    ],
+)
+def test_a_forged_statement_fails(forgery, cause, words, cli, brief):
+    forgery(record := Record.load("r.json"))
+    record.save("r.json")
+    assert cause in cli(*words, code=1).stdout
+
+
+def test_an_honest_record_of_a_useless_attack_fails(toy_run, cli):
+    cli("attack", toy_run.best, "--attack", "pgd:steps=1,step_size=0.0001", "--norms", "l2", "--out", "r.json")
+    assert "too high" in cli("verify", "r.json", code=1).stdout
+
+
+def test_an_honest_record_of_the_suite_full_passes(toy_run, cli, brief):
+    cli("attack", toy_run.best, "--suite", "full", "--norms", "linf", "--samples", 12, "--out", "r.json")
+    assert Record.load("r.json").protocol.autoattack and cli("verify", "r.json").stdout.endswith("pass\n")

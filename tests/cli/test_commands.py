@@ -7,7 +7,9 @@ from muonbench import plugins
 from tests.toys import saved
 
 
-@pytest.mark.parametrize("words", [["--help"], ["report", "r.json", "--out", "r.html"], ["check", "r.json"]])
+@pytest.mark.parametrize(
+    "words", [["--help"], ["report", "r.json", "--out", "r.html"], ["check", "r.json", "--min", "union=1"]]
+)
 def test_no_torch_is_imported(words):
     saved("r.json", optimizer="muon")
     command = [sys.executable, "-X", "importtime", "-m", "muonbench", *words]

@@ -84,7 +84,7 @@ def test_no_network(server, monkeypatch):
     def unreachable(*_, **__):
         raise OSError("Network is unreachable")
 
-    monkeypatch.setattr("urllib.request.urlopen", unreachable)
+    monkeypatch.setattr("requests.get", unreachable)
     with pytest.raises(MuonbenchError, match="unreachable.*by hand"):
         cifar_at(server).read(Path("data"), "test")
 

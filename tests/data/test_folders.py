@@ -132,7 +132,7 @@ def test_links_are_followed_litter_is_passed_over_and_the_rest_is_counted():
     Path("store/back").symlink_to(Path("d").resolve())
     split = open_split("d", None, "test", SMALL)
     assert split.class_names == ["a"] and sorted(split.images.names) == ["a/1.png", "a/more/2.png"]
-    assert ": 3, such as a/4.heic" in split.notes[0]
+    assert ": 3." in split.notes[0]
 
 
 def test_a_wide_image_of_the_models_size_is_not_cropped():

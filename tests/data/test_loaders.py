@@ -44,7 +44,7 @@ def test_an_image_folder_keeps_its_file_names_and_a_missing_transform_is_named()
 
     root, model = image_folder("pets") / "test", linear(4, (3, 8, 8))
     folder = ImageFolder(root, transforms.ToTensor())
-    data = evaluate(model, Subset(folder, [5, 2]), {"l2": 0.1}, attacks=["race"]).record.data
+    data = evaluate(model, Subset(folder, [5, 2]), threats={"l2": 0.1}, attacks=["race"]).record.data
     assert [root / name for name in data.files] == [root.parent.parent / folder.samples[index][0] for index in (5, 2)]
     with pytest.raises(MuonbenchError, match="ToTensor"):
         evaluate(model, ImageFolder(root), threats={"l2": 0.1})

@@ -76,7 +76,7 @@ def test_other_weights_data_or_radius_never_meet_the_old_shards(change, toy_run,
     model = train("toy", epochs=1).best if change == "weights" else toy_run.best
     flags = {"samples": ["--samples", "30"], "radius": ["--eps", "linf=0.15"], "data": ["--data-dir", "."]}
     words, before = ["attack", model, *QUICK, *flags.get(change, []), "--out"], verdicts("old/r.json")
-    refused("other weights, data or settings", *words, "old/r.json")
+    refused("differs in its " + {"weights": "model", "radius": "threats"}.get(change, "images"), *words, "old/r.json")
     cli(*words, "old/r.json", "--overwrite")
     cli(*words, "new/r.json")
     assert verdicts("old/r.json") == verdicts("new/r.json") != before
@@ -101,7 +101,7 @@ def test_a_crashed_attack_gives_an_incomplete_record_that_a_second_run_mends(toy
         patch.setattr(PGD, "ascend", lambda *_, **__: 1 / 0)
         refused("incomplete", *words)
     assert Record.load("r.json").robust_accuracy["union"] == 0
-    refused("incomplete", "check", "r.json")
+    refused("incomplete", "check", "r.json", "--min", "union=1")
     cli(*words)
     assert Record.load("r.json").robust_accuracy["union"] > 0
 
@@ -155,3 +155,18 @@ def test_a_dry_run_bounds_the_passes_and_writes_nothing(toy_run, cli):
     assert not list(Path().iterdir())
     cost = json.loads(cli(*words, "--json").stdout)["cost"]
     assert passes / 3 < cost["forwards"] + cost["backwards"] < 1.1 * passes
+
+
+def test_a_file_as_out_always_holds_the_result(toy_run, cli, refused):
+    cli("attack", toy_run.last, *QUICK, "--out", "r.json")
+    cli("attack", toy_run.path, *QUICK, "--out", "r.json", "--overwrite")
+    assert Record.load("r.json").model.checkpoint == "best"
+    refused("only one model", "attack", toy_run.best, toy_run.last, "--out", "r.json", "--overwrite")
+
+
+@pytest.mark.parametrize("file", ["r.json", "r.adversarial/notes.txt"])
+def test_overwrite_leaves_a_users_own_files(file, toy_run, refused):
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text('{"name": "mine"}')
+    refused("so it is kept", "attack", toy_run.best, *QUICK, "--out", "r.json", "--overwrite", "--save-adversarial")
+    assert Path(file).read_text() == '{"name": "mine"}'

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from muonbench import Attack, Record, evaluate
-from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.apgd import APGD
-from muonbench.attacks.base import Step
 from tests.evaluation.helpers import MODEL, X, Y, run
 from tests.toys import RADII, labelled, linear
 
@@ -90,17 +88,3 @@ def test_a_plug_in_that_proposes_nothing_is_an_error(work):
     result = evaluate(MODEL, X, Y, {"linf": 0.01}, "fast", attacks=[Idle()])
     assert result.robust_accuracy["union"] == 0 and not result.record.complete
     assert "proposed no point" in result.warnings[0]
-
-
-def test_a_plug_in_may_use_the_earlier_names():
-    class Older(Attack):
-        def stages(self):
-            return [Step("only", self.shift)]
-
-        def shift(self, arena):
-            assert arena.closest.isinf().all() and arena.target.logits(arena.x).shape[1] == 5
-            arena.blind |= arena.masked
-            arena.look(arena.rows, (arena.x + arena.radius).clamp(0, 1), carlini_wagner, extra=arena.rows)
-
-    older, shifted = (evaluate(MODEL, X, Y, {"linf": 0.3}, attacks=[each]).record for each in (Older(), Shift()))
-    assert older.masks == shifted.masks

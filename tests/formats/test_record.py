@@ -1,12 +1,14 @@
 """A record's masks, and the checks on a stored record."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from muonbench import MuonbenchError, Record, evaluate
-from muonbench.formats.record import members, to_mask
-from tests.toys import labelled, linear, saved
+from muonbench.formats.masks import members, to_mask
+from tests.toys import labelled, linear, record, saved
 
 
 @given(st.lists(st.booleans()))
@@ -20,7 +22,7 @@ def test_masks(flags):
         ('"union": 0.4', '"union": 0.5', "does not match its per-sample outcomes"),
         ('"errored": ""', '"errored": "AQ=="', "do not add up"),
         ('"samples": 1000,\n  "classes"', '"samples": 10,\n  "classes"', "more samples than it names"),
-        ('"version": 2', '"version": 99', "newer format"),
+        ('"version": 3', '"version": 99', "newer format"),
     ],
 )
 def test_an_edited_record_is_refused(old, new, cause):
@@ -49,3 +51,10 @@ def test_masks_that_contradict_the_stages_are_refused(forge):
     own.save("forged.json")
     with pytest.raises(MuonbenchError, match="is damaged: under L∞ 0.06"):
         Record.load("forged.json")
+
+
+def test_a_record_of_many_long_file_names_is_read_again():
+    own = record(samples=110_000)
+    own.data.files = [f"{'画像' * 26}{number}.jpg" for number in range(own.samples)]
+    own.save("r.json")
+    assert Path("r.json").stat().st_size > 2**25 and Record.load("r.json").data.files == own.data.files

@@ -31,7 +31,7 @@ def test_a_version_1_record_opens(cli):
     record = Record.load(V1 / "record.json")
     assert [mask.bit_count() for mask in record.masks.values()] == [9, 5, 6, 5, 5]
     assert "22.50" in cli("report", V1 / "record.json").stdout
-    assert "unreliable (gradients, masking)" in cli("check", V1 / "record.json", code=1).stdout
+    assert "unreliable (gradients, masking)" in cli("check", V1 / "record.json", "--min", "union=1", code=1).stdout
 
 
 def test_a_record_of_older_attacks_is_done_until_it_is_overwritten(cli, brief):

@@ -1,5 +1,6 @@
 """`muonbench check` and `assert_robust`."""
 
+import json
 import shutil
 from fractions import Fraction
 from pathlib import Path
@@ -44,10 +45,21 @@ def test_a_confirmed_drop_fails_and_names_the_samples(check):
     assert "pass" in check("--baseline", "base.json", "--max-drop", "1.5")
 
 
-def test_a_drop_that_may_be_chance_is_inconclusive(check):
+def test_a_drop_that_may_be_chance_fails_unless_the_gate_is_not_strict(check):
     saved("new.json", robust=NOISY)
-    assert "samples would settle it" in check("--baseline", "base.json")
-    assert check("--baseline", "base.json", "--strict", code=1).splitlines()[-1].startswith("NEXT")
+    text = check("--baseline", "base.json", code=1)
+    assert "samples would settle it" in text and "m: fail" in text
+    assert "m: inconclusive" in check("--baseline", "base.json", "--no-strict")
+    with pytest.raises(AssertionError, match="would settle it"):
+        assert_robust("new.json", "base.json")
+    assert_robust("new.json", "base.json", strict=False)
+
+
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_one_image_never_fails_and_two_do_even_if_the_model_is_unchanged(name):
+    assert_robust(record(name, 9, 20), record("old", 10, 20))
+    with pytest.raises(AssertionError, match="would settle it"):
+        assert_robust(record(name, 8, 20), record("old", 10, 20))
 
 
 def test_clean_accuracy_is_held_too(check):
@@ -81,19 +93,61 @@ def test_a_flagged_baseline_shows(check):
 def test_masking_is_only_ruled_out_where_it_was_tested(toy_run, cli, check):
     for flags, tested in ((["--attack", "apgd:steps=2"], False), (["--attack", "square:queries=2"], False), ([], True)):
         cli("attack", toy_run.best, *flags, "--norms", "linf", "--out", "new.json", "--overwrite")
-        assert ("No sign of gradient masking" in check()) == tested != ("was not tested" in check())
+        assert (
+            ("No sign of gradient masking" in (text := check("--min", "union=1")))
+            == tested
+            != ("was not tested" in text)
+        )
 
 
 def test_a_warning_is_never_printed_as_a_pass(check):
-    saved("new.json", flags=["clean"], warnings=["Near chance."])
+    saved("new.json", flags=["weights"], warnings=["Near chance."])
     assert [line for line in check("--min", "union=1").splitlines() if "chance" in line] == [
         "WARNING      Near chance."
     ]
 
 
-def test_without_thresholds_the_gate_says_so_first(check):
-    saved("new.json")
-    assert check().startswith("WARNING      No threshold is set") and "No threshold" not in check("--min", "union=1")
+def test_without_thresholds_the_gate_refuses(refused):
+    refused("no threshold", "check", saved("new.json"))
+    with pytest.raises(MuonbenchError, match="no threshold"):
+        assert_robust("new.json", eps={"linf": "8/255"})
+
+
+def test_the_projects_thresholds_are_found_from_the_record_and_by_the_assertion(cli):
+    saved("project/results/new.json")
+    Path("project/pyproject.toml").write_text("[tool.muonbench]\nmin = { union = 45 }")
+    assert "floor of 45%" in cli("check", "project/results/new.json", code=1).stdout
+    with pytest.raises(AssertionError, match="floor of 45%"):
+        assert_robust("project/results/new.json")
+    assert_robust("project/results/new.json", union=35)
+
+
+def test_the_same_files_at_another_size_are_another_question(cli, refused):
+    for name, side in (("old", None), ("small", 8), ("big", 16)):
+        own = record(name)
+        own.data.input_size = side and (1, side, side)
+        own.save(f"r/{name}.json")
+    refused("input size 1×16×16", "check", "r/big.json", "--baseline", "r/small.json")
+    assert "at which size" in cli("check", "r/big.json", "--baseline", "r/old.json").stdout
+    assert len(json.loads(cli("report", "r", "--format", "json").stdout)["leaderboards"]) == 3
+
+
+@pytest.mark.parametrize("option", ["--junit", "--summary"])
+def test_no_output_takes_the_place_of_a_record(option, refused):
+    before = saved("new.json").read_bytes()
+    refused("so it is kept", "check", "new.json", "--min", "union=1", option, "new.json")
+    assert Path("new.json").read_bytes() == before
+
+
+def test_a_class_name_is_no_command_or_mention_on_github(cli):
+    for name, robust in (("old", 400), ("new", 300)):
+        own = record(name, robust)
+        own.data.labels, own.data.class_names = [0] * 1000, ["##[error]x @octocat"]
+        own.save(f"{name}.json")
+    text = cli("check", "new.json", "--baseline", "old.json", "--summary", "s.md", code=1).stdout
+    assert "octocat" in text and "##[" not in text and "@octocat" not in Path("s.md").read_text("utf-8")
+    for form in ("markdown", "json", "csv", "latex"):
+        assert "##[" not in cli("report", "new.json", "--tables", "classes", "--format", form).stdout
 
 
 def test_thresholds_are_found_above_a_nested_project(cli, monkeypatch):
@@ -151,7 +205,7 @@ def test_every_radius_is_compared(check):
     assert "The baseline has L∞ 2/255" in check("--baseline", "base.json", "--strict", code=1)
 
 
-@pytest.mark.parametrize("flag", ["masking", "gradients", "saturated", "randomised", "leak"])
+@pytest.mark.parametrize("flag", ["masking", "gradients", "saturated", "randomised", "leak", "clean", "labels"])
 def test_an_unreliable_record_fails(flag, check):
     saved("new.json", flags=[flag], warnings=["The cause."])
     assert "The cause." in check("--min", "union=1", code=1)
@@ -161,7 +215,7 @@ def test_junit_and_the_step_summary(check, monkeypatch):
     saved("new.json", 'a<b>&"|\x01', NOISY)
     Path("summary.md").write_text("earlier\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
-    check("--baseline", "base.json", "--min", "union=50", "--junit", "out/j.xml", code=1)
+    check("--baseline", "base.json", "--min", "union=50", "--no-strict", "--junit", "out/j.xml", code=1)
     suite = ElementTree.parse("out/j.xml").find("testsuite")
     assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["5", "1", "2"]
     assert suite.find("testcase").get("classname") == 'a<b>&"| '
@@ -189,7 +243,8 @@ def test_the_assertion_for_pytest():
 
 
 def test_false_alarms_are_rare_and_real_drops_are_caught():
-    assert failure_rate(2000, churn=0.04, drop=0, trials=200) <= 0.05
+    assert failure_rate(2000, churn=0.04, drop=0, trials=200, strict=False) <= 0.05
+    assert failure_rate(2000, churn=0.04, drop=0, trials=200, max_drop=1.25) <= 0.05
     assert failure_rate(5000, churn=0.04, drop=0.02, trials=50) >= 0.95
 
 

@@ -47,9 +47,9 @@ def test_names_stay_text_in_every_format(cli):
 
 @pytest.mark.parametrize("name", ["x\n::error::y", "::error::y", "a\x07\x1b[2J\r\x00b", "caf\udce9", "a\u2028\u202eb"])
 def test_control_characters_and_lone_surrogates_are_inert(name, cli):
-    saved("results/a.json", name, 400, optimizer=name, warnings=[name], flags=["clean"])
+    saved("results/a.json", name, 400, optimizer=name, warnings=[name], flags=["weights"])
     outputs = [cli("report", "--format", form).stdout for form in ("markdown", "html", "csv", "latex", "robustbench")]
-    outputs += [cli("check", "results/a.json", "--junit", "j.xml", "--summary", "s.md").output]
+    outputs += [cli("check", "results/a.json", "--min", "union=1", "--junit", "j.xml", "--summary", "s.md").output]
     outputs += [Path(file).read_text("utf-8") for file in ("j.xml", "s.md")]
     for line in (line for output in outputs for line in output.replace("\r\n", "\n").split("\n")):
         assert line.isprintable() and not line.lstrip().startswith("::")

@@ -12,7 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from muonbench import assert_robust
 from muonbench.formats.manifest import Citation
-from muonbench.formats.record import Outcomes
+from muonbench.formats.outcomes import Outcomes
 from muonbench.reporting.figures import accuracy
 from muonbench.reporting.report import Report
 from muonbench.reporting.sources import collect
@@ -65,7 +65,10 @@ def test_an_option_at_its_default_is_not_in_a_methods_name(report):
         own = record(str(number), 400 - number, optimizer="muon", seed=number)
         own.training.recipe["trades"] = trades
         own.save(f"results/{number}.json")
-    assert [row[0] for row in report("--tables", "seeds")["tables"][0]["rows"]] == ["Muon", "Muon (trades=6)"]
+    assert [row[0] for row in report("--tables", "seeds")["tables"][0]["rows"]] == [
+        "Muon",
+        "Muon (beta=6, objective=trades)",
+    ]
 
 
 def test_tables_holds_in_csv_and_a_pdf_is_never_markdown(study, cli, refused):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from muonbench.formats.record import Outcomes
+from muonbench.formats.outcomes import Outcomes
 from tests.toys import first, record, saved
 
 
@@ -55,7 +55,7 @@ def test_incomplete_and_corrupt_records_are_named_and_left_out(cli, refused):
 def test_nothing_to_report_and_bad_options_are_refused(refused):
     refused("run `muonbench attack` first", "report")
     refused("no record or folder", "report", "gone.json")
-    refused("one of the records", "report", saved("r.json"), "--out", "r.json")
+    refused("so it is kept", "report", saved("r.json"), "--out", "r.json")
     refused("Did you mean 'seeds'", "report", "r.json", "--tables", "seed")
 
 
@@ -125,3 +125,14 @@ def test_runs_on_other_training_images_are_other_methods(report):
         ("Muon (data hash=b)", "2"),
         ("Muon (data hash=a)", "2"),
     ]
+
+
+@pytest.mark.parametrize("name", ["out.md", "out.html", "out.tex", "out.csv", "out.json"])
+def test_a_report_replaces_an_earlier_report_and_nothing_else(name, cli, refused):
+    saved("r.json")
+    for flags in ([], ["--title", "Mine", "--columns", "clean"], ["--tables", "seeds"], []):
+        cli("report", "r.json", "--out", name, *flags)
+    for content in ("# Notes\n\nMine.\n", saved("other.json").read_text()):
+        Path(name).write_text(content)
+        refused("so it is kept", "report", "r.json", "--out", name)
+        assert Path(name).read_text() == content

@@ -6,10 +6,15 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.ranking import behind_rate
+from muonbench.formats.metrics import Metric
 from muonbench.reporting.stats import Change, holm, p_methods_differ, wilson
 from tests.toys import first
 
 counts = st.integers(0, 300)
+
+
+def run(count):
+    return Metric("union", "", "union", 1000, (first(count),))
 
 
 @given(counts, st.integers(1, 300))
@@ -37,9 +42,9 @@ def test_holm():
 def test_a_gap_between_methods_must_beat_both_seeds_and_images():
     ours, theirs = [420, 380, 400], [350, 390, 340]
     welch = stats.ttest_ind(ours, theirs, equal_var=False).pvalue
-    assert p_methods_differ(list(map(first, ours)), list(map(first, theirs))) == pytest.approx(welch)
-    assert p_methods_differ([first(400)] * 3, [first(399)] * 3) > 0.05
-    assert p_methods_differ([first(400)], [first(100)]) == 1
+    assert p_methods_differ(list(map(run, ours)), list(map(run, theirs))) == pytest.approx(welch)
+    assert p_methods_differ([run(400)] * 3, [run(399)] * 3) > 0.05
+    assert p_methods_differ([run(400)], [run(100)]) == 1
 
 
 @pytest.mark.parametrize("rows", [4, 24])

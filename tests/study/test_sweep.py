@@ -12,6 +12,7 @@ import torch
 from muonbench import Record
 from muonbench.formats.tuning import TuningResult
 from muonbench.runtime.device import Runtime
+from muonbench.study.spec import Study
 from muonbench.study.sweep import Sweep
 from muonbench.training.learner import Learner
 from muonbench.training.loop import Loop
@@ -206,11 +207,11 @@ def small(toy_data):
     [
         ("train_samples = 32\n", "", "train_samples 32, not 260"),
         ("l1 = 1", "l1 = 2", "eps"),
-        ("samples = 4", 'samples = 4\nnorms = "l1"', "other threats"),
-        ("samples = 4", "samples = 4\nseed = 1", "another attack seed"),
-        ("steps=1", "steps=2", "other attacks"),
+        ("samples = 4", 'samples = 4\nnorms = "l1"', "its threats"),
+        ("samples = 4", "samples = 4\nseed = 1", "its seed"),
+        ("steps=1", "steps=2", "its attacks"),
         ("x_train", "", "other training images"),
-        ("x_test", "", "other test images"),
+        ("x_test", "", "its images"),
     ],
 )
 def test_another_experiments_records_are_refused(old, new, cause, small, cli, refused):
@@ -244,3 +245,14 @@ def test_a_study_stored_in_version_1_is_done(with_data, request, cli):
     shutil.copytree(home / "records", "out")
     words = ["sweep", home / "study.toml", "--out", "out", *flags]
     assert "25.70 ± 0.60" in cli(*words).stdout and not Path("checkpoints").exists()
+
+
+def test_an_incomplete_record_ends_the_study_with_an_error(study, refused, monkeypatch):
+    monkeypatch.setattr("muonbench.attacks.fast.race.Race.run", lambda *_: 1 / 0)
+    refused("records are incomplete", "sweep", study("[0, 1]", "[0]"))
+
+
+def test_a_search_counts_as_its_budget_towards_the_limit():
+    values = [number / 100 for number in range(1, 11)]
+    trials = {"muon": dict.fromkeys(("lr", "momentum", "weight_decay", "aux_lr"), values)}
+    assert Study.model_validate({"tuning": {"budget": 8, "trials": trials}}).tuning.budget == 8

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from muonbench.arena.verifier import into_ball
 from muonbench.plugins import NORMS
+from muonbench.threats.ball import into_ball
 from muonbench.threats.norm import get_norm
 from tests.toys import best_gain
 
@@ -20,7 +20,7 @@ def _solver(request):
     """A CPU takes the first way, and an accelerator the second."""
     with pytest.MonkeyPatch.context() as patch:
         for module in ("l1", "l2") if request.param == "sorting" else ():
-            patch.setattr(f"muonbench.norms.{module}.may_stop_early", lambda _: False)
+            patch.setattr(f"muonbench.threats.{module}.may_stop_early", lambda _: False)
         yield
 
 
@@ -110,7 +110,7 @@ def test_the_solvers_agree(name, seed, pixels, radius, scale):
     for early in (True, False):
         with pytest.MonkeyPatch.context() as patch:
             for module in ("l1", "l2"):
-                patch.setattr(f"muonbench.norms.{module}.may_stop_early", lambda _, early=early: early)
+                patch.setattr(f"muonbench.threats.{module}.may_stop_early", lambda _, early=early: early)
             gain = ((norm.vertex(x, step, radii) - x) * step).sum(1) / scale
             found.append((norm.project(x, x + step, radii), gain, norm.ascent(step, support)))
     torch.testing.assert_close(*found, atol=2e-4, rtol=1e-4)

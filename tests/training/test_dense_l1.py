@@ -15,7 +15,7 @@ from tests.toys import best_gain, labelled, linear, weights
 def test_it_nears_the_exact_optimum_from_inside_the_ball(radius):
     model = linear(2)
     x, y = labelled(model, 12)
-    attack = FixedAscent(model, DenseSteps(get_norm("l1"), radius, 20), Runtime(torch.device("cpu")))
+    attack = FixedAscent(model, DenseSteps(20, get_norm("l1"), radius), Runtime(torch.device("cpu")))
     points, loss, fooled = attack(x, y, x, y)
     assert (points - x).flatten(1).abs().sum(1).max() <= radius + 1e-5 and 0 <= points.min() <= points.max() <= 1
     assert torch.equal(fooled, model(points).argmax(1) != y)

@@ -57,9 +57,9 @@ def test_accumulation_leaves_the_step_unchanged(plan):
     torch.testing.assert_close(*(own.model.state_dict() for own in plans), atol=1e-4, rtol=0)
 
 
-def test_norms_are_drawn_in_proportion_to_their_error(plan):
+def test_norms_are_drawn_in_proportion_to_their_error():
     for choice, share in (("error", 0.25), ("uniform", 0.5)):
-        sampler = NormSampler(plan(norm_choice=choice).recipe)
+        sampler = NormSampler(2, choice, 32, 0)
         sampler.observe([90_000, 30_000], [100_000, 100_000])
         assert sum(sampler.choose(number)[0] for number in range(2000)) / 2000 == pytest.approx(share, abs=0.03)
 

@@ -32,7 +32,7 @@ def _anneal(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
     x = start = arena.x[pairs.rows]
     if number:
         start = arena.random_start(pairs.rows, "race", number, salt=pairs.targets, reach=FIRST_REACH)
-    rule = Anneal(arena.norm, arena.radius, steps)
+    rule = Anneal(steps, arena.norm, arena.radius)
     return ascend(arena, rule, rule.begin(x, start), pairs.rows, targeted_margin, pairs.targets).best_loss
 
 

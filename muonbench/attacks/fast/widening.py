@@ -161,7 +161,7 @@ def search_without_gradients(ledger: "ThreatLedger") -> None:
     """Square, for the survivors whose gradients are missing or wrong; for all, if the probe found the model's so."""
     model, findings = ledger.runner.model, ledger.findings
     everywhere = not model.usable_gradients or model.gradient_error is not None
-    affected = ledger.standing & (ledger.samples.no_gradient | ledger.samples.masked | everywhere)
+    affected = ledger.standing & (ledger.samples.no_gradient | everywhere)
     if not affected.any():
         return
     added = f"Gradient-free search was added, but the true robustness may be lower. {ADVICE}"
@@ -170,10 +170,6 @@ def search_without_gradients(ledger: "ThreatLedger") -> None:
             "masking",
             f"Gradient masking: the model's gradients differ from finite differences by {model.gradient_error:.0%}."
             f" Part of it may run under torch.no_grad(), or its output may ripple. {added}",
-        )
-    elif (affected & ledger.samples.masked).any():
-        findings.warn(
-            "masking", f"Gradient masking under {ledger.threat}: an attack found that gradients mislead. {added}"
         )
     elif not everywhere:
         count = int(affected.sum())

@@ -21,7 +21,9 @@ class Drawn(NamedTuple):
     """Its width, which is the one at which its text has the intended size."""
 
 
-_NO_DATES = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+SIGNATURE = r"(?i)matplotlib|pHYs\x00\x00\x17\x12"
+"""The second is the 150 dots an inch of a PNG file that names no software."""
+_NO_DATES = {"png": {"Software": "Matplotlib"}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
 def draw_all(report: Report, form: str = "png") -> list[Drawn]:

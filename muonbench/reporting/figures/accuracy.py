@@ -73,7 +73,7 @@ def _ticks_in_255ths(axes: Axes, radius: float) -> None:
 def _against_radius(report: Report) -> Figures:
     wanted = []
     for board in report.boards:
-        for threat in board.rows[0].record.threats:
+        for threat in (each for each in board.rows[0].record.threats if each.is_ball):
             curved = {
                 name: [record for record in own if len(_curve(record, threat.norm)[0]) > 2]
                 for name, own in _series(board).items()
@@ -107,10 +107,10 @@ def _scatter(report: Report, boards: list[Board], across: str, place: Callable[[
         ranked = set(map(id, board.ranked))
         for name, records in _series(board).items():
             if own := [record for record in records if id(record) in ranked and place(record) is not None]:
-                robust, look = [100 * record.robust_accuracy["union"] for record in own], palette[name]
+                robust, look = [100 * record.score.share for record in own], palette[name]
                 places = np.array([*map(place, own)])
                 handles[name] = axes.scatter(places, robust, s=18, color=look.color, marker=look.marker, alpha=0.8)
-        axes.set(xlabel=across, ylabel=f"{label(board.metrics[-1])} accuracy (%)")
+        axes.set(xlabel=across, ylabel=f"{label(board.score)} accuracy (%)")
         set_title(axes, board.title)
     legend(figure, handles, report.names)
     return figure

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from safetensors import SafetensorError, safe_open
 
-from muonbench.errors import brief
+from muonbench.errors import MuonbenchError, brief
 from muonbench.formats.threat import Threat
 from muonbench.reporting.figures.style import Figures
 from muonbench.reporting.report import Report
@@ -24,10 +23,10 @@ def _examples(folder: Path, threat: Threat) -> Iterator[tuple[int, np.ndarray, n
     for path in sorted(folder.glob("*.safetensors")):
         try:
             with safe_open(path, "np") as file:
-                if Threat(file.metadata()["norm"], Fraction(file.metadata()["radius"])) == threat:
+                if Threat.from_header(file.metadata()) == threat:
                     ids, clean, moved = (file.get_tensor(name) for name in ("ids", "clean", "adversarial"))
                     yield from zip(ids.tolist(), clean, moved, strict=True)
-        except (SafetensorError, OSError, KeyError, TypeError) as error:
+        except (SafetensorError, OSError, KeyError, TypeError, ValueError, MuonbenchError) as error:
             log.warning("%s is damaged and is not shown (%s).", path, brief(error))
 
 

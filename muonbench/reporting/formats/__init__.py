@@ -1,1 +1,1 @@
-"""One renderer a format. Each takes a `Report` and escapes all text that came from a user."""
+"""One file a format. Each has `render`, and a `SIGNATURE` by which an earlier report is known and may be replaced."""

@@ -7,6 +7,8 @@ from muonbench.reporting.formats.json import row_fields
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import renamed
 
+SIGNATURE = r"\A(table,source|source,method|\s*\Z)"
+
 
 def _inert(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, and a CI runner a line that starts with two colons."""

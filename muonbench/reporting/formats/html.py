@@ -8,6 +8,8 @@ from muonbench.errors import printable
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.report import Report
 
+SIGNATURE = r'<link rel="icon" href="data:,">'
+
 
 def templates() -> Environment:
     """Whatever a template inserts is escaped, and loses its control characters."""
@@ -15,7 +17,7 @@ def templates() -> Environment:
         loader=PackageLoader("muonbench.reporting"),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: printable(value) if isinstance(value, str) and not value.isprintable() else value,
+        finalize=lambda value: printable(value) if isinstance(value, str) and printable(value) != value else value,
     )
 
 

@@ -1,19 +1,21 @@
-import json
 from typing import Any
 
+from muonbench.errors import inert_json
 from muonbench.reporting.leaderboard import Row
 from muonbench.reporting.report import Report
-from muonbench.reporting.stats import wilson
+from muonbench.reporting.stats import interval
 from muonbench.reporting.table import Table
+
+SIGNATURE = '"leaderboards": '
 
 
 def row_fields(row: Row) -> dict[str, Any]:
     """Accuracies are fractions of 1."""
     record, training = row.record, row.record.training
     accuracies: dict[str, float] = {}
-    for metric, mask in record.masks.items():
-        low, high = wilson(mask.bit_count(), record.samples)
-        accuracies |= {metric: mask.bit_count() / record.samples, f"{metric}_low": low, f"{metric}_high": high}
+    for name, metric in record.metrics.items():
+        low, high = interval(metric)
+        accuracies |= {name: metric.share, f"{name}_low": low, f"{name}_high": high}
     return {
         "rank": row.rank,
         "method": record.model.name,
@@ -51,4 +53,4 @@ def render(report: Report) -> str:
         "diverged": list(report.sources.diverged),
         "left_out": report.sources.left_out,
     }
-    return json.dumps(content, indent=1) + "\n"
+    return inert_json(content, indent=1) + "\n"

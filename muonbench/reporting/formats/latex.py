@@ -7,6 +7,7 @@ from muonbench.errors import printable
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Table
 
+SIGNATURE = r"\A(\\begin\{table\}\s+\\centering\\small|No model has been|These records fill|Left out)"
 _ESCAPES = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {character: "{" + character + "}" for character in "[]*"}  # After \\ they would be its argument.

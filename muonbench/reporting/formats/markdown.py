@@ -8,13 +8,15 @@ from muonbench.formats.manifest import is_web_address
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Linked, Table
 
+SIGNATURE = r"\A(# .*\s+)?(## .*\s+\|.*\s+\|:?-|No model has been|These records fill|Left out|!\[)"
 # An underscore inside a word is no emphasis, and names are full of them.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def escape(text: str) -> str:
     text = _ACTIVE.sub(r"\\\g<0>", " ".join(printable(text).split()))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"(?<![^\W_])@", "@&#8203;", text)  # A space of no width keeps GitHub from notifying that name.
 
 
 def paragraph(text: str) -> str:

@@ -1,12 +1,14 @@
 """Entries in the form of RobustBench's `model_info` files."""
 
-import json
 from typing import Any
 
+from muonbench.errors import inert_json
 from muonbench.formats.manifest import Citation
 from muonbench.reporting.leaderboard import Row, protocol_label
 from muonbench.reporting.report import Report
 from muonbench.store import slug
+
+SIGNATURE = r'"footnote": "muonbench, |\A\{\}'
 
 
 def _entry(row: Row, norm: str) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def entries(report: Report) -> dict[str, dict[str, Any]]:
     """By path. Records that would share one get a number after their name."""
     found: dict[str, dict[str, Any]] = {}
     for row in (row for board in report.boards for row in board.rows if row.rank):
-        for norm in row.record.headline:
+        for norm in (threat.name for threat in row.record.threats if threat.is_ball):
             name = slug("-".join(filter(None, (row.record.model.name, row.record.model.checkpoint))))
             stem = f"model_info/{slug(row.record.data.name)}/{slug(norm.capitalize())}/{name}"
             paths = (f"{stem}{f'-{number}' if number > 1 else ''}.json" for number in range(1, len(found) + 2))
@@ -50,4 +52,4 @@ def entries(report: Report) -> dict[str, dict[str, Any]]:
 
 
 def render(report: Report) -> str:
-    return json.dumps(entries(report), indent=1) + "\n"
+    return inert_json(entries(report), indent=1) + "\n"

@@ -15,4 +15,4 @@ class APGDWithDenseL1(APGDInTraining):
     """--attack-steps of APGD, but in L1 of projected gradient ascent, which a model finds harder to mislead."""
 
     def rule(self, norm: Norm, radius: float, steps: int) -> Stepper | Climber:
-        return DenseSteps(norm, radius, steps) if norm.sparse else super().rule(norm, radius, steps)
+        return DenseSteps(steps, norm, radius) if norm.sparse else super().rule(norm, radius, steps)

@@ -1,0 +1,85 @@
+"""Every migration: what an older stored file means, in the terms of the present version.
+
+A key that an older version lacks and that can't be worked out stays absent, and reads as None: not known.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from muonbench.store import digest
+
+ADDED_TO_RECIPES: dict[str, Any] = {
+    "adversary": "apgd",
+    "adversary_opt": {},
+    "apgd_epochs": 0,
+    "objective": "cross-entropy",
+    "objective_opt": {},
+    "gradient_projection": 0.0,
+    "decay_vectors": True,
+    "crop_padding": 4,
+    "extra_data": None,
+    "extra_share": 0.7,
+}
+"""Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
+
+
+def with_objective(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """`trades` and `logit_pairing` as the objective that they are short for."""
+    rest = {name: value for name, value in recipe.items() if name not in ("trades", "logit_pairing")}
+    beta, weight = recipe.get("trades") or 0.0, recipe.get("logit_pairing")
+    if weight:
+        return rest | {"objective": "logit-pairing", "objective_opt": {"weight": weight, "trades": beta}}
+    return rest | {"objective": "trades", "objective_opt": {"beta": beta}} if beta else rest
+
+
+def _run(run: Any) -> Any:
+    if not (isinstance(run, dict) and isinstance(run.get("recipe"), dict)):
+        return run
+    recipe = with_objective(ADDED_TO_RECIPES | run["recipe"])
+    if isinstance(recipe.get("opt"), dict) and recipe["opt"].get("polar") == "polar-express":
+        recipe["opt"] = recipe["opt"] | {"polar": "express"}
+    return run | {"recipe": recipe}
+
+
+def _record(record: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 hashed bytecode, which nothing can be compared with, and named a file that it had skipped."""
+    if isinstance(protocol := record.get("protocol"), dict) and protocol.get("plugin_code"):
+        record["protocol"] = protocol | {"plugin_code": None}
+    if isinstance(notes := record.get("notes"), list):
+        record["notes"] = [re.sub(r"^(Files skipped.*?), such as .*", r"\1.", str(note)) for note in notes]
+    return record
+
+
+def document(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Of any format. Damaged content passes through, for validation to name."""
+    content = dict(content)
+    if content["format"] == "muonbench.run":
+        return _run(content)
+    if "training" in content:
+        content["training"] = _run(content["training"])
+    return _record(content) if content["format"] == "muonbench.record" and content["version"] < 3 else content
+
+
+def is_older_record_of(record: Any, model_content: str, surrogate_contents: list[str]) -> bool:
+    """Whether a record before version 3 is of models with this content. It holds that only inside its one hash."""
+    protocol, threats = record.protocol, [str(entry.threat) for entry in record.outcomes]
+    later = [(name, value) for name in ("curve", "gradients_from") if (value := getattr(protocol, name))]
+    asked = ([protocol.sha256, protocol.seed, 1, precision, *later] for precision in ("fp32", "bf16"))
+    requests = (digest([model_content, record.data.sha256, surrogate_contents, how])[:20] for how in asked)
+    return any(digest([request, *threats]) == record.identity for request in requests)
+
+
+def muon_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Before version 3, Muon counted AdamW's steps as a plain number, and had a second name for one method."""
+    groups = [group | {"polar": group["polar"].removeprefix("polar-")} for group in state["param_groups"]]
+    entries = {key: dict(own) for key, own in state["state"].items()}
+    for own in (own for own in entries.values() if "count" in own):
+        own["step"] = own["exp_avg"].float().cpu().new_tensor(own.pop("count"))
+    return state | {"state": entries, "param_groups": groups}
+
+
+def training_state(state: dict[str, Any], metric: str | None) -> dict[str, Any]:
+    """Version 1 has no `scores` apart from its rows, which are from a weaker validation attack."""
+    stale = bool(state["rows"]) and "scores" not in state
+    return {"scores": [row[f"val_{metric}"] for row in state["rows"]], "projection": {}, "stale_scores": stale} | state

@@ -1,0 +1,54 @@
+"""A threat says what an adversary may do to an image. A ball is one kind, and others are plug-ins."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import ConfigDict
+from torch import Tensor
+
+from muonbench.data.images import Images, Split
+from muonbench.options import Options
+
+
+class Versions(NamedTuple):
+    """Fixed versions of a set of images, each with the same samples in the same order."""
+
+    source: str
+    """What a reader should call them."""
+    parts: Mapping[str, Images]
+
+
+class ThreatModel(Options):
+    """Subclass it, declare the threat's size as fields, define `admit`, and register it with `register_threat`.
+
+    Images are (batch, channels, height, width), in [0,1].
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    attacks: ClassVar[tuple[str, ...]] = ("admitted-pgd",)
+    """What the suites `fast` and `full` run under this threat, each as --attack takes it."""
+    worst_case: ClassVar[bool] = True
+    """If not, it defines `versions` in place of `admit`. Accuracy is then their average, and stays out of the union."""
+
+    def admit(self, x: Tensor, proposal: Tensor) -> Tensor:
+        """An image that the adversary may make of `x`, as near `proposal` as is practical.
+
+        A proposal that is admissible must come back unchanged. Only what this returns is ever judged.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define admit()")
+
+    def contains(self, x: Tensor, images: Tensor) -> Tensor:
+        """Which of the `images` the adversary may make of `x`, to within float32's rounding."""
+        return ((self.admit(x.clone(), images.clamp(0, 1)) - images).abs() <= 1e-5).flatten(1).all(1)
+
+    def size(self, x: Tensor, images: Tensor) -> Tensor:
+        """How far each admissible image is from its `x`. Of two counterexamples, the nearer is kept."""
+        return torch.linalg.vector_norm((images - x).flatten(1), dim=1)
+
+    def check(self, shape: tuple[int, int, int]) -> None:
+        """Raise a `MuonbenchError` if this size makes no sense for images of this shape."""
+
+    def versions(self, data: Split, data_dir: Any) -> Versions:
+        raise NotImplementedError(f"{type(self).__name__} does not define versions()")
