@@ -53,6 +53,10 @@ def unknown(kind: str, name: str, valid: Iterable[str], advice: str = "") -> Muo
     return MuonbenchError(f"unknown {kind} {name!r}.{hint}{choices} {advice}".strip())
 
 
+def some(names: list[Any]) -> str:
+    return ", ".join(map(str, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
 def brief(error: BaseException) -> str:
     """Someone else's exception as one line of our message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -59,6 +59,11 @@ class Entry:
     @property
     def preprocessing(self) -> Preprocessing:
         """Normalisation is inside RobustBench's models."""
+        if self.checkpoint.parts[0] == "imagenet" and (name := self._timm_name()):
+            import timm
+
+            own = timm.get_pretrained_cfg(name)
+            return Preprocessing(shape=own.input_size, crop_fraction=own.crop_pct, interpolation=own.interpolation)
         default = "Res256Crop224" if self.checkpoint.parts[0] == "imagenet" else None
         return Preprocessing(**_PREPROCESSING[self.facts.get("preprocessing", default)])
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from muonbench.arena.attacked_model import MASKED_LOGIT, AttackedModel
 from muonbench.arena.gradient_checks import with_checked_gradients
 from muonbench.arena.losses import cross_entropy
+from muonbench.arena.twin import require_alike
 from muonbench.data.images import Images
 from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
@@ -71,6 +72,7 @@ def probe(
             sample = images[: min(2, plain.batch_size)]
             model = replace(model, stand_in=frozen_copy(adapter, sample, subpixel=not runtime.compile))
         if twin:
+            require_alike(model, twin.model, x)
             model = replace(
                 model, usable_gradients=twin.model.usable_gradients, gradient_error=twin.model.gradient_error
             )
@@ -158,8 +160,10 @@ def _check_randomness(model: AttackedModel, x: Tensor, logits: Tensor, found: Fi
             return model.true_logits(points)
 
     repeats = not differ(model.true_logits(x), logits, _REPEAT_NOISE)
+    if not repeats and model.eot == 1:
+        raise MuonbenchError("the model is randomised, and --eot 1 averages nothing: give --eot 20 (eot=20 in Python)")
     if not (repeats or model.eot):
-        advice = "Pass --eot 20 (eot=20 in Python) to attack it as such."
+        advice = "Pass --eot 20 (eot=20 in Python) to attack it as such. If it keeps state instead, reset that."
         found.warn("randomised", f"The model is randomised: it gave two answers to one input. {_NOT_RANKED} {advice}")
         return False
     # With the same random numbers, an image's answer must stay when the other images change.

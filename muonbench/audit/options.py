@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from muonbench.formats.columns import Columns
 from muonbench.options import Flag, Options
 
 
@@ -13,6 +14,8 @@ class ReopenOptions(Options):
     """The record's model.  [default: where the record says that it was]"""
     dataset: str | None = None
     """The record's images.  [default: the record's, or the model's]"""
+    columns: Columns = {}
+    """The headings of a table's columns.  [default: the record's]"""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     gradients_from: Annotated[Path | None, Flag("MODEL")] = None

@@ -12,6 +12,7 @@ from muonbench.arena.attacked_model import AttackedModel
 from muonbench.attacks.base import Attack
 from muonbench.audit.options import ReopenOptions
 from muonbench.checkpoint import load_tensors
+from muonbench.data.catalog import relocated
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import Evaluation
 from muonbench.evaluation.options import AttackOptions
@@ -52,7 +53,12 @@ class Reopened:
 
     def _given(self) -> dict[str, Any]:
         given = self.options.model_dump(include={"data_dir", "trust_code", "batch_size", "gradients_from"})
-        own = {"dataset": self.options.dataset or self.record.data.source, "samples": self.record.samples}
+        source = self.record.data.source
+        own: dict[str, Any] = {
+            "dataset": self.options.dataset or (source and relocated(source, self.options.data_dir)),
+            "samples": self.record.samples,
+        }
+        own["columns"] = self.options.columns or self.record.data.columns
         return given | own | self.record.protocol.model_dump(include={"eot", "reject_class"})
 
     def request(self, options: dict[str, Any]) -> Request:

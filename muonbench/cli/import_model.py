@@ -8,7 +8,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
-from muonbench.errors import printable
+from muonbench.errors import printable, some
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def command(source: str, out: Path, **options: Any) -> None:
     """Turn anyone's model into a model folder.
 
     SOURCE is an architecture from `muonbench list archs` with --weights, timm:NAME, torchvision:NAME,
-    robustbench:NAME, hf:NAME, a Hugging Face folder, a torch.export or TorchScript file, or FILE.py:FUNCTION.
+    robustbench:NAME, hf:NAME, a Hugging Face or timm folder, a torch.export or TorchScript file, or FILE.py:FUNCTION.
     """
     from muonbench.formats.documents import validate
     from muonbench.importing.importer import Import
@@ -46,8 +46,13 @@ def command(source: str, out: Path, **options: Any) -> None:
     if files:
         work.findings.note(f"Copied into the model's folder, and so published with it: {', '.join(files)}.")
     spec = manifest.preprocessing
-    facts = f"{manifest.classes} classes, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}"
-    for line in (f"{out}: {facts}", *work.findings.notes):
+    names = f" ({some(manifest.class_names)})" if manifest.class_names else ""
+    facts = f"{manifest.classes} classes{names}, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}"
+    side = int(min(spec.shape[1:]) / spec.crop_fraction + 1e-6)
+    resize = {"shorter-side": f"their shorter side resized to {side}", "squash": f"both sides resized to {side}"}
+    steps = f"{resize[spec.resize]} ({spec.interpolation}), and " if spec.resize in resize else ""
+    lines = (f"{out}: {facts}", f"Image files get {steps}their centre cropped.", work.account, *work.findings.notes)
+    for line in filter(None, lines):
         click.echo(printable(line))
     if (accuracy := manifest.clean_accuracy) is None:
         click.echo("Clean accuracy was not measured: give --dataset and --data-dir for it.")

@@ -1,6 +1,7 @@
 """The data sets known by name, with their standard threats, and the choice of a reader for any other."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 
 from muonbench.data.cifar import CIFAR10, CIFAR100
+from muonbench.data.class_names import labeller, places
 from muonbench.data.images import Split
 from muonbench.data.npz import read_npz
-from muonbench.errors import MuonbenchError, unknown
+from muonbench.errors import MuonbenchError, some, unknown
 from muonbench.formats.manifest import Preprocessing
 
 DEFAULT_DATA_DIR = Path("data")
@@ -90,19 +92,29 @@ def usual_class_names(dataset: str | None) -> list[str] | None:
     return [synonyms.partition(",")[0] for synonyms in ImageNetInfo().label_descriptions()]
 
 
+def relocated(dataset: str, data_dir: str | Path | None) -> str:
+    """Where the data is that a model or a record names. `data_dir` may be its new place, or its new parent."""
+    if dataset in DATASETS or data_dir is None:
+        return dataset
+    path, home = Path(dataset).expanduser(), Path(data_dir).expanduser()
+    if (home / path.name).exists():
+        return (home / path.name).as_posix()
+    moved = home.exists() and (home.name == path.name or not path.exists()) and home.is_file() == bool(path.suffix)
+    return home.as_posix() if moved else dataset
+
+
 def _user_path(dataset: str, data_dir: str | Path | None) -> Path:
-    """`data_dir` may be the data itself, which has moved, or the folder that holds it."""
+    """A path that exists is never replaced. Any other is looked for under `data_dir`."""
     path = Path(dataset).expanduser()
-    if not (path.exists() or path.suffix or "/" in dataset or (data_dir and Path(data_dir, path).exists())):
+    homes = [Path(data_dir).expanduser()] if data_dir is not None else []
+    places = [path, *(each for home in homes for each in (home / path, home / path.name))]
+    if found := next((each for each in (*places, *(h for h in homes if h.name == path.name)) if each.exists()), None):
+        return found
+    if not (path.suffix or "/" in dataset):
         raise MuonbenchError(
             f"{unknown('data set', dataset, DATASETS)} Or give the path of a folder, a .csv or an .npz."
         )
-    if data_dir is not None:
-        home = Path(data_dir).expanduser()
-        path = home / path.name if (home / path.name).exists() or (path.suffix and home.is_dir()) else home
-    if not path.exists():
-        raise MuonbenchError(f"there is no data at {path}. Say where it is with --dataset or --data-dir")
-    return path
+    raise MuonbenchError(f"there is no data at {places[-1]}. Say where it is with --dataset or --data-dir")
 
 
 def open_split(
@@ -111,11 +123,48 @@ def open_split(
     split: str,
     preprocessing: Preprocessing | None = None,
     class_names: list[str] | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Split:
-    """The `train` or `test` images. `preprocessing` and `class_names` apply to data that comes as files."""
+    """The `train` or `test` images, with the labels of a model that has `class_names`. Files get `preprocessing`."""
+    found = _read(dataset, data_dir, split, preprocessing, class_names, columns or {})
+    found.columns = dict(columns or {})
+    return matched(found, class_names, usual_class_names(dataset)) if dataset in DATASETS and class_names else found
+
+
+def matched(data: Split, class_names: list[str], names: list[str] | None = None) -> Split:
+    """For data whose labels are indices already. `names` are those of its classes, if it does not have them itself.
+
+    Names that the model lacks, such as synonyms, are no fault while all the others stand in the model's order.
+    """
+    names = data.class_names or names
+    if not names or names == class_names:
+        return data
+    labels = places(names, class_names)
+    if all(label in (None, place) for place, label in enumerate(labels)):
+        if data.sorted_classes and None in labels:  # Text order alone says nothing of the model's.
+            labeller(class_names)(names[labels.index(None)], data.name)
+        return replace(data, sorted_classes=False)
+    if ordered := data.in_order_of(class_names, names):
+        return ordered
+    raise MuonbenchError(
+        f"the classes of {data.name} ({some(names)}) are in another order than the model's ({some(class_names)}), and"
+        f" {names[labels.index(None)]!r} is not among those. Rename it, or import the model with other --class-names"
+    )
+
+
+def _read(
+    dataset: str,
+    data_dir: str | Path | None,
+    split: str,
+    preprocessing: Preprocessing | None,
+    class_names: list[str] | None,
+    columns: Mapping[str, str],
+) -> Split:
+    if columns and (dataset in DATASETS or dataset.lower().endswith(".npz")):
+        raise MuonbenchError(f"--columns is for a table, which {dataset} is not")
     home = Path(data_dir or DEFAULT_DATA_DIR).expanduser()
     if dataset == "fashion-mini":
-        return read_npz(Path(__file__).parent / "fashion_mini" / "fashion-mini.npz", split)
+        return replace(read_npz(Path(__file__).parent / "fashion_mini" / "fashion-mini.npz", split), account="")
     if dataset in ("cifar10", "cifar100"):
         return (CIFAR10 if dataset == "cifar10" else CIFAR100).read(home, split)
     path = home if dataset == "imagenet" else _user_path(dataset, data_dir)
@@ -125,10 +174,10 @@ def open_split(
     from muonbench.data import folders, label_table  # torchvision takes a second to load.
 
     if is_table:
-        return label_table.read_label_table(path, split, preprocessing or PHOTOS, class_names)
+        return label_table.read_label_table(path, split, preprocessing or PHOTOS, class_names, columns)
     if dataset == "imagenet":
         return folders.read_imagenet(path, split, preprocessing or PHOTOS)
-    return folders.read_folder(path, split, preprocessing or PHOTOS, class_names)
+    return folders.read_folder(path, split, preprocessing or PHOTOS, class_names, columns)
 
 
 def at_hand(dataset: str | None, data_dir: str | Path | None) -> bool:

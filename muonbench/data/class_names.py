@@ -1,9 +1,16 @@
-"""From the name of a class, as a folder or a table has it, to its label."""
+"""From the name of a class, as a folder, a table or a loader has it, to its label. Nothing else matches names."""
 
+import re
 import unicodedata
-from collections.abc import Callable
+from ast import literal_eval
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from muonbench.errors import MuonbenchError
+from muonbench.formats.documents import read_json, read_text
 
 
 def composed(name: str) -> str:
@@ -15,11 +22,22 @@ def _loose(name: str) -> str:
     return " ".join(composed(name).casefold().replace("_", " ").split())
 
 
+@cache
+def _synsets() -> dict[str, int]:
+    from timm.data import ImageNetInfo
+
+    return {name: label for label, name in enumerate(ImageNetInfo().label_names())}
+
+
+def _is_imagenet(class_names: list[str]) -> bool:
+    return _loose(class_names[0]).startswith("tench") and _loose(class_names[-1]).startswith("toilet")
+
+
 def labeller(class_names: list[str]) -> Callable[[str, object], int]:
     """A function of a name and of where it stands.
 
-    The name may be a class's own, that in other letter case, the first of its synonyms (`tench, Tinca tinca`), or a
-    label itself. A name that fits two classes is refused.
+    The name may be a class's own, that in other letter case, the first of its synonyms (`tench, Tinca tinca`), an
+    ImageNet synset, or a label itself. A name that fits two classes is refused.
     """
     spellings: list[dict[str, list[int]]] = [{}, {}, {}]
     for label, name in enumerate(class_names):
@@ -32,6 +50,8 @@ def labeller(class_names: list[str]) -> Callable[[str, object], int]:
         labels = next((known[key] for known, key in zip(spellings, keys, strict=True) if key in known), [])
         if not labels and not numbered and name.isdecimal() and int(name) < len(class_names):
             return int(name)
+        if not labels and len(class_names) == 1000 and name in _synsets() and _is_imagenet(class_names):
+            return _synsets()[name]
         if len(labels) != 1:
             fault = f"the name of {len(labels)}" if labels else "not one"
             raise MuonbenchError(
@@ -41,3 +61,50 @@ def labeller(class_names: list[str]) -> Callable[[str, object], int]:
         return labels[0]
 
     return label_of
+
+
+def places(names: list[str], class_names: list[str]) -> list[int | None]:
+    """The label of each of `names` among `class_names`, or None."""
+    label_of, found = labeller(class_names), list[int | None]()
+    for name in names:
+        try:
+            found.append(label_of(name, ""))
+        except MuonbenchError:
+            found.append(None)
+    return found
+
+
+def in_output_order(content: Any) -> list[str]:
+    """From a list of names, or a table of names by index or of indices by name. Indices count from 0, or from 1."""
+    if isinstance(content, Mapping):
+        keys = ("id2label", "idx_to_class", "class_to_idx", "label2id", "class_names", "classes", "names", "labels")
+        if inner := next((content[key] for key in keys if isinstance(content.get(key), Mapping | list)), None):
+            return in_output_order(inner)
+        by_name = all(isinstance(value, int) for value in content.values())
+        pairs = [(str(value), key) if by_name else (str(key), value) for key, value in content.items()]
+        numbered = {int(index): name for index, name in pairs if index.isdecimal()}
+        first = min(numbered, default=0)
+        if first > 1 or sorted(numbered) != list(range(first, first + len(pairs))):
+            raise MuonbenchError("the classes must be numbered 0, 1, 2 and so on, each once")
+        content = [numbered[index] for index in sorted(numbered)]
+    if not isinstance(content, list | tuple):
+        raise MuonbenchError("the class names must be a list, or a table of names and indices")
+    # Keras's table has a synset and a name for each class.
+    return [str(name[-1] if isinstance(name, list | tuple) and name else name).strip() for name in content]
+
+
+def read_class_names(path: Path) -> list[str]:
+    """A name on each line, perhaps after its number; names between commas; or a list or table in JSON or Python."""
+    text = read_text(path).strip()
+    if text.startswith(("[", "{")):
+        try:
+            return in_output_order(read_json(path) if text.startswith("{") and '"' in text[:40] else literal_eval(text))
+        except (ValueError, SyntaxError, RecursionError, MuonbenchError) as error:
+            raise MuonbenchError(f"cannot read the class names in {path}: {error}") from error
+    lines = [line.strip() for line in (text.splitlines() if "\n" in text else text.split(",")) if line.strip()]
+    matches = [match for line in lines if (match := re.fullmatch(r"(\d+)(?:\s*[:.,;)=]\s*|\s+)(\D.*)", line))]
+    # "1 euro" and "2 euro" are names, and not numbered lines.
+    if len({match[2] for match in matches}) == len({match[1] for match in matches}) == len(lines):
+        with suppress(MuonbenchError):
+            return in_output_order({match[1]: match[2].strip("\"'") for match in matches})
+    return lines

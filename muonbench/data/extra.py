@@ -1,6 +1,7 @@
 """Extra training images, such as generated ones, which may be far more than the device holds."""
 
 import hashlib
+import logging
 import struct
 import zipfile
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muonbench.data.augment import PADDING, crop_and_flip
+from muonbench.data.augment import Augmentation, crop_and_flip
 from muonbench.data.catalog import dataset_name, open_split
 from muonbench.data.fingerprints import MOST_KEPT, fingerprint
 from muonbench.data.images import Batches, Images, Split, check_labels
@@ -17,6 +18,8 @@ from muonbench.data.npz import array_header, channels_first, read_array, reading
 from muonbench.errors import MuonbenchError
 from muonbench.formats.manifest import Preprocessing
 from muonbench.runtime.randomness import generator
+
+log = logging.getLogger(__name__)
 
 _NAMES = (("image", "label"), ("x_train", "y_train"), ("x", "y"))
 
@@ -46,14 +49,12 @@ class Mapped(Images):
     def fingerprints(self) -> list[bytes]:
         return [fingerprint(image) for image in self.pixels[:: 1 + len(self) // MOST_KEPT]]
 
-    def stream(
-        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = PADDING
-    ) -> Batches:
+    def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         for ids in batches:
             pixels, labels = self._bytes(ids), self.labels[ids]
-            if seed is not None:
-                dice = torch.rand(len(ids), 3, generator=generator(seed, *ids[:8].tolist()))
-                pixels = crop_and_flip(pixels, dice, padding)
+            if augment:
+                dice = torch.rand(len(ids), 3, generator=generator(augment.seed, *ids[:8].tolist()))
+                pixels = crop_and_flip(pixels, dice, augment.padding, augment.flip)
             yield pixels.to(device, non_blocking=True).float() / 255, labels.to(device, non_blocking=True)
 
 
@@ -85,14 +86,18 @@ def _read_npz(path: Path) -> Mapped:
         return Mapped(pixels, torch.from_numpy(labels.astype(np.int64).ravel()), checksum)
 
 
-def open_extra(name: str, real: Split, preprocessing: Preprocessing, data_dir: str | Path | None) -> Images:
+def open_extra(
+    name: str, real: Split, class_names: list[str] | None, preprocessing: Preprocessing, data_dir: str | Path | None
+) -> Images:
     """The images at `name`, or under `data_dir`, which must fit those of the `real` training split."""
     path = Path(name).expanduser()
     path = Path(data_dir, path) if data_dir and not path.exists() and Path(data_dir, path).exists() else path
     if path.suffix.lower() == ".npz":
         images: Images = _read_npz(path)
     else:
-        images = open_split(dataset_name(path), None, "train", preprocessing, real.class_names).images
+        extra = open_split(dataset_name(path), None, "train", preprocessing, class_names)
+        log.info("Extra data, %s", extra.summary())
+        images = extra.images
     if images.shape != real.images.shape:
         raise MuonbenchError(f"{path} has images of shape {images.shape}, but {real.name} has {real.images.shape}")
     if (highest := int(images.labels.max())) >= real.classes:

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as transform
 
+from muonbench.data.augment import Augmentation
 from muonbench.data.fingerprints import fingerprint
 from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
@@ -45,6 +46,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 def _decode(path: Path, channels: int) -> Image.Image:
     try:
         with Image.open(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
             return _to_eight_bits(image).convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise MuonbenchError(f"cannot read the image {path} ({brief(error)})") from error
@@ -70,6 +72,8 @@ def prepared(image: Image.Image, spec: Preprocessing) -> Tensor:
                 f"which is past the limit of {MAX_RESIZED_PIXELS:,} pixels. Crop it, or import with another --resize"
             )
         image = transform.resize(image, scaled, InterpolationMode(spec.interpolation))
+    if spec.crop_rounds_down:
+        image = transform.crop(image, (image.height - size[0]) // 2, (image.width - size[1]) // 2, *size)
     return transform.to_tensor(transform.center_crop(image, size))
 
 
@@ -92,16 +96,16 @@ class Files(Images):
         paths, labels = zip(*(found[name] for name in names), strict=True)
         return cls(list(paths), names, torch.tensor(labels), preprocessing)
 
-    def load(self, index: int, seed: int | None = None) -> Tensor:
-        """One image: resized and cropped at its centre or, with a seed, cropped at random and perhaps mirrored."""
+    def load(self, index: int, augment: Augmentation | None = None) -> Tensor:
+        """One image: resized and cropped at its centre or, with `augment`, cropped at random and perhaps mirrored."""
         (channels, *size), spec = self.shape, self.preprocessing
         image = _decode(self.paths[index], channels)
-        if seed is None:
+        if augment is None:
             return prepared(image, spec)
-        with forked(torch.device("cpu"), seed, index):
+        with forked(torch.device("cpu"), augment.seed, index):
             box = RandomResizedCrop.get_params(image, [0.08, 1.0], [3 / 4, 4 / 3])
             image = transform.resized_crop(image, *box, size, InterpolationMode(spec.interpolation))
-            return transform.to_tensor(transform.hflip(image) if torch.rand(()) < 0.5 else image)
+            return transform.to_tensor(transform.hflip(image) if augment.flip and torch.rand(()) < 0.5 else image)
 
     def stored_size(self) -> tuple[int, int] | None:
         """The height and width of the first few files, if they agree."""
@@ -139,12 +143,10 @@ class Files(Images):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return list(pool.map(of, self.paths))
 
-    def stream(
-        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = 0
-    ) -> Batches:
+    def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         loader = DataLoader(
-            _Batches(self, batches, seed),
+            _Batches(self, batches, augment),
             batch_size=None,
             num_workers=min(workers, cores),
             worker_init_fn=ignore_interrupts,
@@ -164,8 +166,8 @@ class Files(Images):
 
 
 class _Batches(Dataset):
-    def __init__(self, files: Files, batches: Tensor, seed: int | None) -> None:
-        self.files, self.batches, self.seed = files, batches, seed
+    def __init__(self, files: Files, batches: Tensor, augment: Augmentation | None) -> None:
+        self.files, self.batches, self.augment = files, batches, augment
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -173,6 +175,6 @@ class _Batches(Dataset):
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor] | MuonbenchError:
         ids = self.batches[step]
         try:
-            return torch.stack([self.files.load(index, self.seed) for index in ids.tolist()]), self.files.labels[ids]
+            return torch.stack([self.files.load(index, self.augment) for index in ids.tolist()]), self.files.labels[ids]
         except MuonbenchError as error:  # Raised in a worker, it would come back wrapped in a traceback.
             return error

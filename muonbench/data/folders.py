@@ -1,27 +1,28 @@
 """Finding the images and labels of a folder of class folders, ImageNet among them."""
 
 import importlib.util
-import logging
-from collections.abc import Iterator
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
-from muonbench.data.class_names import composed, labeller
+from muonbench.data.class_names import composed, labeller, places
 from muonbench.data.files import Files
 from muonbench.data.images import Split
-from muonbench.errors import MuonbenchError
+from muonbench.data.splits import choose_split, exact_split, named_split
+from muonbench.errors import MuonbenchError, some
 from muonbench.formats.documents import read_text
 from muonbench.formats.manifest import Preprocessing
-
-log = logging.getLogger(__name__)
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"}
 """A file with one of these must be an image. Any other is one if Pillow can open it."""
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 """Pillow recognises these formats, but does not decode them itself."""
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
-SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 ROBUSTBENCH_LIST = "imagenet_test_image_ids.txt"
 
 
@@ -53,26 +54,67 @@ def _is_image(path: Path) -> bool:
         return Image.registered_extensions().get(path.suffix.lower(), "EPS") in set(Image.OPEN) - _NOT_PICTURES
 
 
-def _find_split(root: Path, split: str) -> tuple[Path, str]:
-    """The folder that holds the class folders, and which split it is."""
+class _Layout(NamedTuple):
+    """Where the images of one split are."""
+
+    folder: Path
+    """It holds the class folders."""
+    split: str
+    unused: list[str]
+    inner: str | None = None
+    """The split's folder inside each class folder."""
+
+
+def _nested(folder: Path) -> set[str]:
+    """The names of its subfolders, if it has no image of its own."""
+    with os.scandir(folder) as entries:
+        if any(Path(each.name).suffix.lower() in _SUFFIXES and not each.name.startswith(".") for each in entries):
+            return set()
+    return set(_subfolders(folder))
+
+
+def _find_split(root: Path, split: str, class_names: list[str] | None = None, are_classes: bool = False) -> _Layout:
+    """With `are_classes`, the user has said that the first folders which are no splits are the classes."""
     if not root.is_dir():
         raise MuonbenchError(f"there is no data folder at {root}")
-    inside = {name.lower(): path for name, path in _subfolders(root).items()}
-    present = {kind: [inside[name] for name in names if name in inside] for kind, names in SPLITS.items()}
-    if present[split]:
-        return present[split][0], split
-    if any(present.values()):
-        raise MuonbenchError(f"{root} has no {split} split: it needs a folder named {' or '.join(SPLITS[split])}")
-    return root, split if root.resolve().name.lower() in SPLITS[split] else "all"
+    folders = _subfolders(root)
+    inside = {name: _nested(path) for name, path in folders.items()}
+    known = bool(class_names) and None not in places(list(folders), class_names or [])
+    # A class may be called "train" or "test tube", and then has images of its own.
+    splits = [
+        name for name in folders if named_split(name) and (inside[name] or (len(folders) < 4 and exact_split(name)))
+    ]
+    if not known and any(inside[name] or all(map(exact_split, folders)) for name in splits):
+        name = choose_split(splits, split, root, f"Give the folder itself, as in --dataset {root / splits[0]}")
+        deeper = _find_split(folders[name], split, class_names, are_classes)
+        return deeper._replace(split=split, unused=[f"{each}/" for each in folders if each != name] + deeper.unused)
+    own = split if named_split(root.resolve().name) in (split, "val" if split == "test" else split) else "all"
+    second = set().union(*inside.values())
+    if len(folders) > 1 and all(inside.values()) and all(map(exact_split, second)):
+        name = choose_split(sorted(second), split, f"each class folder of {root}", "Rename them")
+        return _Layout(root, split, [f"*/{each}/" for each in sorted(second) if each != name], name)
+    if known or are_classes or not folders:
+        return _Layout(root, own, [])
+    if len(folders) == 1 and len(second) > 1:  # As an archive unpacks.
+        return _find_split(next(iter(folders.values())), split, class_names)
+    repeated = Counter(name for names in inside.values() for name in names)
+    if shared := sorted(name for name, count in repeated.items() if count > max(1, len(folders) / 2)):
+        raise MuonbenchError(
+            f"the classes of {root} could be {some(list(folders))}, or the folders inside those: {some(shared)}."
+            " For the"
+            f" second, name one split, as in --dataset {next(iter(folders.values()))}. For the first, give --columns"
+            " label=folder"
+        )
+    return _Layout(root, own, [])
 
 
-def _list_images(folder: Path, class_names: list[str]) -> tuple[dict[str, tuple[Path, int]], list[str]]:
-    """Files and labels by relative path, and a note that counts the files that were skipped."""
-    found, label_of = {}, labeller(class_names)
+def _list_images(layout: _Layout, class_names: list[str]) -> tuple[dict[str, tuple[Path, int]], list[str], str]:
+    """Files and labels by relative path; a note that counts the skipped files; and an account of it all."""
+    folder, found, label_of = layout.folder, {}, labeller(class_names)
     skipped = [path for path in _visible(folder) if path.is_file() and path.suffix.lower() in _SUFFIXES]
     for name, subfolder in _subfolders(folder).items():
-        label = label_of(name, subfolder)
-        for path in files_under(subfolder, frozenset({folder.resolve()})):
+        label, home = label_of(name, subfolder), subfolder / (layout.inner or "")
+        for path in files_under(home, frozenset({folder.resolve()})) if home.is_dir() else ():
             if _is_image(path):
                 found[composed(path.relative_to(folder).as_posix())] = (path, label)
             else:
@@ -82,24 +124,35 @@ def _list_images(folder: Path, class_names: list[str]) -> tuple[dict[str, tuple[
             f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}. For a flat folder, give a"
             " .csv of file names and labels"
         )
+    account = f"Read the class folders of {folder}: {some(list(_subfolders(folder)))}."
+    if layout.unused:
+        account += f" Not used: {', '.join(layout.unused)}."
     if not skipped:
-        return found, []
+        return found, [], account
     note = f"Files skipped, as they are not images in a class folder: {len(skipped):,}"
-    log.info("%s, such as %s.", note, min(skipped).relative_to(folder))  # A record names only the files it attacked.
-    return found, [f"{note}."]
+    return found, [f"{note}."], f"{account} {note}, such as {min(skipped).relative_to(folder)}."
 
 
-def read_folder(root: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None) -> Split:
+def read_folder(
+    root: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None, columns: Mapping[str, str]
+) -> Split:
     """Labels follow `class_names`, else the sorted class folders of the training split, else those of this one."""
-    (folder, kind), names = _find_split(root, split), class_names
+    if dict(columns) not in ({}, {"label": "folder"}):
+        raise MuonbenchError(
+            f"{root} is a folder, and has no columns. The only --columns that it takes is label=folder"
+        )
+    layout, names = _find_split(root, split, class_names, bool(columns)), class_names
     if names is None:
-        home = folder.resolve().parent if kind != "all" else folder
-        training = [path for name, path in _subfolders(home).items() if name.lower() in SPLITS["train"]]
-        names = list(_subfolders(training[0] if training else folder))
-    found, notes = _list_images(folder, names)
-    return Split(
-        root.resolve().name, Files.shuffled(found, preprocessing), len(names), kind, names, notes, not class_names
-    )
+        home, names = layout.folder.resolve(), list(_subfolders(layout.folder))
+        home = next((each for each in (home.parent, home) if named_split(each.name) and layout.split != "all"), home)
+        beside = _subfolders(home.parent) if layout.split != "all" and not layout.inner else {}
+        for training in (path for name, path in beside.items() if named_split(name) == "train"):
+            with suppress(MuonbenchError):
+                theirs = list(_subfolders(_find_split(training, "train", None, True).folder))
+                names = theirs if exact_split(training.name) or set(names) <= set(theirs) else names
+    found, notes, account = _list_images(layout, names)
+    images = Files.shuffled(found, preprocessing)
+    return Split(root.resolve().name, images, len(names), layout.split, names, notes, not class_names, account=account)
 
 
 def _robustbench_list(*folders: Path) -> list[str] | None:
@@ -119,11 +172,12 @@ def read_imagenet(data_dir: Path, split: str, preprocessing: Preprocessing) -> S
     if data_dir.is_dir():
         named = [path for name, path in _subfolders(data_dir).items() if name.lower().startswith("imagenet")]
         root = named[0] if len(named) == 1 else next((p for p in named if p.name.lower() == "imagenet"), data_dir)
-    folder, kind = _find_split(root, split)
-    found, notes = _list_images(folder, list(ImageNetInfo().label_names()))
+    synsets = list(ImageNetInfo().label_names())
+    layout = _find_split(root, split, synsets, are_classes=True)
+    found, notes, account = _list_images(layout, synsets)
     files = Files.shuffled(found, preprocessing)
     if split == "test":
-        listed = _robustbench_list(root, folder.parent)
+        listed = _robustbench_list(root, layout.folder.parent)
         if listed and all(name in found for name in listed):
             files = Files.in_order(found, listed, preprocessing)
         elif listed:
@@ -132,4 +186,4 @@ def read_imagenet(data_dir: Path, split: str, preprocessing: Preprocessing) -> S
             notes += [
                 f"The samples are not RobustBench's: that needs the extra `zoo`, or {ROBUSTBENCH_LIST} beside val/."
             ]
-    return Split("imagenet", files, 1000, kind, notes=notes)
+    return Split("imagenet", files, 1000, layout.split, notes=notes, account=account)

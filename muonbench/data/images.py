@@ -1,10 +1,11 @@
 """The one interface through which training and evaluation read images."""
 
+import copy
 import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from muonbench.checkpoint import raw_bytes
-from muonbench.data.augment import PADDING, crop_and_flip
+from muonbench.data.augment import Augmentation, crop_and_flip
+from muonbench.data.class_names import places
 from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError
 from muonbench.formats.manifest import MAX_CLASSES, MAX_SIDE, Preprocessing
@@ -50,10 +52,8 @@ class Images(ABC):
         """One for each image, from its pixels at 8 bits before any resizing."""
 
     @abstractmethod
-    def stream(
-        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = PADDING
-    ) -> Batches:
-        """The images and labels of each row of ids, on `device`, augmented from `seed` unless it is None."""
+    def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
+        """The images and labels of each row of ids, on `device`, changed at random unless `augment` is None."""
 
 
 def digest_of_pixels(images: Images) -> str:
@@ -84,15 +84,16 @@ class Arrays(Images):
         parts = (part if part.dtype == torch.uint8 else (255 * part.float()).round() for part in self.pixels.split(256))
         return [fingerprint(image) for part in parts for image in part.byte().cpu().numpy()]
 
-    def stream(
-        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = PADDING
-    ) -> Batches:
+    def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         # The whole epoch's indices and dice go to the device at once, so no step waits on a copy.
         self.pixels, labels, batches = self.pixels.to(device), self.labels.to(device), batches.to(device)
-        dice = torch.rand(len(self), 3, generator=generator(seed or 0)).to(device)
+        dice = torch.rand(len(self), 3, generator=generator(augment.seed if augment else 0)).to(device)
         for ids in batches:
             pixels = self.pixels[ids]
-            yield _to_float(pixels if seed is None else crop_and_flip(pixels, dice[ids], padding)), labels[ids]
+            yield (
+                _to_float(crop_and_flip(pixels, dice[ids], augment.padding, augment.flip) if augment else pixels),
+                labels[ids],
+            )
 
 
 def _to_float(pixels: Tensor) -> Tensor:
@@ -114,6 +115,26 @@ class Split:
     """Whether the labels are just the places of `class_names` in text order, which a model need not share."""
     source: str | None = None
     """What --dataset named."""
+    columns: dict[str, str] = field(default_factory=dict)
+    account: str = ""
+    """For the terminal: which folders, columns or arrays were read, and which were not."""
+
+    def summary(self) -> str:
+        return f"{self.name}: {len(self.images):,} images. {self.account}".strip()
+
+    def in_order_of(self, class_names: list[str] | None, names: list[str] | None = None) -> "Split | None":
+        """With the labels of a model that has these `class_names`. None unless each class here is one of them.
+
+        `names` are those of this split's classes, if it does not have them itself.
+        """
+        if not (class_names and (names := self.class_names or names)):
+            return None
+        labels, present = places(names, class_names), self.images.labels.unique().tolist()
+        if max(present) >= len(labels) or any(labels[label] is None for label in present):
+            return None
+        images = copy.copy(self.images)
+        images.labels = torch.tensor([label or 0 for label in labels])[images.labels]
+        return replace(self, images=images, classes=len(class_names), class_names=class_names, sorted_classes=False)
 
     def doubt_about_labels(self, classes: int) -> str | None:
         """Why the labels may not be those of a model with so many classes, if there is a reason."""

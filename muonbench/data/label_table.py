@@ -1,29 +1,21 @@
 """A `.csv` of image files and their labels."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from muonbench.data.class_names import composed, labeller
 from muonbench.data.files import Files
-from muonbench.data.folders import SPLITS, files_under
+from muonbench.data.folders import files_under
 from muonbench.data.images import Split, check_labels
-from muonbench.errors import MuonbenchError
-from muonbench.formats.documents import read_text
+from muonbench.data.table_rows import read_table
+from muonbench.errors import MuonbenchError, some
 from muonbench.formats.manifest import Preprocessing
+from muonbench.formats.places import hidden
 
-_HEADINGS = {
-    "file": "file filename filepath path imagepath imgpath imagefile imagename image img fname imageid name id",
-    "label": "label labelid labelindex classindex classidx classid target class classname labelname category y",
-    "split": "split set subset",
-}
-"""For each column, the headings that it may have, without case, spaces or underscores. The earliest counts."""
-_SEPARATORS = ",;\t|"
 _NUMBER = re.compile(r"-?\d{1,18}(?:[.,]\d*)?(?:[eE][+-]\d\d?)?")
 """As spreadsheets, pandas and `numpy.savetxt` write one."""
 
@@ -32,45 +24,30 @@ class _Row(NamedTuple):
     where: str
     file: str
     label: str
-    split: str
 
 
-def _lines(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """The lines that are not empty, each with its number."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    except csv.Error as error:
-        raise MuonbenchError(f"{path}, line {reader.line_num}: {error}") from error
-
-
-def _columns(cells: list[str]) -> dict[str, int] | None:
-    """The place of each column, if these cells are the header."""
-    plain = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    places = {role: [plain.index(name) for name in names.split() if name in plain] for role, names in _HEADINGS.items()}
-    return {role: own[0] for role, own in places.items() if own} if places["file"] and places["label"] else None
-
-
-def _read_rows(path: Path) -> list[_Row]:
-    """The separator is the one under which there is a header. Without a header, there must be two columns."""
-    text = read_text(path)
-    tables = [_lines(path, text, separator) for separator in _SEPARATORS]
-    headed = ((top, lines[at + 1 :]) for lines in tables for at, line in enumerate(lines) if (top := _columns(line[1])))
-    bare = (lines for lines in tables if lines and all(len(cells) == 2 for _, cells in lines) and "." in lines[0][1][0])
-    columns, lines = next(headed, None) or ({"file": 0, "label": 1}, next(bare, []))
-    if not lines:
-        raise MuonbenchError(
-            f"{path} has no rows of file names and labels. It needs a header such as `file,label`, with rows under it"
-        )
-    rows = []
-    for number, cells in lines:
-        own = {role: cells[place] if place < len(cells) else "" for role, place in columns.items()}
-        rows.append(_Row(f"{path}, line {number}", own["file"], own["label"], own.get("split", "").lower()))
-        if not (own["file"] and own["label"]):
-            raise MuonbenchError(
-                f"{rows[-1].where} has no {'label' if own['file'] else 'file name'}: fill it in or delete it"
-            )
-    return rows
+def _read_rows(
+    path: Path, split: str, class_names: list[str] | None, columns: Mapping[str, str]
+) -> tuple[list[_Row], list[int] | None, str]:
+    """All rows; the places of those in `split`, if the table has splits; and an account of what was read."""
+    table = read_table(path, columns)
+    file = table.file_column(columns.get("file"))
+    label_columns, labels = table.labels(columns.get("label"), file, class_names)
+    name, colon, value = columns.get("split", "").partition(":")
+    column = (
+        None if name.lower() == "none" else table.named(name) if name else table.split_column([file, *label_columns])
+    )
+    chosen = table.rows_of(column, value if colon else None, split) if column else None
+    rows = [_Row(table.where(row), *cells) for row, cells in enumerate(zip(table.columns[file], labels, strict=True))]
+    for row in (row for row in rows if not (row.file and row.label)):
+        raise MuonbenchError(f"{row.where} has no {'label' if row.file else 'file name'}: fill it in or delete it")
+    taken = (
+        f"the {len(chosen):,} of its {len(rows):,} rows that {column} marks" if chosen else f"all {len(rows):,} rows"
+    )
+    account = f"Read {taken}, with files from {file} and labels from {some(label_columns)}."
+    if unused := [each for each in table.columns if each not in (file, column, *label_columns)]:
+        account += f" Not used: {', '.join(unused)}."
+    return rows, chosen, account
 
 
 def _finder(home: Path) -> Callable[[_Row], Path]:
@@ -113,19 +90,11 @@ def _spelling(name: str) -> str:
     return "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name))).casefold().rstrip(". ")
 
 
-def _of_split(path: Path, rows: list[_Row], split: str) -> list[_Row]:
-    known = [name for names in SPLITS.values() for name in names]
-    if stray := next((row for row in rows if row.split not in known), None):
-        raise MuonbenchError(f"{stray.where} has the split {stray.split!r}: write train, val or test, or delete it")
-    for name in SPLITS[split]:
-        if own := [row for row in rows if row.split == name]:
-            return own
-    raise MuonbenchError(f"{path} has no {split} split: its split column needs {' or '.join(SPLITS[split])}")
-
-
-def read_label_table(path: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None) -> Split:
+def read_label_table(
+    path: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None, columns: Mapping[str, str]
+) -> Split:
     """Labels are class indices, or names. Names follow `class_names`, else their text order."""
-    rows, find = _read_rows(path), _finder(path.parent)
+    (rows, chosen, account), find = _read_rows(path, split, class_names, columns), _finder(path.parent)
     indices = _indices(rows)
     by_index = all(row.label in indices for row in rows) and not any(name.isdecimal() for name in class_names or ())
     names = class_names or (None if by_index else sorted({composed(row.label) for row in rows}))
@@ -136,13 +105,15 @@ def read_label_table(path: Path, split: str, preprocessing: Preprocessing, class
         )
     if by_index:
         check_labels(min(indices.values()), max(indices.values()))
-    label_of, has_splits = labeller(names or []), any(row.split for row in rows)
+    label_of = labeller(names or [])
     found: dict[str, tuple[Path, int]] = {}
-    for row in _of_split(path, rows, split) if has_splits else rows:
+    for row in [rows[place] for place in chosen] if chosen else rows:
         file, label = find(row), indices[row.label] if by_index else label_of(row.label, row.where)
-        name = composed((file.relative_to(path.parent) if file.is_relative_to(path.parent) else file).as_posix())
+        name = composed(
+            (file.relative_to(path.parent) if file.is_relative_to(path.parent) else Path(hidden(str(file)))).as_posix()
+        )
         if found.setdefault(name, (file, label))[1] != label:
             raise MuonbenchError(f"{row.where}: {row.file!r} has another label on an earlier line. Keep one of them")
     classes = len(names) if names else 1 + max(indices.values())
-    images, kind = Files.shuffled(found, preprocessing), split if has_splits else "all"
-    return Split(path.stem, images, classes, kind, names, sorted_classes=not class_names)
+    images, kind = Files.shuffled(found, preprocessing), split if chosen else "all"
+    return Split(path.stem, images, classes, kind, names, sorted_classes=not class_names, account=account)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from muonbench.data.catalog import at_hand, conventions, open_split
+from muonbench.data.catalog import at_hand, conventions, open_split, relocated
 from muonbench.data.fingerprints import unpack
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError
@@ -23,7 +23,9 @@ def seen_in_training(manifest: Manifest, data_dir: str | Path | None = None) -> 
     if manifest.dataset in (None, "imagenet") or not at_hand(manifest.dataset, data_dir):
         return set()
     try:
-        images = open_split(str(manifest.dataset), data_dir, "train", manifest.preprocessing).images
+        images = open_split(
+            relocated(str(manifest.dataset), data_dir), data_dir, "train", manifest.preprocessing
+        ).images
     except MuonbenchError:
         return set()
     return set(images.fingerprints()) if images.digest(quick=True) == manifest.training.data_sha256 else set()

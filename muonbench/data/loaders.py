@@ -11,9 +11,18 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, Subset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+)
 
 from muonbench.checkpoint import raw_bytes
+from muonbench.data.augment import Augmentation
 from muonbench.data.images import Arrays, Batches, Images, Split, checked_arrays, digest_of_pixels
 from muonbench.errors import MuonbenchError, located
 from muonbench.runtime.randomness import forked
@@ -45,9 +54,7 @@ class Spooled(Images):
         blocks = torch.arange(len(self)).split(64)
         return [each for ids in blocks for each in Arrays(self.take(ids), self.labels[ids]).fingerprints()]
 
-    def stream(
-        self, batches: Tensor, seed: int | None, device: torch.device, workers: int, padding: int = 0
-    ) -> Batches:
+    def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         raise MuonbenchError("a DataLoader is for `evaluate`; train on a folder, a .csv or an .npz")
 
 
@@ -89,6 +96,25 @@ def _file_names(dataset: Any) -> list[str] | None:
     return [str(path).removeprefix(root).lstrip("/\\") for path, *_ in samples]
 
 
+def _class_names(dataset: Any) -> list[str] | None:
+    """By label, as torchvision's and Hugging Face's data sets have them."""
+    if isinstance(dataset, Subset):
+        return _class_names(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        first, *rest = map(_class_names, dataset.datasets)
+        if any(first and each and each != first for each in rest):
+            raise MuonbenchError("the parts of the ConcatDataset have other classes, so one label means two of them")
+        return first
+    if getattr(dataset, "target_transform", None):  # The labels are no longer those of its classes.
+        return None
+    features = getattr(dataset, "features", None)
+    labels = [features[key] for key in _LABEL_KEYS if key in features] if isinstance(features, Mapping) else []
+    classes = getattr(labels[0], "names", None) if labels else getattr(dataset, "classes", None)
+    return (
+        [str(name[0] if isinstance(name, tuple) else name) for name in classes] if isinstance(classes, list) else None
+    )
+
+
 def read_loader(source: Any, name: str, seed: int) -> Split:
     file, labels, shapes = tempfile.TemporaryFile(), [], set()  # noqa: SIM115
     try:
@@ -113,6 +139,7 @@ def read_loader(source: Any, name: str, seed: int) -> Split:
     every = torch.cat(labels)
     images, names = Spooled(file, torch.arange(len(every)), every, shapes.pop()), _file_names(dataset)
     images.names = names if names and len(names) == len(images) else None
-    classes = getattr(dataset, "classes", None)
-    weakref.finalize(images, file.close)
-    return Split(name, images, 0, class_names=list(map(str, classes)) if isinstance(classes, list) else None)
+    weakref.finalize(images.places, file.close)
+    dataset = getattr(source, "dataset", source) if isinstance(source, DataLoader) else source
+    classes = _class_names(dataset)
+    return Split(name, images, 0, class_names=classes, sorted_classes=bool(classes and names))

@@ -1,7 +1,8 @@
-"""An `.npz` of `x` and `y`, or of `x_train`, `y_train`, `x_test` and `y_test`."""
+"""An `.npz` of images and labels, such as `x` and `y`, `x_test` and `y_test`, or `val_images` and `val_labels`."""
 
 import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,9 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from muonbench.data.images import Split, check_labels, checked_arrays
+from muonbench.data.splits import choose_split, exact_split
 from muonbench.errors import MuonbenchError, brief
 from muonbench.formats.manifest import MAX_SIDE
 
+_ROLES = {"x": "images|image|imgs|data|x", "y": "labels|label|targets|target|y"}
 _SMALLER = "Save a part of it, or save the images as files, which are streamed"
 
 
@@ -76,18 +79,34 @@ def reading(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
         raise MuonbenchError(f"{path}: {error}") from None
 
 
+def _arrays_by_split(names: list[str]) -> dict[str, dict[str, str]]:
+    """By the word for its split, or by "" without one: the array of images `x` and that of labels `y`."""
+    found: dict[str, dict[str, str]] = {}
+    for name in names:
+        for role, words in _ROLES.items():
+            forms = (rf"(?:{words})[_-]?([a-z]*)", rf"([a-z]+?)[_-]?(?:{words})")
+            for match in filter(None, (re.fullmatch(form, name.lower()) for form in forms)):
+                found.setdefault(match[1], {}).setdefault(role, name)
+    return {split: own for split, own in found.items() if len(own) == 2 and (not split or exact_split(split))}
+
+
 def read_npz(path: Path, split: str) -> Split:
     with reading(path) as archive:
-        names = {name.lower(): name for name in archive.files}
-        suffix = f"_{split}" if f"x_{split}" in names else ""
-        if not {f"x{suffix}", f"y{suffix}"} <= set(names):
-            raise MuonbenchError(f"it needs the arrays x and y, or x_{split} and y_{split}, but has {list(names)}")
+        arrays = _arrays_by_split(archive.files)
+        advice = f"It needs the arrays x and y, or x_{split} and y_{split}, but has {archive.files}"
+        if not arrays:
+            raise MuonbenchError(advice[0].lower() + advice[1:])
+        try:
+            own = arrays[choose_split(filter(None, arrays), split, "it", advice)]
+        except MuonbenchError:
+            if (own := arrays.get("", {})) == {}:
+                raise
         images = checked_arrays(
-            channels_first(read_array(archive, names[f"x{suffix}"])),
-            read_array(archive, names[f"y{suffix}"]),
-            bytes_allowed=True,
+            channels_first(read_array(archive, own["x"])), read_array(archive, own["y"]), bytes_allowed=True
         )
-        labels = (read_array(archive, names[name]) for name in ("y", "y_train", "y_test") if name in names)
-        classes = 1 + max(int(each.max()) for each in labels)
+        classes = 1 + max(int(read_array(archive, each["y"]).max(initial=0)) for each in arrays.values())
         check_labels(0, classes - 1)
-    return Split(path.stem, images, classes, split if suffix or {"x_train", "x_test"} & set(names) else "all")
+        account = f"Read the arrays {own['x']} and {own['y']}."
+        if unused := [name for name in archive.files if name not in own.values()]:
+            account += f" Not used: {', '.join(unused)}."
+    return Split(path.stem, images, classes, split if any(arrays) else "all", account=account)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from muonbench.data.catalog import at_hand, dataset_name, open_split
+from muonbench.data.catalog import at_hand, dataset_name, open_split, relocated
 from muonbench.data.images import Images
 from muonbench.diagnostics.lipschitz import NotAvailable, certified_radii, lipschitz_bound
 from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
@@ -54,7 +54,8 @@ def inspect_model(
         found |= {"lipschitz_bound": None, "no_certificate": str(reason)}
     name = dataset_name(dataset) if dataset else manifest.dataset
     if name and (dataset or at_hand(name, data_dir)):
-        images = open_split(name, data_dir, "test", manifest.preprocessing, manifest.class_names).images
+        name, columns = (name, {}) if dataset else (relocated(name, data_dir), manifest.columns)
+        images = open_split(name, data_dir, "test", manifest.preprocessing, manifest.class_names, columns).images
         if images.shape != manifest.preprocessing.shape or images.labels.max() >= manifest.classes:
             raise MuonbenchError(f"the images or labels of {name} do not fit {manifest.name}")
         found |= _radii(model, manifest, images, samples, found["lipschitz_bound"])

@@ -29,8 +29,8 @@ from muonbench.formats.masks import to_mask
 from muonbench.formats.outcomes import Average, Outcomes
 from muonbench.formats.record import MAX_LISTED, Cost, DataInfo, Protocol, Record
 from muonbench.formats.threat import Threat
-from muonbench.models.adapter import untouched
 from muonbench.models.fingerprint import Subject
+from muonbench.models.modes import untouched
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
@@ -198,6 +198,7 @@ class Evaluation:
             samples=len(data.images),
             classes=classes,
             source=data.source,
+            columns=data.columns,
             class_names=names,
             labels=data.images.labels.tolist() if listed else None,
             files=data.images.names if listed else None,

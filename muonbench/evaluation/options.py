@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from muonbench.formats.columns import Columns
 from muonbench.formats.documents import parse_pairs
 from muonbench.formats.threat import norm_name
 from muonbench.options import Flag, Options, listed
@@ -46,6 +47,8 @@ class AttackOptions(Options):
     """For a model without usable gradients: take them from this differentiable twin."""
     dataset: str | None = None
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz.  [default: the model's]"""
+    columns: Columns = {}
+    """The headings of a table's columns. split=NAME:VALUE takes the rows with that value as the test split."""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     samples: int | None = Field(None, ge=1)

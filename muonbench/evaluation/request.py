@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from muonbench.data.catalog import conventions, dataset_name, first_samples, open_split
+from muonbench.data.catalog import (
+    conventions,
+    dataset_name,
+    first_samples,
+    matched,
+    open_split,
+    relocated,
+    usual_class_names,
+)
 from muonbench.data.images import Split
 from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError, blaming_user_code, brief
@@ -93,9 +101,9 @@ class Request:
 
     def dataset(self, own: str | None) -> str:
         """`own` is the model's."""
-        if not (named := self.options.dataset or own):
+        if not (self.options.dataset or own):
             raise MuonbenchError("the model's manifest names no data set: give --dataset")
-        return dataset_name(named)
+        return dataset_name(self.options.dataset or relocated(str(own), self.options.data_dir))
 
     def _sizes(self, radii: Mapping[str, str], has_surrogates: bool) -> dict[str, Any]:
         """By the name of each threat, the size that was given for it, or None."""
@@ -153,7 +161,14 @@ class Request:
 
     def data(self, manifest: Manifest) -> Split:
         dataset = self.dataset(manifest.dataset)
-        split = open_split(dataset, self.options.data_dir, "test", manifest.preprocessing, manifest.class_names)
+        columns = self.options.columns or (
+            manifest.columns if Path(dataset).name == Path(str(manifest.dataset)).name else {}
+        )
+        split = open_split(
+            dataset, self.options.data_dir, "test", manifest.preprocessing, manifest.class_names, columns
+        )
+        if split.account:
+            log.info("%s", split.summary())
         if split.images.shape != manifest.preprocessing.shape:
             raise MuonbenchError(
                 f"{manifest.name} takes images of shape {manifest.preprocessing.shape}, but {dataset} has"
@@ -207,6 +222,10 @@ class Request:
             raise MuonbenchError(f"a record holds at most {MAX_SAMPLES:,} samples: attack a part of them")
         subject, notices = self._subject(model, data, name), Findings()
         if manifest := subject.manifest:
+            if manifest.class_names:
+                data = matched(data, manifest.class_names)
+            elif data.class_names:  # The classes of a built-in data set have names that no manifest repeats.
+                data = data.in_order_of(usual_class_names(manifest.dataset)) or data
             notices.adopt(Findings(manifest.warnings, manifest.flags, manifest.notes))
             check_for_leak(manifest, data, self.options.data_dir, notices)
         dataset = data.source or dataset_name(data.name)

@@ -33,6 +33,8 @@ class Preprocessing(BaseModel):
     crop_fraction: float = Field(1.0, gt=0, le=2)
     interpolation: Interpolation = "bilinear"
     resize: Literal["shorter-side", "squash", "none"] = "shorter-side"
+    crop_rounds_down: bool = False
+    """Whether an odd margin is split as transformers splits it, and not as torchvision does."""
 
     @model_validator(mode="after")
     def _one_value_a_channel(self) -> Self:
@@ -136,8 +138,12 @@ class Manifest(Document):
     code: Code | None = None
     classes: int = Field(ge=2, le=MAX_CLASSES)
     class_names: list[str] | None = None
+    new_head: bool = False
+    """Whether the last layer is replaced by one for `classes`, after the network is built."""
     preprocessing: Preprocessing
     dataset: Place | None = None
+    columns: dict[str, str] = {}
+    """The --columns of `dataset`."""
     radii: dict[str, str] = {}
     extra_data: bool = False
     citation: Citation | None = None

@@ -20,6 +20,9 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "crop_padding": 4,
     "extra_data": None,
     "extra_share": 0.7,
+    "columns": {},
+    "flip": True,
+    "clip_norm": None,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 

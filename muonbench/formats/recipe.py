@@ -8,6 +8,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.formats import migrate
+from muonbench.formats.columns import Columns
 from muonbench.formats.documents import parse_pairs, read_text, read_toml, validate
 from muonbench.formats.sizes import ImageSize
 from muonbench.formats.threat import format_radius, norm_name, parse_norms, parse_threats, split_radii
@@ -24,6 +25,8 @@ class Recipe(Options):
 
     dataset: str
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
+    columns: Columns = {}
+    """The headings of a table's columns. split=NAME:VALUE takes the rows with that value as the test split."""
     arch: str
     """See `muonbench list archs`, or give FILE.py:FUNCTION with --trust-code."""
     arch_opt: Pairs = {}
@@ -64,6 +67,8 @@ class Recipe(Options):
     """The training loss; see `muonbench list objectives`."""
     objective_opt: Pairs = {}
     """An option of the objective."""
+    clip_norm: float | None = Field(None, gt=0)
+    """Scale each step's gradient down to at most this L2 norm."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     awp: float = Field(0.0, ge=0)
     """Adversarial weight perturbation's gamma, such as 0.005."""
@@ -73,6 +78,8 @@ class Recipe(Options):
     """Decay of the weight average that is validated and saved, such as 0.999."""
     augment: bool = True
     """Crop and flip at random."""
+    flip: bool = True
+    """Without, no image is mirrored. Turn it off if one class is the mirror image of another."""
     crop_padding: int = Field(4, ge=0, le=64)
     """The pixels by which a crop may shift an image that is held in memory."""
     extra_data: Annotated[str | None, Flag("DATA")] = None

@@ -22,7 +22,7 @@ from muonbench.store import digest
 MAX_SAMPLES = 10**7
 MAX_LISTED = 200_000
 """A record of more samples has no labels or file names, which would make it too large to read."""
-UNRANKED = frozenset({"randomised", "leak", "clean", "labels"})
+UNRANKED = frozenset({"randomised", "leak", "clean", "labels", "untrained"})
 """The flags that say that the figures may not be those of this model on this task at all."""
 UNRELIABLE = UNRANKED | {"masking", "gradients", "saturated"}
 """The flags that say that a figure may be above the truth."""
@@ -64,6 +64,7 @@ class DataInfo(BaseModel):
     """For image files, which can be read at any size: the channels, height and width at which they were attacked."""
     source: Place | None = None
     """What --dataset named, by which `show` and `verify` find the images again."""
+    columns: dict[str, str] = {}
     class_names: list[str] | None = None
     labels: list[int] | None = None
     files: list[str] | None = None

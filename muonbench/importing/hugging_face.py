@@ -4,9 +4,8 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from muonbench.architectures.hugging_face import storable, transformers
 from muonbench.errors import MuonbenchError, brief
@@ -15,8 +14,6 @@ from muonbench.formats.manifest import Preprocessing
 
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """By Pillow's numbers."""
-_TOLERANCE = 0.02
-"""The mean difference, in pixel values, up to which our preprocessing counts as the model's own."""
 
 
 class Published(NamedTuple):
@@ -26,8 +23,17 @@ class Published(NamedTuple):
     processor: Any
     """None if the model has none."""
 
+    def pixel_values(self, image: Image.Image) -> Tensor:
+        return self.processor(image, return_tensors="pt")["pixel_values"][0]
 
-def load_published(name: str) -> Published:
+
+def _has_processor(name: str) -> bool:
+    find = transformers().utils.cached_file
+    files = ("preprocessor_config.json", "processor_config.json")
+    return any(find(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
+
+
+def load_published(name: str, needs_processor: bool = True) -> Published:
     """From the hub or its cache, or from the local folder `name`."""
     library = transformers()
     try:
@@ -43,7 +49,12 @@ def load_published(name: str) -> Published:
         raise MuonbenchError(f"{name} is not a trained classifier: it lacks {missing[0]}. Fine-tune it first")
     try:
         processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
+    except Exception as error:  # Reading someone's configuration may raise anything.
+        if needs_processor and _has_processor(name):
+            raise MuonbenchError(
+                f"{name} has an image processor that transformers can't read ({brief(error)}). Mend its"
+                " preprocessor_config.json, or give --image-size, --mean and --std"
+            ) from error
         processor = None
     names = [str(network.config.id2label[label]) for label in range(network.config.num_labels)]
     unnamed = len(names) < 2 or names == [f"LABEL_{label}" for label in range(len(names))]
@@ -66,27 +77,14 @@ def own_preprocessing(published: Published) -> Preprocessing | None:
         fraction, shorter = (own["crop_pct"], True) if resized[0] < 384 else (1.0, False)
     # The processor multiplies bytes by `rescale_factor`, and our pixels are bytes divided by 255.
     scale = round(255 * own.get("rescale_factor", 1 / 255), 9) if own.get("do_rescale", True) else 255
-    mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
+    mean, std = (own.get("image_mean") or 0, own.get("image_std") or 1) if own.get("do_normalize") else (0, 1)
     settings = {
         "shape": (channels, *cropped),
         "mean": (np.atleast_1d(mean) / scale).tolist(),
         "std": (np.atleast_1d(std) / scale).tolist(),
         "crop_fraction": fraction,
         "interpolation": _INTERPOLATIONS[int(own.get("resample", 2))],
+        "crop_rounds_down": True,
         "resize": "none" if not own.get("do_resize", True) else "shorter-side" if shorter else "squash",
     }
     return validate(Preprocessing, settings, "the model's image processor")
-
-
-def preprocessing_differs(published: Published, ours: Preprocessing) -> bool:
-    """Whether the model's processor does something to a test picture that `ours` does not."""
-    from muonbench.data.files import prepared
-
-    coarse = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
-    picture = Image.fromarray(coarse).resize((400, 300), Image.Resampling.BICUBIC)
-    picture = picture.convert("L") if ours.shape[0] == 1 else picture
-    theirs = published.processor(picture, return_tensors="pt")["pixel_values"][0]
-    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (ours.mean, ours.std))
-    return (
-        theirs.shape != ours.shape or float((theirs * std + mean - prepared(picture, ours)).abs().mean()) > _TOLERANCE
-    )

@@ -1,6 +1,7 @@
 """`muonbench import`: someone else's model becomes a model folder, and its clean accuracy shows whether it arrived."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,26 +11,41 @@ import torch
 from torch import nn
 
 from muonbench.architectures import zoo
-from muonbench.data.catalog import DATASETS, PHOTOS, at_hand, conventions, dataset_name, first_samples, open_split
+from muonbench.data.catalog import (
+    DATASETS,
+    PHOTOS,
+    at_hand,
+    conventions,
+    dataset_name,
+    first_samples,
+    open_split,
+    usual_class_names,
+)
 from muonbench.data.images import Arrays, Split
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, some
 from muonbench.findings import Findings
 from muonbench.formats.documents import validate
 from muonbench.formats.manifest import CODE, MANIFEST, MAX_SIDE, WEIGHTS, Citation, Manifest, Preprocessing
 from muonbench.formats.sizes import height_and_width
 from muonbench.formats.threat import format_radius, parse_threats
-from muonbench.importing.layouts import load_from_checkpoint, stored_normalisation
+from muonbench.importing.layouts import (
+    load_from_checkpoint,
+    stored_class_names,
+    stored_classes,
+    stored_normalisation,
+    stored_preprocessing,
+)
 from muonbench.importing.options import ImportOptions
+from muonbench.importing.pipeline import require_same_pipeline
 from muonbench.importing.sources import find_source
 from muonbench.models.adapter import clean_logits, materialise
 from muonbench.models.classifier import Classifier
-from muonbench.models.folder import is_model_or_run, open_model, save_model
+from muonbench.models.folder import is_model_or_run, open_model, save_model, storable_weights
 from muonbench.models.user_code import OwnNetwork
 from muonbench.models.weights import read_checkpoint
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
-from muonbench.runtime.randomness import forked
-from muonbench.store import atomic_folder
+from muonbench.runtime.randomness import all_forked
 
 MOST_SAMPLES = 10_000
 
@@ -53,19 +69,16 @@ class Import:
     """About the model. They go into its manifest."""
     about_data: Findings = field(default_factory=Findings)
     """`attack` looks for these again, in whatever data it is given."""
+    for_training: bool = False
+    """The model is to be fine-tuned, perhaps on other classes, so the data says only what size it takes."""
+    account: str = ""
+    """Of the data that was read."""
 
     def run(self, out: Path) -> Imported:
         self._check_free(out)
         imported = self.build(out.resolve().name)
-        with atomic_folder(out, replace=self.options.overwrite) as partial:
-            save_model(partial, imported.model.network, imported.manifest, imported.files)
-            try:
-                open_model(partial, self.options.trust_code)
-            except MuonbenchError as error:
-                advice = ". Have the function only build the network, and give its weights with --weights"
-                advice *= bool(imported.manifest.code and imported.manifest.code.function)
-                raise MuonbenchError(f"the imported model would not open again: {error}{advice}") from error
-            self._check_free(out)  # Another import may have finished first.
+        self._check_free(out)  # Another import may have finished first.
+        save_model(out, imported.model, imported.manifest, imported.files, replace=self.options.overwrite)
         return imported
 
     def _check_free(self, out: Path) -> None:
@@ -89,19 +102,28 @@ class Import:
         citation = validate(Citation, cited, "options") if cited else None
         given = dataset_name(options.dataset) if options.dataset else None
         self.source = source = find_source(self.name, options, given)
-        self.dataset, names = given or source.dataset, options.class_names or source.class_names
+        self.dataset = given or source.dataset
         for warning in source.warnings:
             self.findings.warn("preprocessing", warning)
-        preprocessing = self._preprocessing({})
-        data = self._data(preprocessing, names)
-        known = (
-            options.classes or (names and len(names)) or conventions(self.dataset).classes or (data and data.classes)
-        )
-        with forked(torch.device("cpu"), "import"):
-            built = source.build(known or None, preprocessing.shape)  # type: ignore[arg-type]
-        network, code, files = built if isinstance(built, OwnNetwork) else (built, None, {})
-        materialise(network, preprocessing.shape)
-        preprocessing = self._preprocessing(self._load_weights(network))
+        if source.pipeline and source.preprocessing:
+            require_same_pipeline(source.pipeline, source.preprocessing, source.architecture)
+        path = options.weights or source.weights or (source.entry.fetch(options.model_dir) if source.entry else None)
+        if options.weights_key and not path:
+            raise MuonbenchError("--weights-key picks among the weights of a checkpoint: give --weights FILE")
+        content = read_checkpoint(path, options.trust_code) if path else None
+        self.names = names = options.class_names or source.class_names or stored_class_names(content)
+        if stored := stored_preprocessing(content):
+            self.findings.note(f"The checkpoint has its own {', '.join(stored)}, which count unless flags are given.")
+        preprocessing = self._preprocessing(stored)
+        data = None if self.for_training else self._data(preprocessing)
+        known = options.classes or (names and len(names)) or source.classes
+        known = known or (stored_classes(content) if self.for_training else conventions(self.dataset).classes)
+        build = partial(source.build, known or (data and data.classes) or None, preprocessing.shape)
+        network, code, files = self._built(build, preprocessing.shape, "load")
+        if path:
+            preprocessing = self._preprocessing(stored | self._load_weights(network, content, path))
+        elif code and code.function:
+            self._doubt_own_weights(network, self._built(build, preprocessing.shape, "again").network)
         model = Classifier(network.float(), preprocessing).to(self.runtime.device)
         clean_logits(model, torch.full((1, *preprocessing.shape), 0.5, device=self.runtime.device))
         model.manifest = Manifest(
@@ -112,7 +134,8 @@ class Import:
             classes=model.classes,
             class_names=self._class_names(names, data, model.classes),
             preprocessing=preprocessing,
-            dataset=self.dataset,
+            dataset=source.dataset or self.dataset if self.for_training else self.dataset,
+            columns=options.columns,
             radii=conventions(self.dataset).radii | radii,
             extra_data=options.extra_data,
             citation=citation,
@@ -122,6 +145,26 @@ class Import:
         )
         return Imported(model, model.manifest, files, len(data.images) if data else 0)
 
+    def _built(self, build: Callable[[], nn.Module | OwnNetwork], shape: tuple[int, int, int], seed: str) -> OwnNetwork:
+        with all_forked(torch.device("cpu"), seed):
+            built = build()
+            own = built if isinstance(built, OwnNetwork) else OwnNetwork(built, None, {})
+            materialise(own.network, shape)
+        storable_weights(own.network)
+        return own
+
+    def _doubt_own_weights(self, network: nn.Module, again: nn.Module) -> None:
+        """`again` was built under another seed, so weights in which the two differ are random."""
+        theirs = again.state_dict()
+        if random := [name for name, tensor in network.state_dict().items() if not torch.equal(tensor, theirs[name])]:
+            self.findings.warn(
+                "untrained",
+                f"The model was imported without --weights, and its function leaves {some(random)} random. Import it"
+                " again with --weights.",
+            )
+        else:
+            self.findings.note("The model was imported without --weights, so it has those that its function gives it.")
+
     def _preprocessing(self, stored: dict[str, Any]) -> Preprocessing:
         """The user's flags, over what the checkpoint has `stored`, over the library's, over the data set's."""
         options, own = self.options, self.source.preprocessing
@@ -130,7 +173,7 @@ class Import:
         if not (own or self.source.normalised_like_the_data):
             settings = {name: value for name, value in settings.items() if name not in ("mean", "std")}
         channels, *size = self.source.shape or self._stored_shape(bool(own)) or settings.get("shape", (3, 0, 0))
-        size = list(height_and_width(options.image_size)) if options.image_size else size
+        size = list(height_and_width(options.image_size)) if options.image_size else stored.get("size", size)
         if not size[0]:
             advice = (
                 "the files differ in size, so give --image-size" if self.dataset else "give --dataset or --image-size"
@@ -154,15 +197,21 @@ class Import:
             return None
         if self.dataset in DATASETS:
             return getattr(conventions(self.dataset).preprocessing, "shape", None)
-        images: Any = open_split(self.dataset, self.options.data_dir, "test", PHOTOS, self.options.class_names).images
+        names = None if self.for_training else self.names
+        images: Any = open_split(
+            self.dataset, self.options.data_dir, "test", PHOTOS, names, self.options.columns
+        ).images
         if isinstance(images, Arrays):
             return images.shape
         return None if resizes else (size := images.stored_size()) and (3, *size)
 
-    def _data(self, preprocessing: Preprocessing, class_names: list[str] | None) -> Split | None:
+    def _data(self, preprocessing: Preprocessing) -> Split | None:
         if not (self.dataset and at_hand(self.dataset, self.options.data_dir)):
             return None
-        data = open_split(self.dataset, self.options.data_dir, "test", preprocessing, class_names)
+        data = open_split(self.dataset, self.options.data_dir, "test", preprocessing, self.names, self.options.columns)
+        if not self.names and (ordered := data.in_order_of(usual_class_names(self.source.dataset))):
+            data = ordered
+        self.account = data.summary() if data.account else ""
         if data.images.shape != preprocessing.shape:
             raise MuonbenchError(
                 f"{self.dataset} has images of shape {data.images.shape}, not {preprocessing.shape}. Only image files"
@@ -171,15 +220,9 @@ class Import:
         self.about_data.notes += data.notes
         return first_samples(data, self.options.samples or min(MOST_SAMPLES, len(data.images)))
 
-    def _load_weights(self, network: nn.Module) -> dict[str, Any]:
-        """Returns the normalisation that the checkpoint holds, if any."""
+    def _load_weights(self, network: nn.Module, content: Any, path: Path) -> dict[str, Any]:
+        """Returns the normalisation that the checkpoint holds among its tensors, if any."""
         entry, key = self.source.entry, self.options.weights_key
-        path = self.options.weights or (entry.fetch(self.options.model_dir) if entry else None)
-        if path is None:
-            if key:
-                raise MuonbenchError("--weights-key picks among the weights of a checkpoint: give --weights FILE")
-            return {}
-        content = read_checkpoint(path, self.options.trust_code)
         if entry:
             key = key or (entry.weights_key if isinstance(content, dict) and entry.weights_key in content else None)
             optional, convert = zoo.normalisation_constants(network), partial(entry.convert, network)

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from muonbench.errors import MuonbenchError
+from muonbench.data.class_names import in_output_order
+from muonbench.errors import MuonbenchError, some
 from muonbench.findings import Findings
-from muonbench.models.weights import bare, fitted, load_strictly, some
+from muonbench.models.weights import bare, fitted, load_strictly
 
 Weights = dict[str, Tensor]
 
@@ -121,3 +123,39 @@ def stored_normalisation(taken: Candidate) -> dict[str, list[float]]:
         for key, tensor in taken.beside.items()
         if key.endswith(suffix)
     }
+
+
+def _entries(content: Any) -> dict[str, Any]:
+    """The top of a checkpoint, with the arguments of its run."""
+    top = content if isinstance(content, Mapping) else {}
+    inner = (top.get(key) for key in ("args", "hyper_parameters", "meta", "config"))
+    tables = [each if isinstance(each, Mapping) else getattr(each, "__dict__", {}) for each in inner]
+    return {key: value for table in (*tables, top) for key, value in table.items()}
+
+
+def stored_class_names(content: Any) -> list[str] | None:
+    entries = _entries(content)
+    for key in ("class_to_idx", "idx_to_class", "id2label", "label2id", "class_names", "classes", "CLASSES"):
+        if isinstance(entries.get(key), Mapping | list | tuple) and entries[key]:
+            return in_output_order(entries[key])
+    return None
+
+
+def stored_preprocessing(content: Any) -> dict[str, Any]:
+    """What timm's training script keeps among its arguments, and others under the same names."""
+    entries, found = _entries(content), dict[str, Any]()
+    if all(isinstance(entries.get(name), list | tuple) for name in ("mean", "std")):
+        found = {name: list(entries[name]) for name in ("mean", "std")}
+    if isinstance(side := entries.get("img_size"), int):
+        found["size"] = [side, side]
+    if isinstance(shape := entries.get("input_size"), list | tuple) and len(shape) == 3:
+        found["size"] = list(shape[1:])
+    if isinstance(entries.get("crop_pct"), float):
+        found["crop_fraction"] = entries["crop_pct"]
+    return found
+
+
+def stored_classes(content: Any) -> int | None:
+    """The outputs of the last weight matrix in the checkpoint."""
+    matrices = [tensor for _, table in islice(_tables(content), 1) for tensor in table.values() if tensor.ndim >= 2]
+    return len(matrices[-1]) if matrices else None

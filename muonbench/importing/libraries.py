@@ -1,10 +1,15 @@
 """The weights and the preprocessing that timm and torchvision publish."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 
 from muonbench.architectures.libraries import check_timm_name, torchvision_weights
 from muonbench.errors import MuonbenchError, brief
+from muonbench.formats.documents import validate
 from muonbench.formats.manifest import Preprocessing
+from muonbench.importing.pipeline import Pipeline
 
 
 def pretrained(architecture: str) -> nn.Module:
@@ -24,25 +29,54 @@ def pretrained(architecture: str) -> nn.Module:
         ) from error
 
 
+def _timm_config(name: str) -> dict[str, Any]:
+    import timm
+
+    check_timm_name(name)
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise MuonbenchError(f"timm: {error}") from error
+    return config.to_dict() if config else {}
+
+
+def _timm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    from timm.data import resolve_data_config
+
+    return resolve_data_config(pretrained_cfg=dict(config))
+
+
+def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
+    own = _timm_settings(config)
+    settings = {name: own[name] for name in ("mean", "std", "interpolation")}
+    settings |= {"shape": own["input_size"], "crop_fraction": own["crop_pct"]}
+    resize = "squash" if own["crop_mode"] == "squash" else "shorter-side"
+    return validate(Preprocessing, settings | {"resize": resize}, "the model's timm configuration")
+
+
+def timm_pipeline(config: Mapping[str, Any]) -> Pipeline:
+    from timm.data import create_transform
+
+    return create_transform(**_timm_settings(config))
+
+
+def published_classes(architecture: str) -> int:
+    library, _, name = architecture.partition(":")
+    return _timm_config(name).get("num_classes", 1000) if library == "timm" else 1000
+
+
+def own_pipeline(architecture: str) -> Pipeline | None:
+    library, _, name = architecture.partition(":")
+    if library == "timm":
+        return timm_pipeline(config) if (config := _timm_config(name)) else None
+    return torchvision_weights(name).transforms() if library == "torchvision" else None
+
+
 def own_preprocessing(architecture: str) -> Preprocessing | None:
     """The preprocessing that a library publishes for this architecture."""
     library, _, name = architecture.partition(":")
     if library == "timm":
-        import timm
-
-        check_timm_name(name)
-        try:
-            config = timm.get_pretrained_cfg(name)
-        except RuntimeError as error:
-            raise MuonbenchError(f"timm: {error}") from error
-        return config and Preprocessing(
-            shape=config.input_size,
-            mean=config.mean,
-            std=config.std,
-            crop_fraction=config.crop_pct,
-            interpolation=config.interpolation,
-            resize="squash" if config.crop_mode == "squash" else "shorter-side",
-        )
+        return timm_preprocessing(config) if (config := _timm_config(name)) else None
     if library == "torchvision":
         transform = torchvision_weights(name).transforms()
         side = transform.crop_size[0]

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from muonbench.formats.documents import parse_pairs, read_text
+from muonbench.data.class_names import read_class_names
+from muonbench.formats.columns import Columns
+from muonbench.formats.documents import parse_pairs
 from muonbench.formats.manifest import Interpolation
 from muonbench.formats.sizes import ImageSize
 from muonbench.options import Flag, Options, listed
@@ -21,11 +23,8 @@ def _names(value: Any) -> Any:
     if not isinstance(value, str | Path):
         return value
     if os.path.isfile(value) or (Path(value).suffix and "," not in str(value)):
-        text = read_text(Path(value))
-        value = text.splitlines() if len(text.strip().splitlines()) > 1 else text.split(",")
-    else:
-        value = str(value).split(",")
-    return [name.strip() for name in value if name.strip()]
+        return read_class_names(Path(value))
+    return [name.strip() for name in str(value).split(",") if name.strip()]
 
 
 PerChannel = Annotated[list[float], BeforeValidator(_numbers), Flag("R,G,B", repeats=True)]
@@ -38,6 +37,8 @@ class ImportOptions(Options):
     """Which weights to take from a checkpoint that has several, such as state_dict_ema."""
     dataset: str | None = None
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
+    columns: Columns = {}
+    """The headings of a table's columns. split=NAME:VALUE takes the rows with that value as the test split."""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     mean: PerChannel = []
@@ -54,7 +55,7 @@ class ImportOptions(Options):
     """The share of the resized side that the crop keeps, such as 0.875."""
     interpolation: Interpolation | None = None
     class_names: Annotated[list[str] | None, BeforeValidator(_names), Flag("A,B,...|FILE")] = None
-    """In the order of the model's outputs. A file has one on each line.  [default: the sorted class folders]"""
+    """In the order of the model's outputs. A file has one on each line, or JSON.  [default: its own, or sorted]"""
     channels: int | None = Field(None, ge=1)
     """1 reads an image folder as grey."""
     classes: int | None = Field(None, ge=2, le=10**6)

@@ -8,11 +8,21 @@ from typing import Any
 from torch import nn
 
 from muonbench.architectures import zoo
+from muonbench.data.class_names import in_output_order
 from muonbench.errors import MuonbenchError
+from muonbench.formats.documents import read_json
 from muonbench.formats.manifest import Preprocessing
 from muonbench.importing import hugging_face
-from muonbench.importing.libraries import own_preprocessing, pretrained
+from muonbench.importing.libraries import (
+    own_pipeline,
+    own_preprocessing,
+    pretrained,
+    published_classes,
+    timm_pipeline,
+    timm_preprocessing,
+)
 from muonbench.importing.options import ImportOptions
+from muonbench.importing.pipeline import Pipeline
 from muonbench.models.classifier import architecture_options, build_network
 from muonbench.models.exported import example_inputs, export_format, load_exported
 from muonbench.models.user_code import OwnNetwork, own_network, require_trust, run_factory, split_factory
@@ -36,6 +46,11 @@ class Source:
     class_names: list[str] | None = None
     entry: zoo.Entry | None = None
     warnings: list[str] = field(default_factory=list)
+    weights: Path | None = None
+    """Its own, unless --weights names others."""
+    classes: int | None = None
+    pipeline: Pipeline | None = None
+    """Its library's own way from an image to the network's input, which ours must match."""
 
 
 def _registered(name: str, options: ImportOptions, dataset: str | None) -> Source:
@@ -53,8 +68,37 @@ def _registered(name: str, options: ImportOptions, dataset: str | None) -> Sourc
             raise MuonbenchError("cannot tell how many classes the model has: give --dataset or --classes")
         return pretrained(name) if published else build_network(name, resolved, classes or 1000, shape)
 
-    own, usual = entry.preprocessing if entry else own_preprocessing(name), "imagenet" if published else None
-    return Source(name, build, resolved, own, True, dataset="cifar10" if entry else usual, entry=entry)
+    if entry:
+        return Source(name, build, resolved, entry.preprocessing, True, dataset="cifar10", entry=entry)
+    usual = "imagenet" if published and published_classes(name) == 1000 else None
+    return Source(name, build, resolved, own_preprocessing(name), True, dataset=usual, pipeline=own_pipeline(name))
+
+
+def _is_timm_folder(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and "pretrained_cfg" in read_json(folder / "config.json")
+
+
+def _timm_folder(folder: Path, options: ImportOptions) -> Source:
+    """As `timm.models.save_for_hf` writes one, and as the hub has timm's models."""
+    config, files = read_json(folder / "config.json"), (folder / "model.safetensors", folder / "pytorch_model.bin")
+    name, own = f"timm:{config.get('architecture')}", config["pretrained_cfg"]
+    pooling = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
+    arguments = {k: v for k, v in config.get("model_args", {}).items() if k not in ("num_classes", "in_chans")}
+    resolved = architecture_options(name, pooling | arguments | options.arch_opt)
+    names, classes = (
+        config.get("label_names") or config.get("labels"),
+        config.get("num_classes", own.get("num_classes")),
+    )
+    return Source(
+        name,
+        lambda count, shape: build_network(name, resolved, classes or count or 1000, shape),
+        resolved,
+        timm_preprocessing(own),
+        class_names=in_output_order(names) if names else None,
+        weights=next((file for file in files if file.is_file()), files[0]),
+        classes=classes,
+        pipeline=timm_pipeline(own),
+    )
 
 
 def _own_code(file: Path, function: str, options: ImportOptions) -> Source:
@@ -74,13 +118,12 @@ def _exported(path: Path) -> Source:
     return Source(f"exported:{path.name}", lambda *_: own_network(network, path, "", {}), shape=shape)
 
 
-def _from_hugging_face(name: str) -> Source:
-    published = hugging_face.load_published(name)
+def _from_hugging_face(name: str, options: ImportOptions) -> Source:
+    published = hugging_face.load_published(name, needs_processor=not (options.mean and options.std))
     own, names = hugging_face.own_preprocessing(published), published.class_names
     advice = "Check the clean accuracy, and set --mean, --std, --resize and --crop-fraction if it is low."
-    warnings = [f"The model has no image processor, so its normalisation is unknown. {advice}"] * (own is None)
-    if own and hugging_face.preprocessing_differs(published, own):
-        warnings.append(f"The model's image processor does more than resize, crop and normalise. {advice}")
+    unknown = own is None and not (options.mean and options.std)
+    warnings = [f"The model has no image processor, so its normalisation is unknown. {advice}"] if unknown else []
     return Source(
         f"hf:{Path(name).resolve().name if Path(name).is_dir() else name}",
         lambda *_: published.network,
@@ -89,6 +132,7 @@ def _from_hugging_face(name: str) -> Source:
         dataset="imagenet" if names and len(names) == 1000 and names[0].startswith("tench") else None,
         class_names=names,
         warnings=warnings,
+        pipeline=published.pixel_values if own else None,
     )
 
 
@@ -97,8 +141,13 @@ def find_source(name: str, options: ImportOptions, dataset: str | None) -> Sourc
     if factory := split_factory(name):
         require_trust(name, options.trust_code)
         return _own_code(*factory, options)
+    if _is_timm_folder(path):
+        return _timm_folder(path, options)
+    beside = options.weights.parent if options.weights and _is_timm_folder(options.weights.parent) else None
+    if beside and f"timm:{read_json(beside / 'config.json').get('architecture')}" == name.lower().partition(".")[0]:
+        return _timm_folder(beside, options)
     if name.lower().startswith("hf:") or (path / "config.json").is_file():
-        return _from_hugging_face(name[3:] if name.lower().startswith("hf:") else name)
+        return _from_hugging_face(name[3:] if name.lower().startswith("hf:") else name, options)
     if path.suffix.lower() == ".onnx":
         raise MuonbenchError(
             f"{name} is an ONNX file, which gives no gradients. Import the PyTorch model that it came from, or convert"

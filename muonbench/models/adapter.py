@@ -1,7 +1,6 @@
 """The model adapter: whatever a user has, as a module that takes float32 images and returns logits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -10,11 +9,12 @@ from torch import Tensor, fx, nn
 
 from muonbench.errors import MuonbenchError, blaming_user_code, located
 from muonbench.models.exported import example_inputs
+from muonbench.models.modes import buffers_kept, in_eval_mode, keep_frozen_layers, set_training
 from muonbench.models.outputs import find_logits, finite_masks, two_classes
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import first_float
 from muonbench.runtime.memory import is_out_of_memory
-from muonbench.runtime.randomness import generator
+from muonbench.runtime.randomness import all_forked, generator
 
 Model = nn.Module | Callable[[Tensor], Any]
 fx.wrap("find_logits")  # Tracing, which finds the BatchNorm layers to fold, does not enter it.
@@ -49,15 +49,6 @@ class Convention:
     masks_with_infinity: bool = False
 
 
-def set_training(model: nn.Module, mode: bool) -> None:
-    """An exported module refuses to switch, because its mode is part of its graph."""
-    try:
-        model.train(mode)
-    except NotImplementedError:
-        for module in model.modules():
-            module.training = mode
-
-
 class Adapter(nn.Module):
     def __init__(self, network: nn.Module, convention: Convention | None = None) -> None:
         super().__init__()
@@ -67,6 +58,7 @@ class Adapter(nn.Module):
         self.training = mode
         for child in self.children():
             set_training(child, mode)
+        keep_frozen_layers(self)
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -126,6 +118,37 @@ def _is_probability(adapter: Adapter, image: Tensor) -> bool:
     return not ((values < 0) | (values > 1)).any()
 
 
+def _require_stateless(adapter: Adapter, image: Tensor) -> None:
+    """A model keeps state if its answer depends on its earlier calls, but not once its attributes are put back."""
+
+    def answer(images: Tensor) -> Tensor:
+        with all_forked(image.device, "state"):
+            return adapter(images.clone()).float().nan_to_num(0.0, 0.0, 0.0)
+
+    def from_the_same_state() -> Tensor:
+        attributes = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in adapter.modules()]
+        tensors = [(each, each.clone()) for own, *_ in attributes for each in own.values() if isinstance(each, Tensor)]
+        with buffers_kept(adapter):
+            logits = answer(image)
+        for own, before, buffers in attributes:
+            own.update(before)
+            for name in buffers:
+                own["_buffers"][name] = buffers[name]
+        for tensor, value in tensors:
+            tensor.data.copy_(value)
+        return logits
+
+    def same(one: Tensor, other: Tensor) -> bool:
+        return torch.allclose(one, other, rtol=1e-3, atol=1e-4 * float(one.abs().median()))
+
+    first, _, again = answer(image), answer(image.flip(2, 3).roll(1, 1) / 2 + image.mean() / 4), answer(image)
+    if not same(first, again) and same(from_the_same_state(), from_the_same_state()):
+        raise MuonbenchError(
+            "the model keeps state between calls, so its answer for an image depends on the images before it. Reset"
+            " that state at the start of its forward()"
+        )
+
+
 @torch.no_grad()
 def adapt(network: nn.Module, image: Tensor) -> Adapted:
     """Learn how to call `network`, which is in eval mode, by giving it copies of one `image`. Or refuse it."""
@@ -142,18 +165,15 @@ def adapt(network: nn.Module, image: Tensor) -> Adapted:
     if logits.shape[1] == 1:
         meaning: Any = "probability" if _is_probability(adapter, image) else "logit"
         adapter.convention = replace(adapter.convention, single_output=meaning)
+    _require_stateless(adapter, image)
     return Adapted(adapter, max(2, logits.shape[1]))
 
 
 def materialise(network: nn.Module, shape: tuple[int, int, int], device: torch.device | None = None) -> None:
     """Lazy layers get their weights in their first pass."""
     if any(map(nn.parameter.is_lazy, (*network.parameters(), *network.buffers()))):
-        modes = {module: module.training for module in network.modules()}
-        set_training(network, False)
-        with torch.no_grad(), blaming_user_code("the model's first pass"):
+        with in_eval_mode(network), torch.no_grad(), blaming_user_code("the model's first pass"):
             network(torch.zeros(2, *shape, device=device))
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def require_finite(logits: Tensor) -> Tensor:
@@ -166,47 +186,3 @@ def require_finite(logits: Tensor) -> Tensor:
 def clean_logits(model: nn.Module, images: Tensor) -> Tensor:
     with true_fp32(images.device):
         return require_finite(model(images))
-
-
-@contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
-    """Eval mode and frozen parameters inside; afterwards the model's modes, buffers and flags are as they were."""
-    modes = {module: module.training for module in model.modules()}
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    buffers = [(m, name, value, value.clone()) for m in modes for name, value in m.named_buffers(recurse=False)]
-    try:
-        set_training(model, False)
-        for parameter, _ in flags:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)
-        with torch.no_grad():
-            for module, name, buffer, value in buffers:
-                # A write to an unchanged buffer would invalidate a graph that the caller has yet to run backward.
-                setattr(module, name, buffer if torch.equal(buffer, value) else buffer.copy_(value))
-
-
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    before = model.training
-    set_training(model, False)
-    try:
-        yield
-    finally:
-        set_training(model, before)
-
-
-@contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Passes inside leave no trace in BatchNorm's statistics or any other buffer."""
-    buffers = [buffer.data for buffer in model.buffers()]
-    kept = [buffer.clone() for buffer in buffers]
-    try:
-        yield
-    finally:
-        if buffers:
-            torch._foreach_copy_(buffers, kept)

@@ -11,6 +11,7 @@ from muonbench.errors import MuonbenchError, located
 from muonbench.formats.manifest import Manifest, Preprocessing
 from muonbench.models.adapter import Adapter, adapt, materialise
 from muonbench.models.exported import with_graphs_on
+from muonbench.models.modes import note_frozen_layers
 from muonbench.plugins import ARCHITECTURES, resolve_options
 from muonbench.runtime.device import first_float
 from muonbench.runtime.randomness import forked
@@ -63,6 +64,7 @@ def build_network(name: str, options: Mapping[str, Any], classes: int, shape: tu
     builder, from_name = ARCHITECTURES.get(name)
     try:
         network = builder(classes=classes, shape=shape, **from_name, **architecture_options(name, options))
+        note_frozen_layers(network)
         materialise(network, shape)
         return network
     except MuonbenchError:

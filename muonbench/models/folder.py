@@ -4,30 +4,75 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from muonbench.checkpoint import load_tensors, module_digest, save_tensors
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, some
+from muonbench.formats.identity import same_behaviour
 from muonbench.formats.manifest import CODE, MANIFEST, RUN, WEIGHTS, Manifest
 from muonbench.models.adapter import materialise
+from muonbench.models.behaviour import behaviour, fixed_images
 from muonbench.models.classifier import Classifier, build_network
 from muonbench.models.exported import load_exported
+from muonbench.models.head import replace_head
 from muonbench.models.user_code import run_factory
 from muonbench.models.weights import load_strictly
+from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.randomness import all_forked
 from muonbench.store import atomic_folder, file_digest, write_atomic
 
 
-def save_model(folder: Path, network: nn.Module, manifest: Manifest, code: Mapping[str, bytes] | None = None) -> None:
-    with atomic_folder(folder) as partial:
-        save_tensors(partial / WEIGHTS, network.state_dict())
+def storable_weights(network: nn.Module) -> dict[str, Tensor]:
+    state = network.state_dict()
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor) or value.is_quantized]:
+        quantised = any("quant" in type(module).__module__ for module in network.modules())
+        raise MuonbenchError(
+            f"the model {'is quantised, so its state' if quantised else 'has a state that'} holds more than plain"
+            " tensors"
+            f" ({some(others)}), which a model folder can't store. Attack it in Python, with muonbench.evaluate"
+            f"{' and its float original as gradients_from' if quantised else ''}"
+        )
+    return state
+
+
+def _write(folder: Path, network: nn.Module, manifest: Manifest) -> None:
+    save_tensors(folder / WEIGHTS, storable_weights(network))
+    facts = {
+        "weights_sha256": file_digest(folder / WEIGHTS),
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+    }
+    manifest.model_copy(update=facts).save(folder / MANIFEST)
+
+
+def save_model(
+    folder: Path, model: Classifier, manifest: Manifest, code: Mapping[str, bytes] | None = None, replace: bool = True
+) -> None:
+    """The folder appears only once it has been opened again and has given the logits of `model`, which is in eval mode.
+
+    A layer may change its weights with the mode. They are stored as they are in the mode in which it is built.
+    """
+    images, device = fixed_images(manifest.preprocessing.shape), model.normalize.mean.device
+    expected = behaviour(model, images.to(device))
+    with atomic_folder(folder, replace) as partial:
         for name, content in (code or {}).items():
             write_atomic(partial / CODE / name, content)
-        facts = {
-            "weights_sha256": file_digest(partial / WEIGHTS),
-            "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        }
-        manifest.model_copy(update=facts).save(partial / MANIFEST)
+        for network in (lambda: model.network, lambda: copy_of(model).train().network):
+            _write(partial, network(), manifest)
+            try:
+                reopened = open_model(partial, trust_code=True)[0].to(device)  # This process has run that code already.
+            except MuonbenchError as error:
+                raise MuonbenchError(f"{folder} would not open again: {error}.{_advice(manifest)}") from error
+            if same_behaviour(expected, behaviour(reopened, images.to(device))):
+                return
+        raise MuonbenchError(
+            f"{folder} would give other logits than the model that it is made from, as a part of that model is neither"
+            f" in its state_dict() nor built the same way each time.{_advice(manifest)}"
+        )
+
+
+def _advice(manifest: Manifest) -> str:
+    own_function = manifest.code and manifest.code.function
+    return " Have the function only build the network, and give all its weights with --weights" if own_function else ""
 
 
 def model_folders(path: str | Path) -> list[Path]:
@@ -82,6 +127,8 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
             network = load_exported(folder / CODE / code.entry)
         else:
             network = build_network(manifest.architecture, manifest.architecture_options, manifest.classes, shape)
+        if manifest.new_head:
+            replace_head(network, manifest.classes, shape)
     load_strictly(network, load_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
     model = Classifier(network, manifest.preprocessing, manifest).eval()
     model.folder, model.loaded_sha256 = folder, module_digest(model)

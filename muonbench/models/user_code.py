@@ -14,6 +14,7 @@ from torch import nn
 
 from muonbench.errors import MuonbenchError, located, unknown
 from muonbench.formats.manifest import Code
+from muonbench.models.modes import note_frozen_layers
 from muonbench.plugins import resolve_options
 from muonbench.source_files import imported_files
 from muonbench.store import digest
@@ -21,7 +22,7 @@ from muonbench.store import digest
 
 class OwnNetwork(NamedTuple):
     network: nn.Module
-    code: Code
+    code: Code | None
     files: dict[str, bytes]
     """The contents of the files that `code` names."""
 
@@ -104,6 +105,7 @@ def run_factory(
         network = factory(**{k: tuple(v) if k == "shape" else v for k, v in keywords.items()})
     if not isinstance(network, nn.Module):
         raise MuonbenchError(f"{file}:{function} returned a {type(network).__name__}, not a torch.nn.Module")
+    note_frozen_layers(network)
     return own_network(network, file, function, keywords, siblings)
 
 

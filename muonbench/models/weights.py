@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from muonbench.checkpoint import load_tensors
-from muonbench.errors import MuonbenchError, brief
+from muonbench.errors import MuonbenchError, brief, some
 from muonbench.models.exported import export_format
 
 _WRAPPERS = ("module.", "model.", "_orig_mod.")
@@ -45,10 +45,6 @@ def read_checkpoint(path: Path, trust_code: bool = False) -> Any:
     if not path.is_file():
         raise MuonbenchError(f"there is no weights file at {path}")
     return load_tensors(path)[0] if path.suffix.lower() == ".safetensors" else _unpickle(path, trust_code)
-
-
-def some(names: list[Any]) -> str:
-    return ", ".join(map(str, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def bare(name: str) -> str:

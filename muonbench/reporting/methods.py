@@ -62,7 +62,7 @@ def method_labels(runs: Iterable[Training]) -> dict[str, str]:
     """
     defaults = _flat(RECIPE_DEFAULTS)
     methods = {method_key(run): _flat(method_settings(run)) | {"": optimizer_label(run.recipe)} for run in runs}
-    labels = {}
+    labels: dict[str, str] = {}
     for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
         names = sorted({name for key in keys for name in methods[key]})
         varied = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]

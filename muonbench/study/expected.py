@@ -36,12 +36,17 @@ class Expected:
         self._images = cache(self._read_images)
 
     def _read_images(
-        self, dataset: str, data_dir: Path | None, split: str, samples: int | None = None
+        self,
+        dataset: str,
+        data_dir: Path | None,
+        split: str,
+        columns: tuple[tuple[str, str], ...],
+        samples: int | None = None,
     ) -> tuple[int, str] | None:
         """Their number and their hash."""
         if not at_hand(dataset, data_dir):
             return None
-        images = first_samples(open_split(dataset, data_dir, split), samples).images
+        images = first_samples(open_split(dataset, data_dir, split, columns=dict(columns)), samples).images
         return len(images), images.digest(quick=split == "train")
 
     def _run(self, options: dict[str, Any], size: int, data_sha256: str) -> RunInfo:
@@ -49,13 +54,16 @@ class Expected:
         key = digest([repr(options), size, data_sha256])
         if key not in self._runs:
             recipe = complete_recipe(resolve_recipe(None, options, self.data_dir, self.trust_code))
-            count, sha = self._images(recipe.dataset, self.data_dir, "train") or (size, data_sha256)
+            count, sha = self._images(recipe.dataset, self.data_dir, "train", (*recipe.columns.items(),)) or (
+                size,
+                data_sha256,
+            )
             initial = open_model(recipe.init, self.trust_code)[0] if recipe.init else None
             own_code = split_factory(recipe.arch) or (initial and initial.manifest and initial.manifest.code)
-            # Only running the user's code shows which files it reads, and only a plan opens the extra data.
+            # Only running the user's code shows which files it reads, and only a plan matches labels by name.
             self._runs[key] = (
                 make_plan(recipe, self.data_dir, self.trust_code).identity
-                if own_code or recipe.extra_data
+                if own_code or recipe.extra_data or (initial and at_hand(recipe.dataset, self.data_dir))
                 else identify_run(recipe, count, sha, initial)
             )
         return self._runs[key]
@@ -84,7 +92,9 @@ class Expected:
         # What only the models could tell is taken from the record.
         protocol.surrogates = record.protocol.surrogates
         protocol.gradients_from = (record.protocol.gradients_from or "a twin") if attack.gradients_from else None
-        count, sha = self._images(dataset, attack.data_dir, "test", attack.samples) or (
+        count, sha = self._images(
+            dataset, attack.data_dir, "test", (*record.data.columns.items(),), attack.samples
+        ) or (
             attack.samples,
             record.data.sha256,
         )

@@ -72,8 +72,12 @@ class Sweep:
     def check_test_images(self) -> None:
         """So that an attack is not refused only after days of training."""
         for attack in (self._request(table).options for table in self.study.attack):
-            for dataset in {dataset_name(attack.dataset or c.recipe().dataset) for c in self.cells}:
-                first_samples(open_split(dataset, attack.data_dir, "test"), attack.samples)
+            own = {(each.dataset, (*each.columns.items(),)) for each in (cell.recipe() for cell in self.cells)}
+            for dataset, columns in {(attack.dataset, ())} if attack.dataset else own:
+                split = open_split(
+                    dataset_name(dataset), attack.data_dir, "test", columns=attack.columns or dict(columns)
+                )
+                first_samples(split, attack.samples)
 
     def check_out_folder(self) -> None:
         """The report takes all that lies in `out`, so all of it must be this study's.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from muonbench.arena.losses import Loss, cross_entropy
 from muonbench.errors import MuonbenchError
-from muonbench.models.adapter import in_eval_mode
+from muonbench.models.modes import in_eval_mode
 from muonbench.runtime.randomness import forked
 from muonbench.training.adversaries.base import Request, TrainingAttack
 

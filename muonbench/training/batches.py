@@ -2,6 +2,7 @@
 
 import torch
 
+from muonbench.data.augment import Augmentation
 from muonbench.data.images import Batches
 from muonbench.runtime import ranks
 from muonbench.runtime.randomness import derive_seed, generator
@@ -13,15 +14,16 @@ def epoch_batches(plan: Plan, epoch: int, steps: slice, device: torch.device, wo
     recipe, shape = plan.recipe, (plan.steps_per_epoch, plan.recipe.batch_size)
     order = torch.randperm(len(plan.training), generator=generator(recipe.seed, "order", epoch))
     mine = order[: shape[0] * shape[1]].view(shape)[steps].chunk(ranks.count(), 1)[ranks.rank()]
-    seed = derive_seed(recipe.seed, "augment", epoch) if recipe.augment else None
+    seed = derive_seed(recipe.seed, "augment", epoch)
+    augment = Augmentation(seed, recipe.crop_padding, recipe.flip) if recipe.augment else None
     size = mine.shape[1]
     count = min(size - 1, max(1, round(recipe.extra_share * size))) if plan.extra else 0
-    real = plan.training.stream(mine[:, : size - count], seed, device, workers, recipe.crop_padding)
+    real = plan.training.stream(mine[:, : size - count], augment, device, workers)
     if not (plan.extra and count):
         return real
     drawn = torch.randint(len(plan.extra), shape, generator=generator(recipe.seed, "extra", epoch))
     ids = drawn[steps].chunk(ranks.count(), 1)[ranks.rank()][:, :count]
-    extra = plan.extra.stream(ids, seed, device, workers, recipe.crop_padding)
+    extra = plan.extra.stream(ids, augment, device, workers)
     # Both kinds are spread evenly, as a batch is later cut by position among norms and accumulation steps.
     places = torch.cat([(torch.arange(each) + 0.5) / each for each in (size - count, count)]).argsort(stable=True)
     places = places.to(device)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from muonbench.errors import MuonbenchError
 from muonbench.formats.documents import read_text
 from muonbench.formats.identity import run_differences, run_settings
 from muonbench.formats.manifest import MANIFEST, METRICS, RUN, Manifest, RunInfo, Status
 from muonbench.formats.recipe import Recipe
+from muonbench.models.classifier import Classifier
 from muonbench.models.folder import check_model, save_model
 from muonbench.store import CHECKPOINTS, digest, slug, write_atomic
 
@@ -83,11 +82,11 @@ class Run:
         return None
 
     def publish(
-        self, network: nn.Module, manifest: Manifest, code: dict[str, bytes], rows: list[dict[str, Any]], is_best: bool
+        self, model: Classifier, manifest: Manifest, code: dict[str, bytes], rows: list[dict[str, Any]], is_best: bool
     ) -> None:
         for checkpoint in ("last", "best")[: 1 + is_best]:
             named = manifest.model_copy(update={"name": self.path.resolve().name, "checkpoint": checkpoint})
-            save_model(self.path / checkpoint, network, named, code)
+            save_model(self.path / checkpoint, model, named, code)
         write_atomic(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
 
     def close(self, status: Status, seconds: float, history: dict[str, list[float | None]]) -> None:

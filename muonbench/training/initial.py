@@ -31,9 +31,14 @@ def imported_init(recipe: dict[str, Any], data_dir: str | Path | None, trust_cod
     key = digest([source, given, pairs, *map(file_digest, files), *filter(None, [ARCHITECTURES.code(source)])])[:8]
     folder = CHECKPOINTS / "imported" / f"{slug(path.name)}-{key}"
     if not is_model_or_run(folder):
-        options = ImportOptions.model_validate(given | {"weights": weights, "data_dir": data_dir, "samples": 1})
+        options = ImportOptions.model_validate(
+            given | {"weights": weights, "data_dir": data_dir, "columns": recipe.get("columns", {})}
+        )
         work = Import(
-            source, options.model_copy(update={"arch_opt": pairs, "trust_code": trust_code}), Runtime.choose("cpu")
+            source,
+            options.model_copy(update={"arch_opt": pairs, "trust_code": trust_code}),
+            Runtime.choose("cpu"),
+            for_training=True,
         )
         spec = work.run(folder).manifest.preprocessing
         log.info("Imported %s to %s, with mean %s and std %s.", init, folder, spec.mean, spec.std)

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import update_bn
 
 from muonbench.diagnostics.dynamics import Ceilings
 from muonbench.errors import MuonbenchError, located
-from muonbench.models.adapter import buffers_kept
+from muonbench.models.modes import buffers_kept, frozen_statistics_kept
 from muonbench.objectives.base import make_objective
 from muonbench.optimizers.build import innermost, make_optimizer, parameter_groups, parameter_roles, parameter_split
 from muonbench.optimizers.muon import Muon
@@ -127,7 +127,7 @@ class Learner:
     ) -> list[Part]:
         """Makes the model ready to be attacked and trained on this batch."""
         if norms and self.frozen and self.attack.searches_frozen_copy:
-            self.frozen.refresh(self.model)
+            self.frozen.refresh(self.model.eval())
         self.model.train()
         tally = images.new_zeros(2, len(self.threats)) if tally is None else tally
         chunks = zip(images.chunk(self.recipe.accumulate), labels.chunk(self.recipe.accumulate), strict=True)
@@ -172,6 +172,8 @@ class Learner:
                 offsets = [m.grad * (self.recipe.awp * m.detach().norm() / (m.grad.norm() + 1e-20)) for m in moved]
                 with displaced(moved, offsets):
                     gradients()
+            if self.recipe.clip_norm:
+                nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm)
             return passes[-1]
 
         try:
@@ -191,24 +193,24 @@ class Learner:
         """BatchNorm's statistics for the present weights, from these images, labels and norms under attack."""
         key = (self.recipe.seed, "statistics", ranks.rank())
         parts = (part for number, batch in enumerate(batches) for part in self.parts(*batch, (*key, number)))
-        with forked(self.runtime.device, *key):
+        with forked(self.runtime.device, *key), frozen_statistics_kept(self.model):
             update_bn([part.adversary(part.images, part.labels) for part in parts], self.model)
         self._share_buffers()
 
     def take_evaluation_weights(self, batches: Iterable[tuple[Tensor, Tensor, list[int]]]) -> None:
         """Under a schedule-free optimizer, `published` gets the weights to be judged, with statistics of their own."""
         if self._is_schedule_free:
-            training = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+            training = {name: tensor.clone() for name, tensor in self.model.train().state_dict().items()}
             innermost(self.optimizer).eval()
             self.refresh_statistics(batches)
-            self.average.load_state_dict(self.model.state_dict())
+            self.average.train().load_state_dict(self.model.state_dict())
             innermost(self.optimizer).train()
             self.model.load_state_dict(training)  # Switching back leaves rounding errors.
 
     def restart_from(self, weights: dict[str, Tensor]) -> None:
-        """Go on from these weights of the network, with an optimizer that remembers nothing."""
+        """Go on from these weights of the network in eval mode, with an optimizer that remembers nothing."""
         for model in filter(None, (self.model, self.average)):
-            model.network.load_state_dict(weights)
+            model.eval().network.load_state_dict(weights)
         peak = self.ceilings.peak
         self._build_optimizer()
         self.ceilings.peak = peak
@@ -224,6 +226,8 @@ class Learner:
     def _update_average(self, step: int) -> None:
         if self.recipe.ema:
             # The decay grows to its set value, so that a short run does not end near its random start.
+            if not self.average.training:  # Both in one mode, in case a layer changes its weights with it.
+                self.average.train()
             decay = min(self.recipe.ema, (step + 1) / (step + 10))
             torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
             for own, current in zip(self.average.buffers(), self.model.buffers(), strict=True):
@@ -233,11 +237,14 @@ class Learner:
         return {
             "model": self.model.state_dict(),
             "average": self.average.state_dict() if self.average else None,
+            "modes": [model.training for model in (self.model, self.published)],
             "optimizer": self.optimizer.state_dict(),
             "ceilings": (self.ceilings.now, self.ceilings.peak),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        for model, mode in zip((self.model, self.published), state.get("modes", ()), strict=False):
+            model.train(mode)
         self.model.load_state_dict(state["model"])
         if self.average:
             self.average.load_state_dict(state["average"])

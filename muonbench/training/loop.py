@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from muonbench.checkpoint import load_state, load_tensors, save_state
+from muonbench.checkpoint import load_state, save_state
 from muonbench.data.images import Batches
 from muonbench.diagnostics.dynamics import descent_terms
 from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
 from muonbench.diagnostics.spectra import layer_spectra, summarise
 from muonbench.errors import Diverged, Interrupted
 from muonbench.formats import migrate
-from muonbench.formats.manifest import RUN, STATE, WEIGHTS, RunSettings, Status, Training
+from muonbench.formats.manifest import RUN, STATE, RunSettings, Status, Training
 from muonbench.formats.threat import label
+from muonbench.models.folder import open_model
 from muonbench.optimizers.build import optimizer_libraries
 from muonbench.runtime import ranks
 from muonbench.runtime.frozen import copy_of
@@ -98,10 +99,12 @@ class Loop:
                     raise self._interruption()
 
         if fresh and recipe.gradient_projection:
+            learner.model.train()  # The epoch's change of the weights is measured in one mode.
             self.progress.projection = try_normal_epoch(learner, normal_epoch)
 
     def _best_weights(self) -> dict[str, torch.Tensor]:
-        return ranks.on_first(lambda: load_tensors(self.run.best / WEIGHTS)[0])
+        """As they are in eval mode."""
+        return ranks.on_first(lambda: open_model(self.run.best, trust_code=True)[0].network.state_dict())
 
     def _epoch(self) -> Iterator[None]:
         """Take the epoch's remaining steps, yielding between them."""
@@ -173,7 +176,7 @@ class Loop:
         row["validation_seconds"] = time.monotonic() - start
         self.progress.scores.append(row[f"val_{self.recipe.select}"])
         row["best_minus_last"] = max(self.progress.scores) - self.progress.scores[-1]
-        if self.recipe.adversary != "apgd" and self.recipe.norms:
+        if self.learner.attacks[self.recipe.adversary].may_collapse and self.recipe.norms:
             # On few images, chance alone moves the score further than that.
             row["collapsed"] = int(row["best_minus_last"] > max(_COLLAPSE, 2 * len(self.plan.validation) ** -0.5))
         if self.recipe.diagnostics_every and epoch % self.recipe.diagnostics_every == 0 and ranks.rank() == 0:
@@ -220,7 +223,7 @@ class Loop:
 
     def _rescore_best(self) -> None:
         """No later epoch could beat a score from a weaker validation attack."""
-        model, epoch = copy_of(self.learner.published), self.progress.best_epoch
+        model, epoch = copy_of(self.learner.published).eval(), self.progress.best_epoch
         model.network.load_state_dict(self._best_weights())
         score = self._validate(model)[f"val_{self.recipe.select}"]
         self.progress.scores = [score if number == epoch else -1.0 for number in range(1, len(self.progress.rows) + 1)]
@@ -244,7 +247,7 @@ class Loop:
         }
         manifest = self.plan.manifest.model_copy(update=facts | {"environment": self.runtime.describe()})
         self.run.publish(
-            self.learner.published.network,
+            self.learner.published.eval(),
             manifest,
             self.plan.code_files,
             self.progress.rows,

@@ -1,7 +1,7 @@
 """From a user's options to everything that a run needs, with every refusal made before the work starts."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from muonbench.checkpoint import module_digest
-from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split
+from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split, usual_class_names
 from muonbench.data.extra import open_extra
 from muonbench.data.fingerprints import pack
-from muonbench.data.images import Arrays, Images
+from muonbench.data.images import Arrays, Images, Split
 from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.formats.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
@@ -22,7 +22,9 @@ from muonbench.formats.threat import Threat, parse_threats
 from muonbench.importing.libraries import own_preprocessing
 from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, architecture_options, build_network
-from muonbench.models.folder import model_folders, open_model
+from muonbench.models.folder import model_folders, open_model, storable_weights
+from muonbench.models.head import replace_head
+from muonbench.models.modes import set_training
 from muonbench.models.user_code import require_trust, run_factory, split_factory
 from muonbench.models.weights import load_strictly
 from muonbench.objectives.base import make_objective, objective_options
@@ -177,7 +179,8 @@ def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classif
 def _network(
     recipe: Recipe, classes: int, shape: tuple[int, int, int], initial: Classifier | None, trust_code: bool
 ) -> tuple[nn.Module, Code | None, dict[str, bytes]]:
-    """With the user's code that builds it, which the run's models take along."""
+    """With the user's code that builds it, which the run's models take along. It has the classes of `initial`."""
+    classes = initial.classes if initial else classes
     source, own = initial.manifest if initial else None, None
     factory, arguments = split_factory(recipe.arch), recipe.arch_opt
     copied = source.code if source and source.architecture == recipe.arch else None
@@ -193,28 +196,60 @@ def _network(
             materialise(own.network, shape)
         network = own.network if own else build_network(recipe.arch, recipe.arch_opt, classes, shape)
     if initial:
+        if source and source.new_head:
+            replace_head(network, classes, shape)
+        set_training(network, False)  # As `initial` is.
         load_strictly(network, initial.network.state_dict(), f"--init {recipe.init}")
     return own or (network, None, {})
+
+
+def _training_split(
+    recipe: Recipe, data_dir: str | Path | None, preprocessing: Preprocessing, source: Manifest | None
+) -> tuple[Split, bool]:
+    """With the labels of the model of --init, if its classes are among that model's. Else it needs a new last layer."""
+    # Only the model's own names can say what the numbers in a table of its own data set mean.
+    names = source.class_names if source and source.dataset == recipe.dataset and source.training else None
+    split = open_split(recipe.dataset, data_dir, "train", preprocessing, names, recipe.columns)
+    if source is None:
+        return split, False
+    theirs = source.class_names or (usual_class_names(source.dataset) if source.dataset != recipe.dataset else None)
+    ours = split.class_names or usual_class_names(recipe.dataset)
+    if split.classes == source.classes or source.dataset == recipe.dataset:
+        if ordered := split.in_order_of(theirs, ours):
+            return ordered, False
+        if split.classes == source.classes and not (theirs and ours):
+            return replace(split, class_names=split.class_names or source.class_names), False
+    return split, True
 
 
 def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bool = False) -> Plan:
     recipe = complete_recipe(recipe)
     initial, source = open_model(recipe.init, trust_code) if recipe.init else (None, None)
     preprocessing = _preprocessing(recipe, source)
-    # On its own data set, a model keeps its own order of the classes.
-    names = source.class_names if source and source.dataset == recipe.dataset else None
-    split = open_split(recipe.dataset, data_dir, "train", preprocessing, names)
-    for note in split.notes:
-        log.warning("%s", note)
+    split, new_head = _training_split(recipe, data_dir, preprocessing, source)
+    if split.account:
+        log.info("%s", split.summary())
     if isinstance(split.images, Arrays):
         preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
     if split.classes < 2:
         raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
     identity = identify_run(recipe, len(split.images), split.images.digest(quick=True), initial)
     training, validation = _hold_out(recipe, split.images)
-    extra = open_extra(recipe.extra_data, split, preprocessing, data_dir) if recipe.extra_data else None
+    extra = None
+    if recipe.extra_data:
+        names = split.class_names or usual_class_names(recipe.dataset)
+        extra = open_extra(recipe.extra_data, split, names, preprocessing, data_dir)
     identity.extra_sha256 = extra.digest(quick=True) if extra else None
     network, code, files = _network(recipe, split.classes, preprocessing.shape, initial, trust_code)
+    if new_head and source:
+        log.info(
+            "The data's %d classes are not the %d of --init, so it gets a new last layer.",
+            split.classes,
+            source.classes,
+        )
+        with forked(torch.device("cpu"), recipe.seed, "head"):
+            replace_head(network, split.classes, preprocessing.shape)
+    storable_weights(network)
     model = Classifier(network, preprocessing)
     if model.classes < split.classes:
         raise MuonbenchError(f"{recipe.dataset} has {split.classes} classes, but {recipe.arch} has {model.classes}")
@@ -226,8 +261,10 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         code=code,
         classes=model.classes if code else split.classes,
         class_names=split.class_names,
+        new_head=new_head or bool(source and source.new_head),
         preprocessing=preprocessing,
         dataset=recipe.dataset,
+        columns=recipe.columns,
         radii=recipe.eps,
         extra_data=bool(extra or (source and (source.extra_data or source.dataset != recipe.dataset))),
     )

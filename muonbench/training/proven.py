@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.losses import cross_entropy
-from muonbench.models.adapter import buffers_kept
+from muonbench.models.modes import buffers_kept
 from muonbench.runtime import ranks
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime

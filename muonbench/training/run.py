@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from muonbench.data.catalog import dataset_name
+from muonbench.data.catalog import dataset_name, relocated
 from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
 from muonbench.formats.manifest import MANIFEST, RUN, Manifest
 from muonbench.formats.recipe import Recipe, gather_options, make_recipe
@@ -40,10 +40,14 @@ def resolve_recipe(
     if "init" in gathered:
         gathered["init"] = ranks.on_first(lambda: imported_init(gathered, data_dir, trust_code))
         manifest = Manifest.load(model_folders(gathered["init"])[0] / MANIFEST)
-        inherited = {"arch": manifest.architecture, "dataset": manifest.dataset}
+        inherited = {
+            "arch": manifest.architecture,
+            "dataset": manifest.dataset and relocated(manifest.dataset, data_dir),
+        }
         gathered = {name: value for name, value in inherited.items() if value} | gathered
-        if dataset_name(gathered.get("dataset", "")) == manifest.dataset:
+        if dataset_name(gathered.get("dataset", "")) in (manifest.dataset, inherited["dataset"]):
             gathered["eps"] = manifest.radii | gathered.get("eps", {})
+            gathered.setdefault("columns", manifest.columns)
     recipe = make_recipe(gathered, source or "options")
     recipe._inherits_arch = inherits_arch
     return recipe

@@ -5,6 +5,7 @@ import torch
 
 from muonbench import Muon, evaluate, load_model
 from muonbench.attacks.apgd_step import Stepper
+from muonbench.data.augment import Augmentation
 from muonbench.data.npz import read_npz
 from muonbench.models.classifier import build_network
 from muonbench.runtime.backends import true_fp32, without_tf32
@@ -57,7 +58,7 @@ def test_a_whole_step_reads_no_value_back(optimizer, toy_data):
                 tensor,
                 torch.nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else moved,
             )
-    x, y = next(plan.training.stream(torch.arange(32)[None], 1, META, 0))
+    x, y = next(plan.training.stream(torch.arange(32)[None], Augmentation(1), META, 0))
     assert learner.step(0, x, y, [0, 1])[0].device == META
 
 
@@ -117,7 +118,10 @@ def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch):
 @pytest.mark.gpu
 def test_gpu_step_makes_no_host_sync(toy_data):
     plan, runtime = make_plan(resolve_recipe(None, TINY | {"dataset": toy_data})), Runtime.choose("cuda")
-    learner, (x, y) = Learner(plan, runtime), next(plan.training.stream(torch.arange(32)[None], 1, runtime.device, 0))
+    learner, (x, y) = (
+        Learner(plan, runtime),
+        next(plan.training.stream(torch.arange(32)[None], Augmentation(1), runtime.device, 0)),
+    )
     learner.step(0, x, y, [0])
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from muonbench import MuonbenchError, Record
+from muonbench.data.augment import Augmentation
 from muonbench.data.catalog import open_split, usual_class_names
 from muonbench.data.folders import ROBUSTBENCH_LIST
 from muonbench.formats.manifest import Preprocessing
@@ -54,13 +55,13 @@ def test_a_corrupt_image_is_named(workers):
     path.write_bytes(path.read_bytes()[:50])
     images = open_split("pets", None, "train", SMALL).images
     with pytest.raises(MuonbenchError, match=f"^cannot read the image .*{path.name}"):
-        list(images.stream(torch.arange(len(images))[None], 0, torch.device("cpu"), workers))
+        list(images.stream(torch.arange(len(images))[None], Augmentation(0), torch.device("cpu"), workers))
 
 
 def test_loader_workers_change_no_batch():
     images = open_split(str(image_folder("pets")), None, "train", SMALL).images
     batches = torch.arange(16).view(4, 4)
-    alone, helped = (list(images.stream(batches, 3, torch.device("cpu"), workers)) for workers in (0, 2))
+    alone, helped = (list(images.stream(batches, Augmentation(3), torch.device("cpu"), workers)) for workers in (0, 2))
     torch.testing.assert_close(alone, helped, atol=0, rtol=0)
     assert not torch.equal(alone[0][0], images.take(batches[0]))
 
@@ -176,3 +177,56 @@ def test_images_are_decoded_once_up_to_a_limit(limit, decoded_again, monkeypatch
     assert torch.equal(everything(split), expected)
     monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or open_image(path))
     assert torch.equal(everything(split), expected) and len(opened) == decoded_again
+
+
+def tree(*folders):
+    for folder in folders:
+        Path("d", folder).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(Path("d", folder, "1.png"))
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set/{}", "test_set/{}"),
+        ("seg_train/seg_train/{}", "seg_test/seg_test/{}"),
+        ("TrainData/{}", "ValData/{}"),
+        ("archive/train2017/{}", "archive/val2017/{}"),
+        ("{}/train", "{}/test"),
+    ],
+)
+def test_split_folders_under_other_names_are_no_classes(train, test):
+    tree(*(train.format(name) for name in ("ant", "bee", "cat")), *(test.format(name) for name in ("bee", "cat")))
+    for part, labels in (("train", [0, 1, 2]), ("test", [1, 2])):
+        split = open_split("d", None, part, SMALL)
+        assert (split.class_names, sorted(split.images.labels.tolist())) == (["ant", "bee", "cat"], labels)
+        assert "Not used" in split.account
+
+
+def test_a_class_may_be_called_train():
+    tree("bus", "test tube", "train")
+    assert open_split("d", None, "train", SMALL).class_names == ["bus", "test tube", "train"]
+
+
+def test_folders_that_can_be_read_in_two_ways_are_refused_with_both_remedies():
+    tree("a/cat", "a/dog", "b/cat", "b/dog")
+    with pytest.raises(MuonbenchError, match="--dataset d/a.*--columns label=folder"):
+        open_split("d", None, "test", SMALL)
+    for settled in ({"columns": {"label": "folder"}}, {"class_names": ["b", "a"]}):
+        assert len(open_split("d", None, "test", SMALL, **settled).images) == 4
+
+
+def test_a_path_that_exists_is_never_replaced_by_the_data_dir():
+    tree("field/a", "data/a", "data/b", "data/field/c")
+    assert open_split("d/field", "d/data", "test", SMALL).class_names == ["a"]
+    assert open_split("gone/field", "d/data", "test", SMALL).class_names == ["c"]
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_photo_is_read_upright(orientation):
+    upright = Image.fromarray(np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8))
+    undo = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}[orientation]
+    (exif := Image.Exif())[274] = orientation
+    tree("a")
+    upright.transpose(undo).save("d/a/1.png", exif=exif)
+    assert np.array_equal((255 * everything(open_split("d", None, "test", SMALL))[0]).round().permute(1, 2, 0), upright)

@@ -8,17 +8,18 @@ from PIL import Image
 from muonbench import MuonbenchError
 from muonbench.data.catalog import open_split
 from muonbench.formats.manifest import Preprocessing
+from tests.toys import image_folder
 
 TABLE = "file,label\nimg/a.png,1\nimg/b é.png,0\nimg/c.png,2\n"
 LABELS = {"img/a.png": 1, "img/b é.png": 0, "img/c.png": 2}
 
 
-def read(text, split="test", class_names=None):
+def read(text, part="test", class_names=None, **columns):
     Path("data/img").mkdir(parents=True, exist_ok=True)
     for name in LABELS:
         Image.new("L", (4, 4)).save(Path("data", name))
     Path("data/labels.CSV").write_bytes(text.encode())
-    images = open_split("data/labels.CSV", None, split, Preprocessing(shape=(1, 4, 4)), class_names).images
+    images = open_split("data/labels.CSV", None, part, Preprocessing(shape=(1, 4, 4)), class_names, columns).images
     return dict(zip(images.names, images.labels.tolist(), strict=True))
 
 
@@ -39,6 +40,8 @@ def read(text, split="test", class_names=None):
         TABLE.replace(",1", ",1.0") + "./img/c.png,2",
         ',class_name,"path",class_index\n0,x,"img/a.png",1\n1,y,img/b é.png,0\n2,z,img/c.png,2',
         TABLE.replace(",1", ",cat").replace(",0", ",bird").replace(",2", ",dog"),
+        "filename, ant, bee, cat\nimg/a.png,0,1,0\nimg/b é.png,1,0,0\nimg/c.png,0,0,1",
+        'file,label,note\nimg/a.png,1,"two\nlines"\nimg/b é.png,0,"a, b, c"\nimg/c.png,2,5" wide',
     ],
 )
 def test_each_way_of_saving_it_gives_the_same_labels(text):
@@ -67,8 +70,56 @@ def test_names_follow_the_models_classes_and_a_split_column_is_honoured():
         ("file,label,split\nimg/a.png,0,test\nTotal,6,", "line 3 has the split ''"),
         ("a,b,c\n1,2,3", "needs a header such as"),
         ("file,label\n", "no rows"),
+        ("file,label,split\nimg/a.png,0,test\nimg/c.png,1,test.", "line 3 has the split 'test.', and other rows"),
+        ('file,label,note\nimg/a.png,0,"blurry\nimg/c.png,1,ok', "line 2: a quote is not closed"),
+        ('file,label,note\nimg/a.png,0,"blurry\nimg/b é.png,1,ok\nimg/c.png,1,12"', "line 2: a quote is not closed"),
+        ("file,label\nimg/a.png,cat, tabby", "line 2 has more cells"),
+        ("file,breed\nimg/a.png,pug", "columns are file, breed. Give --columns label=NAME"),
+        ("file,ant,bee\nimg/a.png,1,0\nimg/c.png,1,1", "line 3 has 2 of the classes"),
+        (
+            "file,label,class\nimg/a.png,0,ant\nimg/b é.png,0,bee\nimg/c.png,1,bee",
+            "other labels under label than under class",
+        ),
+        *(
+            (f"file,label,{column}\nimg/a.png,0,{one}\nimg/c.png,1,{other}", f"--columns split={column}:VALUE")
+            for column, one, other in (("kfold", 0, 1), ("valid", "yes", "no"), ("Usage", "Training", "PublicTest"))
+        ),
     ],
 )
 def test_an_ambiguous_table_is_refused_by_its_cause(text, cause):
     with pytest.raises(MuonbenchError, match=cause):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("heading", "train", "test", "given"),
+    [
+        ("is_valid", "False", "True", {}),
+        ("is_training_img", "1", "0", {}),
+        ("stage", "TRAIN", "dev", {}),
+        ("subset", "training_set", "test_set", {}),
+        ("fold", "3", "0", {"split": "Fold:0"}),
+        ("valid", "no", "yes", {"split": "valid"}),
+    ],
+)
+def test_a_split_column_under_any_name_is_used(heading, train, test, given):
+    text = f"file,label,{heading}\nimg/a.png,0,{train}\nimg/c.png,1,{test}"
+    assert (read(text, **given), read(text, "train", **given)) == ({"img/c.png": 1}, {"img/a.png": 0})
+    assert len(read(text, split="none")) == 2
+
+
+def test_names_count_before_indices_when_the_model_has_names():
+    assert read("file,label,class_name\nimg/a.png,0,ant\nimg/c.png,1,bee", "test", ["bee", "ant"])["img/a.png"] == 1
+
+
+def test_columns_go_from_the_model_to_its_record_and_the_output_accounts_for_them(cli):
+    rows = [
+        f"{path.as_posix()};{path.parent.name};{path.parts[1] == 'test'};x" for path in image_folder("p").rglob("*.png")
+    ]
+    Path("t.csv").write_text("\n".join(["Pets", "photo;breed;held;note", *rows]))
+    flags = ["--arch", "small-cnn", "--optimizer", "sgd", "--norms", "none", "--epochs", 1, "--workers", 0]
+    columns = ["--columns", "file=photo,label=breed,split=held:true"]
+    said = cli("train", "--dataset", "t.csv", *columns, "--image-size", 8, *flags, "--out", "run").stderr
+    assert "the 48 of its 64 rows that held marks" in said and "Not used: note." in said
+    assert "t: 16 images" in cli("attack", "run", "--eps", "l2=0.1", "--attack", "race", "--out", "r.json").stderr
+    cli("show", "r.json", "--out", "page")

@@ -2,12 +2,14 @@
 
 import io
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from muonbench import MuonbenchError
 from muonbench.data.catalog import open_split
+from muonbench.data.npz import read_npz
 from tests.toys import blobs
 
 
@@ -58,3 +60,11 @@ def test_an_npz_larger_than_memory_is_refused_from_its_header():
         archive.writestr("y.npy", b"")
     with pytest.raises(MuonbenchError, match="more than the memory"):
         open_split("huge.npz", None, "test")
+
+
+@pytest.mark.parametrize("names", ["train_images train_labels val_images val_labels", "Xtrain Ytrain Xtest Ytest"])
+def test_arrays_under_other_usual_names(names):
+    arrays = [np.zeros((3, 4, 4), np.uint8), np.array([[0], [1], [2]]), np.zeros((1, 4, 4), np.uint8), np.array([[1]])]
+    np.savez("d.npz", **dict(zip(names.split(), arrays, strict=True)))
+    train, test = (read_npz(Path("d.npz"), split) for split in ("train", "test"))
+    assert (len(train.images), len(test.images), test.classes) == (3, 1, 3) and names.split()[0] in test.account

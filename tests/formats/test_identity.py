@@ -20,7 +20,8 @@ from muonbench.errors import Interrupted
 from muonbench.formats.identity import same_behaviour, same_model
 from muonbench.formats.manifest import Manifest
 from muonbench.models.adapter import as_module
-from muonbench.models.fingerprint import Subject, behaviour, fixed_images
+from muonbench.models.behaviour import behaviour, fixed_images
+from muonbench.models.fingerprint import Subject
 from muonbench.reporting.leaderboard import boards
 from muonbench.training.loop import Loop
 from tests.evaluation.helpers import MODEL, X, Y, convnet

@@ -253,7 +253,7 @@ def test_a_really_damaged_model_fails(toy_run, cli):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += parameter.std() * seeded(lambda like=parameter: torch.randn_like(like))
-    save_model(Path("damaged"), model.network, manifest)
+    save_model(Path("damaged"), model, manifest)
     shutil.copytree(toy_run.best, "sound")
     for name in ("sound", "damaged"):
         cli("attack", name, "--norms", "linf", "--out", f"{name}.json")

@@ -62,10 +62,13 @@ def test_it_is_attacked_and_fine_tuned_by_name(cli):
     )
 
 
-def test_a_processor_that_does_more_brings_a_warning_and_a_bare_backbone_is_refused(cli, refused):
+def test_a_processor_that_does_more_or_is_unreadable_and_a_bare_backbone_are_refused(cli, refused):
     tiny("resnet")
     transformers.MobileViTImageProcessor(size={"shortest_edge": 20}, crop_size=16).save_pretrained("theirs")
-    assert "does more than resize" in cli("import", "theirs", "--out", "m").stderr
+    refused("channel order, which is BGR", "import", "theirs", "--out", "m")
+    Path("theirs/preprocessor_config.json").write_text('{"image_processor_type": "Unheard')
+    refused("can't read", "import", "theirs", "--image-size", 16, "--out", "m")
+    cli("import", "theirs", "--image-size", 16, "--mean", 0.5, "--std", 0.5, "--out", "m")
     transformers.AutoModel.from_pretrained("theirs").save_pretrained("backbone")
     refused("not a trained classifier", "import", "backbone", "--out", "other")
 

@@ -167,3 +167,4 @@ def test_init_takes_a_checkpoint_of_the_architecture(train, registries):
     torch.save({"state_dict": {f"net.{name}": 0.5 * value for name, value in network.state_dict().items()}}, "w.ckpt")
     run = train("run", arch="test-convnet", arch_opt={}, optimizer="sgd", lr=1e-9, init="w.ckpt", epochs=1)
     torch.testing.assert_close(load_model(run).network[0].weight, 0.5 * network[0].weight)
+    assert load_model(run).classes == 4

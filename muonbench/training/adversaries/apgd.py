@@ -11,7 +11,7 @@ from muonbench.arena import losses
 from muonbench.attacks.apgd_step import Stepper
 from muonbench.attacks.ascent import ascend_at_fixed_shape
 from muonbench.attacks.projected import Climber
-from muonbench.models.adapter import in_eval_mode
+from muonbench.models.modes import in_eval_mode
 from muonbench.plugins import ADVERSARIES
 from muonbench.runtime.captured import Captured
 from muonbench.runtime.device import Runtime

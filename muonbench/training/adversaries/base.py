@@ -52,6 +52,8 @@ class TrainingAttack(ABC):
     splits_batches: ClassVar[bool] = False
     """Whether it gives each norm a part of every batch, so that no norm is drawn and no robust error is measured."""
     searches_frozen_copy: ClassVar[bool] = True
+    may_collapse: ClassVar[bool] = False
+    """Whether a model can learn to mislead it within an epoch, so that a dip in validation rolls the run back."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

@@ -15,7 +15,7 @@ from muonbench.arena.losses import finite
 from muonbench.attacks.projected import dense_step
 from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
-from muonbench.models.adapter import buffers_kept
+from muonbench.models.modes import buffers_kept
 from muonbench.options import listed
 from muonbench.plugins import ADVERSARIES
 from muonbench.threats.norm import get_norm
@@ -30,6 +30,7 @@ class SingleStep(TrainingAttack):
 
     splits_batches = True
     searches_frozen_copy = False
+    may_collapse = True
 
     def __init__(self, setting: Setting, shares: tuple[float, ...] = (), noise: float = 2.0, step: float = 1.0) -> None:
         """`shares` weigh the norms, in the order L∞, L2, L1. `noise` and `step` are multiples of the radius."""
