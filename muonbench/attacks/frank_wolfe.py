@@ -46,7 +46,9 @@ def frank_wolfe(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pair
 
 def _nearest_targets(arena: Arena, rows: Tensor, count: int) -> Tensor:
     """The classes that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
-    wanted = candidate_classes(arena, rows, max(RANKED_CLASSES, count), arena.radius)
+    wanted = candidate_classes(
+        arena, rows, max(RANKED_CLASSES, count), arena.radius * arena.norm.l2_bound(arena.x.shape[1])
+    )
     reached = torch.full(wanted.shape, -torch.inf, device=wanted.device)
     for places, classes, value, gradient in linearised(arena, rows, wanted):
         x = arena.x[rows[places]]

@@ -13,8 +13,8 @@ _ALLOWANCE = 2.0
 """So many directions give less than half of a gradient's true length once in 14,000 times."""
 
 
-def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, radius: float | Tensor) -> Tensor:
-    """A mask (rows, classes) of the `likeliest` wrong classes, and of any other that may be within `radius`.
+def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, length: float | Tensor) -> Tensor:
+    """A mask (rows, classes) of the `likeliest` wrong classes, and of any other that may be within this L2 `length`.
 
     A class with a low logit can still be near, if that logit is steep. One step in a random direction shows the slope
     of every class at once, and a few of them estimate the length of each gradient, which bounds how far it can rise.
@@ -37,7 +37,7 @@ def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, radius: float 
     for number in range(_DIRECTIONS):
         direction = (arena.noise(rows, x.shape[1], "slopes", number) - 0.5).sign()
         squares += ((leads(centre + _STEP * direction) - base) / _STEP).square()
-    rise = _ALLOWANCE * radius * arena.norm.l2_bound(x.shape[1]) * (squares / _DIRECTIONS).sqrt()
+    rise = _ALLOWANCE * length * (squares / _DIRECTIONS).sqrt()
     return (wrong & (logits - logits.gather(1, labels) + rise > 0)).scatter_(1, top, True)
 
 

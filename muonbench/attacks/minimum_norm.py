@@ -79,7 +79,11 @@ def _nearest_classes(arena: Arena, count: int, likeliest: int) -> Tensor:
     found = distances(first)
     if likely.shape[1] > likeliest:
         reach = found.amin(1, keepdim=True).clamp_max(arena.radius)
-        found = found.minimum(distances(candidate_classes(arena, arena.rows, likeliest, reach) & ~first))
+        found = found.minimum(
+            distances(
+                candidate_classes(arena, arena.rows, likeliest, reach * arena.norm.l2_bound(arena.x.shape[1])) & ~first
+            )
+        )
     return found.topk(min(count, likely.shape[1]), largest=False).indices
 
 

@@ -2,7 +2,10 @@
 
 import base64
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import and_, or_
 from pathlib import Path
 
 import torch
@@ -32,10 +35,11 @@ class Break:
     threat: Threat
     predicted: str = ""
     """Empty if no counterexample was found again."""
-    distance: float = 0.0
+    what: str = ""
+    """What was done to the image."""
     image: str = ""
     change: str = ""
-    magnified: float = 0.0
+    caption: str = ""
     file: str = ""
     fools_at_8_bits: bool = False
     admissible_at_8_bits: bool = False
@@ -51,6 +55,16 @@ class Card:
     misclassified: bool
     clean: str
     breaks: list[Break] = field(default_factory=list)
+    corrupted: list["Corrupted"] = field(default_factory=list)
+
+
+@dataclass
+class Corrupted:
+    title: str
+    wrong: int
+    versions: int
+    examples: list[tuple[str, str]]
+    """The mildest versions that the model gets wrong, each as a caption and an image."""
 
 
 def _to_8_bits(image: Tensor) -> Tensor:
@@ -79,6 +93,8 @@ def _newly_broken(record: Record, baseline: Record | None) -> int:
     before, new = {entry.threat: entry.survived for entry in baseline.outcomes}, baseline.correct & ~record.correct
     for entry in record.outcomes:
         new |= before.get(entry.threat, 0) & ~entry.survived
+    for ours, theirs in zip(record.averages, baseline.averages, strict=True):
+        new |= reduce(or_, (mask & ~ours.parts.get(name, 0) for name, mask in theirs.parts.items()))
     return new
 
 
@@ -104,17 +120,32 @@ def _describe(reopened: Reopened, card: Card, threat: Threat, point: Tensor, fol
     record, model, ids = reopened.record, threat_model(threat), torch.tensor([card.sample])
     clean, label = reopened.data.images.take(ids)[0], int(reopened.data.images.labels[card.sample])
     versions = torch.stack([point, _to_8_bits(point) / 255])
-    logits, both = reopened.logits(versions), clean.expand_as(versions)
-    size, admissible = float(model.size(both, versions)[0]), bool(model.contains(both, versions)[1])
+    logits, admissible = reopened.logits(versions), bool(model.contains(clean[None], versions[1:]))
     harmless = (label, record.protocol.reject_class)
     # The best wrong class: a counterexample right at the boundary may round either way in this pass.
     predicted = next(each for each in logits[0].argsort(descending=True).tolist() if each not in harmless)
-    factor = 0.5 / max(float((point - clean).abs().max()), 1e-12)
+    change, caption = model.change(clean, point)
     file = f"{IMAGES}/{card.sample}-{slug(Path(card.name).stem)}-{slug(threat.norm)}.png"
     write_atomic(folder / Path(file).name, _png(point))
-    pictures = _inline(point), _inline(0.5 + factor * (point - clean))
+    pictures = _inline(point), _inline(change), caption
     still = int(logits[1].argmax()) not in harmless
-    return Break(threat, record.data.class_name(predicted), size, *pictures, factor, file, still, admissible)
+    return Break(
+        threat, record.data.class_name(predicted), model.describe(clean, point), *pictures, file, still, admissible
+    )
+
+
+def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:
+    for average in reopened.record.averages:
+        parts, examples = reopened.evaluation.versions[average.threat].parts, []
+        wrong = sorted(
+            (name for name, mask in average.parts.items() if not mask >> sample & 1), key=lambda name: name[-1]
+        )
+        for name in wrong[:2]:
+            image = parts[name].take(torch.tensor([sample]))
+            taken = reopened.record.data.class_name(int(reopened.logits(image).argmax()))
+            examples.append((f"{name.replace('/', ', severity ')}: {taken}", _inline(image[0])))
+        if wrong:
+            yield Corrupted(average.title, len(wrong), len(parts), examples)
 
 
 def _card(reopened: Reopened, sample: int, is_new: bool) -> Card:
@@ -127,7 +158,10 @@ def _card(reopened: Reopened, sample: int, is_new: bool) -> Card:
 def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple[Path, list[Card], int]:
     """The page, its cards, and the number of broken samples, of which it shows at most `options.limit`."""
     record, baseline = Record.load(path), Record.load(options.baseline) if options.baseline else None
-    new, broken = _newly_broken(record, baseline), record.correct & ~record.score.mask
+    new, broken = (
+        _newly_broken(record, baseline),
+        record.correct & ~reduce(and_, (record.metrics[name].mask for name in record.robust_accuracy)),
+    )
     if any((out / name).exists() for name in (PAGE, IMAGES)) and not (out / IMAGES / _MARK).exists():
         raise MuonbenchError(f"{out} has an {PAGE} or a folder {IMAGES} that `show` did not write: use another --out")
     reopened = Reopened(path, record, options, runtime)
@@ -135,6 +169,8 @@ def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple
         record.data.class_names = reopened.subject.manifest.class_names or usual_class_names(reopened.data.source)
     samples = [*members(new), *members(broken & ~new)]
     cards = [_card(reopened, sample, bool(new >> sample & 1)) for sample in samples[: options.limit]]
+    for card in cards:
+        card.corrupted = list(_corrupted(reopened, card.sample))
     with atomic_folder(out / IMAGES) as folder:
         write_atomic(folder / _MARK, "")
         for entry in record.headline.values():

@@ -61,7 +61,8 @@ def _save_figures(report: "Report", folder: Path, form: str) -> None:
 @click.option(
     "--tables",
     default="",
-    help="Some of leaderboard, seeds, grid, time, autoattack, white-box, transfer, radius, distance and classes.",
+    help="Some of leaderboard, seeds, grid, time, autoattack, white-box, transfer, radius, distance, classes and"
+    " corruptions.",
 )
 @click.option("--columns", default="", metavar="A,B,...", help="Show only these columns, in this order.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Show a method or a column under another name.")

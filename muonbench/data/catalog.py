@@ -35,6 +35,7 @@ class Conventions:
 
 
 _CIFAR_RADII = {"linf": "8/255", "l2": "0.5", "l1": "12"}
+_SMALL_THREATS = {"l0": {"pixels": 20}, "patch": {"side": 5}, "spatial": {"degrees": 30, "pixels": 3}}
 _CLOTHES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 PHOTOS = Preprocessing(shape=(3, 224, 224), mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225], crop_fraction=0.875)
 DATASETS = {
@@ -43,6 +44,7 @@ DATASETS = {
         10,
         Preprocessing(shape=(3, 32, 32), mean=[0.4914, 0.4822, 0.4465], std=[0.2471, 0.2435, 0.2616]),
         _CIFAR_RADII,
+        threats=_SMALL_THREATS,
         class_names=["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
     ),
     "cifar100": Conventions(
@@ -50,6 +52,7 @@ DATASETS = {
         100,
         Preprocessing(shape=(3, 32, 32), mean=[0.5071, 0.4865, 0.4409], std=[0.2673, 0.2564, 0.2762]),
         _CIFAR_RADII,
+        threats=_SMALL_THREATS,
         splits_overlap=True,
     ),
     "fashion-mini": Conventions(
@@ -57,6 +60,7 @@ DATASETS = {
         10,
         Preprocessing(shape=(1, 28, 28), mean=[0.286], std=[0.353]),
         {"linf": "0.1", "l2": "1", "l1": "8"},
+        threats=_SMALL_THREATS,
         class_names=_CLOTHES,
     ),
     "imagenet": Conventions(
@@ -65,6 +69,7 @@ DATASETS = {
         PHOTOS,
         {"linf": "4/255", "l2": "2", "l1": "255"},
         {"linf": 5, "l2": 10, "l1": 15},
+        {"l0": {"pixels": 200}, "patch": {"side": 20}, "spatial": {"degrees": 30, "pixels": 24}},
         splits_overlap=True,
     ),
 }

@@ -80,6 +80,7 @@ def prepared(image: Image.Image, spec: Preprocessing) -> Tensor:
 class Files(Images):
     names: list[str]
     preprocessing: Preprocessing
+    keeps_decoded = True
 
     def __init__(self, paths: list[Path], names: list[str], labels: Tensor, preprocessing: Preprocessing) -> None:
         self.paths, self.names, self.labels = paths, names, labels
@@ -120,7 +121,7 @@ class Files(Images):
         """As bytes. The first images stay: every stage reads in the same order, so evicting them would keep none."""
         if (pixels := self._decoded.get(index)) is None:
             pixels = (255 * self.load(index)).round().byte()
-            if len(self._decoded) * pixels.numel() < DECODED_BYTES:
+            if self.keeps_decoded and len(self._decoded) * pixels.numel() < DECODED_BYTES:
                 self._decoded[index] = pixels
         return pixels
 

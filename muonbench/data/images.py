@@ -40,28 +40,33 @@ class Images(ABC):
     def take(self, ids: Tensor) -> Tensor:
         """These images as float32 in [0,1], (batch, channels, height, width)."""
 
-    @abstractmethod
-    def subset(self, ids: Tensor) -> "Images": ...
+    def subset(self, ids: Tensor) -> "Images":
+        return _Subset(self, ids)
 
-    @abstractmethod
     def digest(self, quick: bool = False) -> str:
         """SHA-256 of the images and labels, in order. If `quick`, a file's name and size stand for its contents."""
+        sha = hashlib.sha256(str(self.shape).encode())
+        for ids in torch.arange(len(self)).split(64):
+            sha.update(raw_bytes(self.take(ids)))
+        sha.update(raw_bytes(self.labels))
+        return sha.hexdigest()
 
-    @abstractmethod
     def fingerprints(self) -> list[bytes]:
         """One for each image, from its pixels at 8 bits before any resizing."""
+        blocks = torch.arange(len(self)).split(64)
+        return [each for ids in blocks for each in Arrays(self.take(ids), self.labels[ids]).fingerprints()]
 
-    @abstractmethod
     def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         """The images and labels of each row of ids, on `device`, changed at random unless `augment` is None."""
+        raise MuonbenchError("these images are for evaluation; train on a folder, a .csv or an .npz")
 
 
-def digest_of_pixels(images: Images) -> str:
-    sha = hashlib.sha256(str(images.shape).encode())
-    for ids in torch.arange(len(images)).split(64):
-        sha.update(raw_bytes(images.take(ids)))
-    sha.update(raw_bytes(images.labels))
-    return sha.hexdigest()
+class _Subset(Images):
+    def __init__(self, whole: Images, ids: Tensor) -> None:
+        self.whole, self.ids, self.labels, self.shape = whole, ids, whole.labels[ids], whole.shape
+
+    def take(self, ids: Tensor) -> Tensor:
+        return self.whole.take(self.ids[ids])
 
 
 class Arrays(Images):
@@ -76,9 +81,6 @@ class Arrays(Images):
 
     def subset(self, ids: Tensor) -> "Arrays":
         return Arrays(self.pixels[ids.to(self.pixels.device)], self.labels[ids])
-
-    def digest(self, quick: bool = False) -> str:
-        return digest_of_pixels(self)
 
     def fingerprints(self) -> list[bytes]:
         parts = (part if part.dtype == torch.uint8 else (255 * part.float()).round() for part in self.pixels.split(256))

@@ -22,8 +22,7 @@ from torch.utils.data import (
 )
 
 from muonbench.checkpoint import raw_bytes
-from muonbench.data.augment import Augmentation
-from muonbench.data.images import Arrays, Batches, Images, Split, checked_arrays, digest_of_pixels
+from muonbench.data.images import Arrays, Images, Split, checked_arrays
 from muonbench.errors import MuonbenchError, located
 from muonbench.runtime.randomness import forked
 
@@ -32,30 +31,19 @@ _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Spooled(Images):
-    """Images as float32 in `file`, at the given `places` in it."""
+    """Images as float32 in `file`, one after the other."""
 
-    def __init__(self, file: IO[bytes], places: Tensor, labels: Tensor, shape: tuple[int, int, int]) -> None:
-        self.file, self.places, self.labels, self.shape = file, places, labels, shape
+    first_labels: Tensor
+
+    def __init__(self, file: IO[bytes], labels: Tensor, shape: tuple[int, int, int]) -> None:
+        self.file, self.labels, self.shape = file, labels, shape
 
     def take(self, ids: Tensor) -> Tensor:
         images = torch.empty(len(ids), *self.shape)
-        for image, place in zip(images, self.places[ids].tolist(), strict=True):
+        for image, place in zip(images, ids.tolist(), strict=True):
             self.file.seek(place * image.nbytes)
             self.file.readinto(image.numpy())  # type: ignore[attr-defined]
         return images
-
-    def subset(self, ids: Tensor) -> "Spooled":
-        return Spooled(self.file, self.places[ids], self.labels[ids], self.shape)
-
-    def digest(self, quick: bool = False) -> str:
-        return digest_of_pixels(self)
-
-    def fingerprints(self) -> list[bytes]:
-        blocks = torch.arange(len(self)).split(64)
-        return [each for ids in blocks for each in Arrays(self.take(ids), self.labels[ids]).fingerprints()]
-
-    def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
-        raise MuonbenchError("a DataLoader is for `evaluate`; train on a folder, a .csv or an .npz")
 
 
 def _in_dataset_order(source: Any) -> tuple[Iterable[Any], Any]:
@@ -137,9 +125,10 @@ def read_loader(source: Any, name: str, seed: int) -> Split:
             f"the images have the shapes {sorted(shapes)}: resize them" if shapes else "there are no samples"
         )
     every = torch.cat(labels)
-    images, names = Spooled(file, torch.arange(len(every)), every, shapes.pop()), _file_names(dataset)
+    images, names = Spooled(file, every, shapes.pop()), _file_names(dataset)
     images.names = names if names and len(names) == len(images) else None
-    weakref.finalize(images.places, file.close)
+    weakref.finalize(every, file.close)
+    images.first_labels = every  # Relabelled copies share it, and keep the file open.
     dataset = getattr(source, "dataset", source) if isinstance(source, DataLoader) else source
     classes = _class_names(dataset)
     return Split(name, images, 0, class_names=classes, sorted_classes=bool(classes and names))

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from muonbench.formats.masks import Distances, Mask, within
 from muonbench.formats.places import Described
-from muonbench.formats.threat import Threat
+from muonbench.formats.threat import Threat, label
 
 
 class StageSummary(BaseModel):
@@ -95,4 +95,4 @@ class Average(BaseModel):
 
     @property
     def title(self) -> str:
-        return f"{self.threat} ({self.source})"
+        return f"{label(self.name)} ({self.source})"

@@ -12,7 +12,7 @@ from muonbench.errors import MuonbenchError
 
 STANDARD_NORMS = ("linf", "l2", "l1")
 _ALIASES = {"inf": "linf", "l∞": "linf", "∞": "linf", "linfinity": "linf", "2": "l2", "1": "l1"}
-_LABELS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+_LABELS = {"corruptions-3d": "3D corruptions", "linf": "L∞", "l2": "L2", "l1": "L1"}
 _NUMBER = r"[+-]?(?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?"
 
 

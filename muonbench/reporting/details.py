@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from muonbench.formats.manifest import RunInfo
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat, format_radius, label
+from muonbench.reporting.corruptions import average_notes
 from muonbench.reporting.leaderboard import Board, flagged, protocol_label
 from muonbench.reporting.methods import optimizer_label, setting_label
 from muonbench.reporting.stats import interval
@@ -23,9 +24,12 @@ def accuracy_table(record: Record) -> Table:
         f"Median {label(norm)} distance: {distance_text(median, record.headline[norm].threat)}."
         for norm, median in record.median_distance.items()
     ]
+    about = [note for average in record.averages for note in average_notes(average, record.samples)]
+    if record.averages and len(record.headline) > 1:
+        about.append(f"The union is over {', '.join(str(entry.threat) for entry in record.headline.values())}.")
     model = " ".join(filter(None, (record.model.name, record.model.checkpoint)))
     title = f"{flagged(model, [record])}: {record.data.name}, {record.samples:,} images, {protocol_label(record)}"
-    return Table(title, ["Threat", "Accuracy", "95% interval"], rows, [*medians, *record.notes])
+    return Table(title, ["Threat", "Accuracy", "95% interval"], rows, [*medians, *about, *record.notes])
 
 
 def stage_table(record: Record) -> Table:

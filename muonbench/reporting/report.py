@@ -10,6 +10,7 @@ from urllib.parse import quote
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.reporting import grids
 from muonbench.reporting.classes import class_tables
+from muonbench.reporting.corruptions import corruption_tables
 from muonbench.reporting.details import distance_tables, diverged_table, radius_tables
 from muonbench.reporting.leaderboard import Board, boards, leaderboard_table
 from muonbench.reporting.published import model_info_tables, paper_tables
@@ -26,7 +27,10 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "radius": radius_tables,
     "distance": distance_tables,
     "classes": class_tables,
+    "corruptions": corruption_tables,
 }
+_MOST_MODELS_BY_CORRUPTION = 4
+"""With more, each gets a table of its corruptions only when that is asked for."""
 KINDS = ("leaderboard", "seeds", *_SHAPES)
 
 
@@ -123,6 +127,7 @@ class Report:
 
     def _measured(self, board: Board) -> Iterator[Table]:
         left_out = {"classes", *(("grid", "time") if len(methods(board)) < 2 else ())}
+        left_out |= {"corruptions"} if len(board.rows) > _MOST_MODELS_BY_CORRUPTION else set()
         for kind in self.kinds or [kind for kind in KINDS if kind not in left_out]:
             if kind == "leaderboard":
                 tables: Iterable[Table | None] = [leaderboard_table(board)]

@@ -36,6 +36,9 @@ class Ball(ThreatModel):
         size = get_norm(self.norm).size((images.double() - x).flatten(1))
         return (size <= self.radius + 10 * TOLERANCE) & (images == images.clamp(0, 1)).flatten(1).all(1)
 
+    def describe(self, x: Tensor, image: Tensor) -> str:
+        return f"a distance of {float(self.size(x[None], image[None])):.3g}"
+
     def size(self, x: Tensor, images: Tensor) -> Tensor:
         change = with_float64(images).double() - with_float64(x).double()
         return get_norm(self.norm).size(change.flatten(1)).clamp_max(self.radius).float().to(x.device)

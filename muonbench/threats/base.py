@@ -1,7 +1,8 @@
 """A threat says what an adversary may do to an image. A ball is one kind, and others are plug-ins."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import ConfigDict
@@ -47,8 +48,18 @@ class ThreatModel(Options):
         """How far each admissible image is from its `x`. Of two counterexamples, the nearer is kept."""
         return torch.linalg.vector_norm((images - x).flatten(1), dim=1)
 
+    def describe(self, x: Tensor, image: Tensor) -> str:
+        """What was done to the one image `x`, for `show`."""
+        return f"a change of L2 length {float((image - x).norm()):.3g}"
+
+    def change(self, x: Tensor, image: Tensor) -> tuple[Tensor, str]:
+        """A picture of that, with its caption."""
+        factor = 0.5 / max(float((image - x).abs().max()), 1e-12)
+        return 0.5 + factor * (image - x), f"Change × {factor:.3g}"
+
     def check(self, shape: tuple[int, int, int]) -> None:
         """Raise a `MuonbenchError` if this size makes no sense for images of this shape."""
 
-    def versions(self, data: Split, data_dir: Any) -> Versions:
+    def versions(self, data: Split, data_dir: Path | None) -> Versions:
+        """Of the images of `data`. `data_dir` is where the user keeps data sets."""
         raise NotImplementedError(f"{type(self).__name__} does not define versions()")

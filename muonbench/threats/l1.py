@@ -113,3 +113,10 @@ class L1(Norm):
 
     def l2_bound(self, pixels: int) -> float:
         return 1.0
+
+    def ball_share(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+        """Up to the slope of the pixel on which the radius runs out."""
+        slopes, order = gradient.abs().sort(dim=1, descending=True)
+        unpaid = room(x, gradient.sign()).gather(1, order).cumsum(1) >= radius
+        level = (slopes * unpaid).amax(1, keepdim=True)
+        return gradient.clamp(-level, level)

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from muonbench.plugins import register_norm
-from muonbench.threats.norm import Norm, Radius
+from muonbench.threats.norm import Norm, Radius, room
 
 
 @register_norm("linf")
@@ -31,3 +31,6 @@ class Linf(Norm):
 
     def l2_bound(self, pixels: int) -> float:
         return pixels**0.5
+
+    def ball_share(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+        return gradient * (room(x, gradient.sign()) > radius)

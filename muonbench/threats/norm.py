@@ -47,6 +47,16 @@ class Norm(ABC):
     def l2_bound(self, pixels: int) -> float:
         """The largest L2 length in the unit ball."""
 
+    def ball_share(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+        """The part of the gradient that `most_gain` charges to the ball. Any is sound, and the best makes it exact."""
+        return gradient
+
+    def most_gain(self, x: Tensor, gradient: Tensor, radius: float) -> Tensor:
+        """At least what a linear function gains in ball ∩ box: one part of it in the ball, and the rest in the box."""
+        share = self.ball_share(x, gradient, radius)
+        rest = gradient - share
+        return radius * self.dual_size(share) + (rest.abs() * room(x, rest.sign())).sum(1)
+
 
 def get_norm(name: str) -> Norm:
     return NORMS.get(name)[0]()

@@ -1,0 +1,1 @@
+"""Attacks under the threats `l0` and `patch`."""

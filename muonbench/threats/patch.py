@@ -1,0 +1,48 @@
+from typing import ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from muonbench.errors import MuonbenchError
+from muonbench.plugins import register_threat
+from muonbench.threats.sparse import SparseThreat
+
+
+@register_threat("patch")
+class Patch(SparseThreat):
+    """One square, anywhere in the image, takes any colours."""
+
+    attacks: ClassVar[tuple[str, ...]] = ("patch-race",)
+
+    side: int = Field(ge=1)
+
+    def check(self, shape: tuple[int, int, int]) -> None:
+        if self.side > min(shape[1:]) or self.side**2 == shape[1] * shape[2]:
+            raise MuonbenchError(
+                f"a patch with a side of {self.side} is not smaller than the image of {shape[1]}×{shape[2]}: give"
+                " a smaller side"
+            )
+
+    def most_pixels(self) -> int:
+        return self.side**2
+
+    def enlarged(self, factor: float, shape: tuple[int, int, int]) -> Self:
+        return self.model_copy(update={"side": min(round(factor * self.side), *shape[1:])})
+
+    def totals(self, gains: Tensor) -> Tensor:
+        """The mean gain of the square at each place, as (batch, top, left)."""
+        return F.avg_pool2d(F.avg_pool2d(gains, (self.side, 1), 1), (1, self.side), 1)[:, 0]
+
+    def square(self, places: Tensor, height: int, width: int) -> Tensor:
+        """The mask of the square at each place, which counts the possible top left corners row by row."""
+        across = width - self.side + 1
+        rows = torch.arange(height, device=places.device) - (places // across)[:, None]
+        columns = torch.arange(width, device=places.device) - (places % across)[:, None]
+        return ((rows >= 0) & (rows < self.side))[:, None, :, None] & ((columns >= 0) & (columns < self.side))[
+            :, None, None
+        ]
+
+    def support(self, gains: Tensor) -> Tensor:
+        return self.square(self.totals(gains).flatten(1).argmax(1), gains.shape[2], gains.shape[3])

@@ -1,0 +1,39 @@
+"""Threats in which the adversary picks a few pixels, and gives them any colours."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from muonbench.threats.base import ThreatModel
+
+
+class SparseThreat(ThreatModel):
+    def support(self, gains: Tensor) -> Tensor:
+        """Of the sets of pixels that may change, the one with the highest total gain. Both are (batch, 1, H, W)."""
+        raise NotImplementedError
+
+    def most_pixels(self) -> int:
+        raise NotImplementedError
+
+    def enlarged(self, factor: float, shape: tuple[int, int, int]) -> Self:
+        """With its size times `factor`, as far as the image allows."""
+        raise NotImplementedError
+
+    def admit(self, x: Tensor, proposal: Tensor) -> Tensor:
+        return torch.where(self.support((proposal - x).abs().sum(1, keepdim=True)), proposal, x)
+
+    def size(self, x: Tensor, images: Tensor) -> Tensor:
+        """The pixels that have changed."""
+        return (images != x).any(1).flatten(1).sum(1).float()
+
+    def describe(self, x: Tensor, image: Tensor) -> str:
+        return f"{int(self.size(x[None], image[None]))} changed pixels"
+
+    def change(self, x: Tensor, image: Tensor) -> tuple[Tensor, str]:
+        return torch.where((image != x).any(0), image, 0.4 + 0.2 * x.mean(0)), "The changed pixels"
+
+    def vertex(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """The admissible image at which a linear function with this gradient is largest."""
+        corner = torch.where(gradient == 0, x, (gradient > 0).to(x))
+        return torch.where(self.support((gradient * (corner - x)).sum(1, keepdim=True)), corner, x)
