@@ -1,46 +1,47 @@
-"""A seeded simulation of a table's test: how often it calls any of several equally good rows behind the leader."""
+"""A seeded simulation of a table's tests: their false alarms among equally good rows, and their power."""
 
 import numpy as np
 
 from benchmarks.measure import show
 from muonbench.formats.masks import to_mask
 from muonbench.formats.metrics import Metric
-from muonbench.reporting.stats import ALPHA, Change, against_the_best, p_method_behind
+from muonbench.reporting.stats import ALPHA, Change, Gap, among
 
-SAMPLES, ACCURACY = 1000, 0.4
-CHURN = 0.2
-"""The share of the images whose difficulty is a model's own. On the others, all models agree."""
-SEEDS, SEED_SPREAD = 3, 0.005
-
-
-def _runs(masks: list[int]) -> list[Metric]:
-    return [Metric("union", "", "union", 0, (mask,)) for mask in masks]
+SAMPLES, ACCURACY = 2000, 0.4
+CHURN = 0.1
+"""The share of the images whose difficulty is a method's own, and again a run's own. On the others, all agree."""
+SEED_SPREAD = 0.005
 
 
-def _survivors(random: np.random.Generator, common: np.ndarray, accuracy: float) -> int:
-    difficulty = np.where(random.random(SAMPLES) < CHURN, random.random(SAMPLES), common)
-    return to_mask((difficulty < accuracy).tolist())
+def _redrawn(random: np.random.Generator, difficulty: np.ndarray) -> np.ndarray:
+    return np.where(random.random(SAMPLES) < CHURN, random.random(SAMPLES), difficulty)
 
 
-def behind_rate(rows: int, trials: int, over_seeds: bool = False, gap: float = 0) -> float:
+def _method(random: np.random.Generator, common: np.ndarray, accuracy: float, seeds: int) -> list[Metric]:
+    own, shifts = _redrawn(random, common), random.normal(0, SEED_SPREAD * (seeds > 1), seeds)
+    masks = (to_mask((_redrawn(random, own) < accuracy + shift).tolist()) for shift in shifts)
+    return [Metric("union", "", "union", SAMPLES, (mask,)) for mask in masks]
+
+
+def behind_rate(rows: int, trials: int, seeds: int = 1, gap: float = 0) -> float:
     """The share of tables with any row behind. With a `gap`, one row's accuracy is truly lower by that much."""
     random, count = np.random.default_rng(0), 0
     for _ in range(trials):
         common, accuracies = random.random(SAMPLES), [ACCURACY] * (rows - 1) + [ACCURACY - gap]
-        shifts = random.normal(0, SEED_SPREAD, (rows, SEEDS)) if over_seeds else np.zeros((rows, 1))
-        table = [[_survivors(random, common, a + s) for s in own] for a, own in zip(accuracies, shifts, strict=True)]
-        leader, *others = sorted(table, key=lambda masks: -sum(map(int.bit_count, masks)))
-        p_values = [
-            p_method_behind(_runs(leader), _runs(o)) if over_seeds else Change.between(*leader, *o).p_drop
-            for o in others
-        ]
-        count += min(against_the_best(p_values)) < ALPHA
+        table = [_method(random, common, accuracy, seeds) for accuracy in accuracies]
+        leader, *others = sorted(table, key=lambda runs: -sum(run.count for run in runs))
+        count += any(
+            Gap.between(leader, runs, rows).is_settled
+            if seeds > 1
+            else among(rows, Change.of(*leader, *runs).p_differ) < ALPHA
+            for runs in others
+        )
     return count / trials
 
 
-def main(trials: int = 2000) -> None:
-    cases = {"Checkpoints": (False, 0), "Methods, 3 seeds": (True, 0), "Checkpoints, one 5 points lower": (False, 0.05)}
-    rows = [[rows, *(f"{behind_rate(rows, trials, *case):.1%}" for case in cases.values())] for rows in (2, 4, 8, 24)]
+def main(trials: int = 1000) -> None:
+    cases = {"Checkpoints": (1, 0), "3 seeds": (3, 0), "5 seeds": (5, 0), "5 seeds, one 3 points lower": (5, 0.03)}
+    rows = [[rows, *(f"{behind_rate(rows, trials, *case):.1%}" for case in cases.values())] for rows in (2, 5, 8)]
     show(["Rows", *cases], rows)
 
 

@@ -14,6 +14,9 @@ _HOMES = {
     "register_attack": "plugins",
     "register_norm": "plugins",
     "register_threat": "plugins",
+    "register_certifier": "plugins",
+    "Certifier": "certifiers.base",
+    "NotAvailable": "certifiers.base",
     "ThreatModel": "threats.base",
     "Threat": "formats.threat",
     "Record": "formats.record",
@@ -32,6 +35,8 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from muonbench.arena.arena import Arena as Arena
     from muonbench.attacks.base import Attack as Attack
+    from muonbench.certifiers.base import Certifier as Certifier
+    from muonbench.certifiers.base import NotAvailable as NotAvailable
     from muonbench.errors import Diverged as Diverged
     from muonbench.errors import MuonbenchError as MuonbenchError
     from muonbench.evaluation.api import evaluate as evaluate
@@ -43,6 +48,7 @@ if TYPE_CHECKING:
     from muonbench.optimizers.sam import SAM as SAM
     from muonbench.plugins import register_architecture as register_architecture
     from muonbench.plugins import register_attack as register_attack
+    from muonbench.plugins import register_certifier as register_certifier
     from muonbench.plugins import register_norm as register_norm
     from muonbench.plugins import register_objective as register_objective
     from muonbench.plugins import register_optimizer as register_optimizer

@@ -14,7 +14,7 @@ from typing import Any
 _LIBRARIES = sys.stdlib_module_names | {
     *("muonbench", "torch", "torchvision", "timm", "transformers", "pyautoattack", "robustbench"),
     *("numpy", "scipy", "PIL", "pydantic", "pydantic_core", "safetensors", "filelock", "tqdm"),
-    *("pytorch_optimizer", "tensorboard"),
+    *("pytorch_optimizer", "tensorboard", "rich", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "sympy"),
 }
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 _FEWEST_IMAGES, _FEWEST_OF_EACH = 20, 6
+IMBALANCE = 2
+"""Data is imbalanced when one class has so many times the images of another."""
 
 
 @dataclass
@@ -53,3 +55,8 @@ def gives_one_answer(correct: Sequence[bool], labels: Sequence[int]) -> bool:
     ((favourite, count),) = hits.most_common(1)
     others = sum(label != favourite for label in labels)
     return min(others, count) >= _FEWEST_OF_EACH and hits.total() - count <= min(others, count) / 10
+
+
+def is_about_effort(note: str) -> bool:
+    """Such a note says how hard the search or the proof was, and nothing about the model or its data."""
+    return "so the search widened" in note or note.startswith("The certifier ")

@@ -1,4 +1,4 @@
-"""Registries of optimizers, objectives, architectures, attacks, training attacks, norms and other threats."""
+"""Registries of optimizers, objectives, architectures, attacks, adversaries, certifiers, norms and threats."""
 
 import inspect
 import pkgutil
@@ -127,6 +127,7 @@ OBJECTIVES = Registry("objective", "muonbench.objectives", "muonbench.objectives
 ADVERSARIES = Registry("adversary", "muonbench.training.adversaries", "muonbench.adversaries")
 ATTACKS = Registry("attack", "muonbench.attacks", "muonbench.attacks")
 NORMS = Registry("norm", "muonbench.threats", "muonbench.norms")
+CERTIFIERS = Registry("certifier", "muonbench.certifiers", "muonbench.certifiers")
 THREATS = Registry("threat", "muonbench.threats", "muonbench.threats")
 
 register_optimizer = OPTIMIZERS.register
@@ -135,3 +136,4 @@ register_objective = OBJECTIVES.register
 register_attack = ATTACKS.register
 register_norm = NORMS.register
 register_threat = THREATS.register
+register_certifier = CERTIFIERS.register

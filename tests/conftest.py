@@ -99,6 +99,7 @@ def registries(monkeypatch):
         plugins.OBJECTIVES,
         plugins.ARCHITECTURES,
         plugins.ATTACKS,
+        plugins.CERTIFIERS,
         plugins.NORMS,
         plugins.THREATS,
     ):
@@ -125,4 +126,4 @@ def brief(monkeypatch):
     monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", shortened)
     monkeypatch.setattr(square, "random_search", lambda arena, rows, queries: search(arena, rows, min(queries, 200)))
     monkeypatch.setattr(rugged, "random_search", lambda arena, rows, _, *key, together: search(arena, rows, 30, *key))
-    monkeypatch.setattr("muonbench.attacks.fast.widening._is_rugged", lambda ledger, probe: False)
+    monkeypatch.setattr("muonbench.attacks.fast.widening._is_rugged", lambda *_: False)

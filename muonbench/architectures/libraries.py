@@ -44,6 +44,13 @@ def vit_l(classes: int, shape: Shape, patch_size: int = 16) -> nn.Module:
     return timm_model(classes, shape, "vit_large_patch16_224", patch_size=patch_size)
 
 
+@register_architecture("small-vit")
+def small_vit(classes: int, shape: Shape, width: int = 96, depth: int = 4, patch_size: int = 4) -> nn.Module:
+    """A transformer for a CPU: four blocks with three heads on patches of 4×4, and 0.3 million parameters."""
+    sizes = {"embed_dim": width, "depth": depth, "patch_size": patch_size, "mlp_ratio": 2.0}
+    return timm_model(classes, shape, "vit_tiny_patch16_224", global_pool="avg", class_token=False, **sizes)
+
+
 @register_architecture("resnet50")
 def resnet50(classes: int, shape: Shape) -> nn.Module:
     """The ImageNet ResNet-50, with torchvision's parameter names."""

@@ -14,7 +14,7 @@ from muonbench.arena.verifier import READ_ONLY, Verifier
 from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
 from muonbench.runtime.randomness import uniform_rows
-from muonbench.threats.norm import Norm, get_norm, may_stop_early
+from muonbench.threats.norm import Norm, Radius, get_norm, may_stop_early
 
 
 class Surrogate(Protocol):
@@ -57,6 +57,9 @@ class Arena:
         self.threat_model = self._verifier.threat
         self.counterexamples = self._verifier.counterexamples
         self._best: dict[int, Tensor] = {}
+        self._clean_logits: Tensor | None = None
+        self.own_radii: Tensor | None = None
+        """(samples, 1), in an arena that `narrowed` has made."""
         self.proposed = False
         """Whether the attack has offered the verifier anything. One that has not shows nothing about robustness."""
 
@@ -64,6 +67,16 @@ class Arena:
     def norm(self) -> Norm:
         """With `radius`, for a ball."""
         return get_norm(self.threat.norm)
+
+    def radii(self, rows: Tensor) -> Radius:
+        """`radius`, or a column of radii in a narrowed arena."""
+        return self.radius if self.own_radii is None else self.own_radii[rows]
+
+    def narrowed(self, rows: Tensor, radii: Tensor) -> "Arena":
+        """A fresh arena, in which the race searches each of these samples within a smaller radius of its own."""
+        arena = Arena(self.model, self.threat, self.ids[rows.cpu()], self.x[rows], self.labels[rows], self.seed)
+        arena.own_radii = radii[:, None]
+        return arena
 
     @property
     def fooled(self) -> Tensor:
@@ -86,9 +99,10 @@ class Arena:
         return self.model.counting_rejects_as_right(logits, self.labels[rows])
 
     def clean_logits(self) -> Tensor:
-        logits = self.logits(self.rows, self.x)
-        self.ledger.clean_margin = margin(logits, self.labels)
-        return logits
+        if self._clean_logits is None:
+            self._clean_logits = self.logits(self.rows, self.x)
+            self.ledger.clean_margin = margin(self._clean_logits, self.labels)
+        return self._clean_logits.clone()
 
     def likely_targets(self, count: int) -> Tensor:
         """For each sample, the wrong classes with the highest logits. A reject class is not among them."""
@@ -107,7 +121,10 @@ class Arena:
     def random_start(self, rows: Tensor, *key: int | str, salt: Tensor | int = 0, reach: float = 1) -> Tensor:
         """For each row, a random point within `reach` times the radius."""
         noise = self.noise(rows, self.x.shape[1], *key, salt=salt)
-        return self.norm.random_start(self.x[rows], reach * self.radius, noise)
+        x, radii = self.x[rows], reach * self.radii(rows)
+        if isinstance(radii, Tensor):
+            return self.norm.project(x, self.norm.random_start(x, float(radii.max()), noise), radii)
+        return self.norm.random_start(x, radii, noise)
 
     def batches(self, rows: Tensor) -> Iterator[Tensor]:
         """Positions in `rows`, a full batch at a time, leaving out the samples that are fooled by then."""
@@ -133,13 +150,7 @@ class Arena:
         """
         labels = self.labels[rows]
         look = self.model.look(points, labels, loss, labels if extra is None else extra, gradient)
-        slope = look.gradient
-        if gradient:
-            steepness = torch.linalg.vector_norm(slope, 1, dim=1)
-            useless = ~((steepness > 0) & (steepness < torch.inf))
-            self.no_gradient.index_put_((rows,), useless, accumulate=True)
-            if not may_stop_early(useless) or useless.any():
-                slope = finite(look.loss, slope)[1]
+        slope = self._usable(rows, look.loss, look.gradient) if gradient else look.gradient
         suspect = ~(look.margin.abs() < torch.inf)  # `isfinite` is four operations.
         if inside:
             self.proposed = True
@@ -148,6 +159,18 @@ class Arena:
         if len(places := suspect.nonzero()[:, 0]):  # A step's one wait for the device.
             self._verifier.verify(rows[places], points[places], clearly=True)
         return look.loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
+
+    def _usable(self, rows: Tensor, loss: Tensor, slope: Tensor) -> Tensor:
+        steepness = torch.linalg.vector_norm(slope, 1, dim=1)
+        useless = ~((steepness > 0) & (steepness < torch.inf))
+        self.no_gradient.index_put_((rows,), useless, accumulate=True)
+        return finite(loss, slope)[1] if not may_stop_early(useless) or useless.any() else slope
+
+    def slopes(self, rows: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """At the images of one batch of rows, for each column of `targets`: that class's lead over the true one, and
+        its gradient. The columns share a forward pass."""
+        for lead, slope in self.model.slopes(self.x[rows], self.labels[rows], targets):
+            yield lead.nan_to_num(-torch.inf, torch.inf, -torch.inf), self._usable(rows, lead, slope)
 
     def _note_lowest(self, rows: Tensor, points: Tensor, look: Look) -> None:
         margins = look.margin.nan_to_num(0.0)

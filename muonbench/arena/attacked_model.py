@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from muonbench.arena.losses import Loss, rivals
+from muonbench.arena.losses import Loss, rivals, targeted_margin
 from muonbench.errors import MuonbenchError
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
@@ -155,6 +155,29 @@ class AttackedModel:
         parts = zip(*(tensor.split(self.batch_size) for tensor in (points, labels, extra)), strict=True)
         looks = [self._expected(own, classes, more, loss, gradient) for own, classes, more in parts]
         return looks[0] if len(looks) == 1 else Look(*map(torch.cat, zip(*looks, strict=True)))
+
+    def slopes(self, points: Tensor, labels: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each column of `targets`, that class's lead over the true one and its gradient. One batch of points."""
+        done, columns = 0, targets.T
+        if len(columns) > 1 and not (self.eot or self.runtime.compile):  # A compiled backward pass frees its graph.
+            points = points.detach().requires_grad_()
+            with torch.enable_grad():
+                logits = self.counting_rejects_as_right(self._one_pass(points), labels)
+                leads = [targeted_margin(logits, labels, classes) for classes in columns]
+            for lead in leads:
+                try:
+                    (slope,) = torch.autograd.grad(
+                        lead, points, torch.ones_like(lead), retain_graph=True, materialize_grads=True
+                    )
+                except Exception as error:  # A user's backward pass may be good for only one call.
+                    if is_out_of_memory(error):
+                        raise
+                    break
+                done, self.backwards = done + 1, self.backwards + len(points)
+                yield lead.detach(), slope
+        for classes in columns[done:]:
+            look = self.look(points, labels, targeted_margin, classes)
+            yield look.loss, look.gradient
 
     def _expected(self, points: Tensor, labels: Tensor, extra: Tensor, loss: Loss, gradient: bool) -> Look:
         """Expectation over transformation (arXiv:1707.07397). The median margin has the sign of the majority."""

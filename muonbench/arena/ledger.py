@@ -21,6 +21,8 @@ class Ledger:
     """The verifier has accepted a counterexample."""
     errored: Tensor = _column(False)
     """An attack crashed or proposed a NaN, or the model gave one."""
+    certified: Tensor = _column(False)
+    """A certifier has proved that there is no counterexample."""
     tried: Tensor = _column(False)
     """An attack has proposed points for the sample's block."""
     no_gradient: Tensor = _column(False)

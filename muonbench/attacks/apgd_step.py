@@ -10,7 +10,7 @@ from torch import Tensor
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import Loss
 from muonbench.attacks.ascent import StepRule, ascend, choose
-from muonbench.threats.norm import Norm
+from muonbench.threats.norm import Norm, Radius
 
 
 class State(NamedTuple):
@@ -54,7 +54,7 @@ def _changed(x: Tensor, point: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Stepper(StepRule[State]):
     norm: Norm
-    radius: float
+    radius: Radius
     steps: int
     first_step: float = 1.0
     """As a share of APGD's own, which crosses the ball."""
@@ -125,14 +125,16 @@ class Stepper(StepRule[State]):
         return state._replace(step_size=step_size, support=support, width=support / 1.5), sparser
 
 
-def restart_apgd(arena: Arena, rows: Tensor, loss: Loss, targets: Tensor, steps: int, *key: int | str) -> Tensor:
+def restart_apgd(
+    arena: Arena, rows: Tensor, loss: Loss, targets: Tensor, steps: int, *key: int | str, salt: Tensor | None = None
+) -> Tensor:
     """The highest loss from a random start. In a sparse norm the radius goes 3ε, 2ε, ε, so other pixels can win."""
     early = 3 * steps // 10
     phases = [(3, early), (2, early), (1, steps - 2 * early)] if arena.norm.sparse and early else [(1, steps)]
-    x, point = arena.x[rows], arena.random_start(rows, *key, salt=targets, reach=phases[0][0])
+    x, point = arena.x[rows], arena.random_start(rows, *key, salt=targets if salt is None else salt, reach=phases[0][0])
     for phase, (reach, count) in enumerate(phases):
         share = None if phase else Stepper.share
-        rule = Stepper(arena.norm, reach * arena.radius, count, share=share, inside=reach == 1)
+        rule = Stepper(arena.norm, reach * arena.radii(rows), count, share=share, inside=reach == 1)
         state = ascend(arena, rule, rule.begin(x, arena.norm.project(x, point, rule.radius)), rows, loss, targets)
         point = state.best
     return state.best_loss[:, 0]
@@ -140,5 +142,5 @@ def restart_apgd(arena: Arena, rows: Tensor, loss: Loss, targets: Tensor, steps:
 
 def continue_apgd(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Tensor:
     """The highest loss from a `point` that another search has found, with steps of half the usual length."""
-    rule = Stepper(arena.norm, arena.radius, steps, first_step=0.5, share=None)
+    rule = Stepper(arena.norm, arena.radii(rows), steps, first_step=0.5, share=None)
     return ascend(arena, rule, rule.begin(arena.x[rows], point), rows, loss, targets).best_loss[:, 0]

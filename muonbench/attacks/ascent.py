@@ -79,6 +79,7 @@ def ascend(
     `targets` has the class that the loss aims at for each row; an untargeted loss ignores it. A step in which nothing
     falls waits for the device once, in `arena.look`.
     """
+    shrink = shrink and arena.own_radii is None  # Else the rule holds a radius for each row.
     live, known_falls = torch.arange(len(rows), device=rows.device), -1
     places: list[Tensor] = []
     ended: list[State] = []

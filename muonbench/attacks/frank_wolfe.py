@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,24 +11,10 @@ from muonbench.arena.arena import Arena
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import ascend
 from muonbench.attacks.linearisation import candidate_classes, linearised
+from muonbench.attacks.pairs import Pairs
 from muonbench.attacks.projected import Climb, Climber
 
 RANKED_CLASSES = 100
-
-
-class Pairs(NamedTuple):
-    """(sample, target) pairs. The loss is the target's logit minus the true class's, so it rises to 0."""
-
-    rows: Tensor
-    targets: Tensor
-    clean_loss: Tensor
-    loss: Tensor
-    point: Tensor
-
-    @property
-    def margin_ratio(self) -> Tensor:
-        """The remaining margin divided by the margin that the attack has removed. Near 0, the pair is about to fall."""
-        return -self.loss / (self.loss - self.clean_loss).clamp_min(1e-30)
 
 
 def frank_wolfe(arena: Arena, targets: int = 9, steps: int = 3) -> Iterator[Pairs]:
@@ -50,18 +36,42 @@ def _nearest_targets(arena: Arena, rows: Tensor, count: int) -> Tensor:
         arena, rows, max(RANKED_CLASSES, count), arena.radius * arena.norm.l2_bound(arena.x.shape[1])
     )
     reached = torch.full(wanted.shape, -torch.inf, device=wanted.device)
-    for places, classes, value, gradient in linearised(arena, rows, wanted):
-        x = arena.x[rows[places]]
-        reached[places, classes] = value + (gradient * (arena.norm.vertex(x, gradient, arena.radius) - x)).sum(1)
+    for pairs in forecasts(arena, rows, wanted):
+        reached[torch.searchsorted(rows, pairs.rows), pairs.targets] = pairs.loss
     return reached.topk(count).indices
 
 
+@dataclass(frozen=True)
 class _FrankWolfe(Climber):
     """Each step goes part of the way to the best corner of ball ∩ box for the present gradient."""
 
+    taken: int = 0
+    """The steps that led to the start."""
+
     def move(self, state: Climb, step: int) -> Climb:
         corner = self.norm.vertex(state.x, state.gradient, self.radius)
-        return state._replace(point=torch.lerp(state.point, corner, 2 / (step + 1)))
+        return state._replace(point=torch.lerp(state.point, corner, 2 / (self.taken + step + 1)))
+
+
+def forecasts(arena: Arena, rows: Tensor, wanted: Tensor) -> Iterator[Pairs]:
+    """Each pair in the mask `wanted` at the optimum of the network's linear model, with the loss of that model."""
+    for places, classes, value, gradient in linearised(arena, rows, wanted):
+        x = arena.x[own := rows[places]]
+        point = arena.norm.vertex(x, gradient, arena.radii(own))
+        yield Pairs(own, classes, value, value + (gradient * (point - x)).sum(1), point)
+
+
+def after_steps(arena: Arena, forecast: Pairs, steps: int) -> Pairs:
+    """At the best point within so many steps from their linear optima, with the network's own loss there."""
+    loss, point = forecast.clean_loss.clone(), forecast.point.clone()
+    for batch in arena.batches(forecast.rows):
+        rows = forecast.rows[batch]
+        rule = _FrankWolfe(steps, arena.norm, arena.radii(rows), taken=1)
+        end = ascend(
+            arena, rule, rule.begin(arena.x[rows], point[batch]), rows, targeted_margin, forecast.targets[batch]
+        )
+        loss[batch], point[batch] = end.best_loss.maximum(loss[batch]), end.best
+    return forecast._replace(loss=loss, point=point)
 
 
 def towards(arena: Arena, samples: Tensor, chosen: Tensor, steps: int) -> Iterator[Pairs]:

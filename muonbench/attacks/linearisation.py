@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
-from muonbench.arena.losses import targeted_margin
 
 _DIRECTIONS, _STEP = 24, 0.01
 _ALLOWANCE = 2.0
@@ -20,7 +19,7 @@ def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, length: float 
     of every class at once, and a few of them estimate the length of each gradient, which bounds how far it can rise.
     """
     x, labels = arena.x[rows], arena.labels[rows, None]
-    logits = arena.logits(rows, x)
+    logits = arena.clean_logits()[rows]
     wrong = torch.ones_like(logits, dtype=torch.bool).scatter_(1, labels, False)
     if arena.model.reject_class is not None:
         wrong[:, arena.model.reject_class] = False
@@ -44,6 +43,15 @@ def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, length: float 
 def linearised(arena: Arena, rows: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """For the pairs in the mask `wanted`, a batch at a time: places in `rows`, classes, and the value and the
     gradient of the class's lead over the true one at the image."""
-    for pairs in wanted.nonzero().split(arena.model.batch_size):
+    wanted, size = wanted.clone(), arena.model.batch_size
+    for places in wanted.any(1).nonzero()[:, 0].split(size) if wanted.any() else ():
+        # As many classes as each of these images has share one forward pass.
+        shared = (
+            wanted[places].float().sort(descending=True, stable=True).indices[:, : int(wanted[places].sum(1).min())]
+        )
+        wanted[places[:, None], shared] = False
+        for classes, seen in zip(shared.T, arena.slopes(rows[places], shared), strict=True):
+            yield places, classes, *seen
+    for pairs in wanted.nonzero().split(size) if wanted.any() else ():
         places, classes = pairs.T
-        yield places, classes, *arena.look(rows[places], arena.x[rows[places]], targeted_margin, classes, inside=False)
+        yield places, classes, *next(arena.slopes(rows[places], classes[:, None]))

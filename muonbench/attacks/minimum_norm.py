@@ -2,7 +2,8 @@
 
 A linear model of the network gives each class's distance, which is exact if the network is linear. The nearest few
 classes then get gradient steps in a ball that shrinks while the point is adversarial and grows while it is not, as in
-FMN (arXiv:2102.12827). Each point is submitted, so every distance is that of a verified counterexample.
+FMN (arXiv:2102.12827). The race of `fast` then looks for other optima just inside that distance.
+Each point is submitted, so every distance is that of a verified counterexample.
 """
 
 import math
@@ -16,14 +17,17 @@ from torch import Tensor
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
 from muonbench.arena.backward_passes import SoftReLU
-from muonbench.arena.losses import targeted_margin
+from muonbench.arena.losses import rivals, targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend, joined, select
 from muonbench.attacks.base import Attack, Count
+from muonbench.attacks.fast.race import CurveRace
 from muonbench.attacks.linearisation import candidate_classes, linearised
 from muonbench.attacks.projected import dense_step
+from muonbench.runtime.randomness import derive_seed
 from muonbench.threats.l2 import L2
 from muonbench.threats.norm import Norm
 
+_RACES, _INSIDE = 4, 0.98
 _BISECTIONS = 14
 _SMALLEST = 1e-6
 """As a share of the radius: the lower end of the bisection."""
@@ -183,7 +187,25 @@ class MinimumNorm(Attack):
             # Softened ReLUs find better optima on some models and worse on others, so both kinds get a run.
             for soft in (True, False):
                 _descend(arena, select(pairs, nearest), self.steps, soft)
+        self._race_for_nearer(arena)
         self._pull_in(arena)
+
+    def _race_for_nearer(self, arena: Arena) -> None:
+        """The race searches just inside each sample's distance, again and again while it finds a counterexample."""
+        rows = arena.rows
+        for attempt in range(_RACES):
+            known = arena.ledger.distance[rows].clamp_max(arena.radius)
+            inner = arena.narrowed(rows, _INSIDE * known)
+            inner.seed = derive_seed(arena.seed, "curve", attempt)
+            CurveRace().run(inner)
+            if not len(places := inner.fooled.nonzero()[:, 0]):
+                return
+            rows, points = rows[places], inner.counterexamples[places]
+            arena.submit(rows, points, nearer=True)
+            targets = rivals(arena.logits(rows, points), arena.labels[rows]).argmax(1)
+            clean_loss = targeted_margin(arena.clean_logits()[rows], arena.labels[rows], targets)
+            pairs = _Pairs(rows, targets, clean_loss, inner.ledger.distance[places, None], points)
+            _descend(arena, pairs, self.steps // 2, soft=False)
 
     def _pull_in(self, arena: Arena) -> None:
         """Bisect the line from each image to its counterexample."""

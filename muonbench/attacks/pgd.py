@@ -27,7 +27,7 @@ class _FixedSteps(Climber):
 
     def move(self, state: Climb, step: int) -> Climb:
         support = torch.full_like(state.x[:, :1], _SPARSE_SHARE * state.x.shape[1])
-        point = state.point.add(self.norm.ascent(state.gradient, support), alpha=self.step_size * self.radius)
+        point = state.point.add(self.norm.ascent(state.gradient, support), alpha=self.step_size * float(self.radius))
         return state._replace(point=self.norm.project(state.x, point, self.radius))
 
 

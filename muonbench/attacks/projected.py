@@ -10,8 +10,6 @@ from muonbench.attacks.ascent import StepRule, choose
 from muonbench.threats.l2 import L2
 from muonbench.threats.norm import Norm, Radius
 
-_FIRST_LENGTH = 3.0
-
 
 class Climb(NamedTuple):
     x: Tensor
@@ -46,7 +44,7 @@ class Climber(KeepsBest):
     """In a ball."""
 
     norm: Norm
-    radius: float
+    radius: Radius
 
 
 def dense_step(norm: Norm, x: Tensor, point: Tensor, gradient: Tensor, length: Radius, radius: Radius) -> Tensor:
@@ -61,6 +59,7 @@ def dense_step(norm: Norm, x: Tensor, point: Tensor, gradient: Tensor, length: R
 class DenseSteps(Climber):
     """Dense steps that get shorter. Their unit, √radius, moves `radius` pixels across the box."""
 
+    first_length: float = 3.0
     last_length: float = 1.0
 
     def reach(self, step: int) -> float:
@@ -71,6 +70,11 @@ class DenseSteps(Climber):
         return (step - 1) / max(1, self.steps - 1)
 
     def move(self, state: Climb, step: int) -> Climb:
-        units = _FIRST_LENGTH + (self.last_length - _FIRST_LENGTH) * self.progress(step)
-        length, radius = min(self.radius, self.radius**0.5) * units, self.reach(step) * self.radius
+        units = self.first_length + (self.last_length - self.first_length) * self.progress(step)
+        unit = (
+            self.radius.minimum(self.radius.sqrt())
+            if isinstance(self.radius, Tensor)
+            else min(self.radius, self.radius**0.5)
+        )
+        length, radius = unit * units, self.reach(step) * self.radius
         return state._replace(point=dense_step(self.norm, state.x, state.point, state.gradient, length, radius))

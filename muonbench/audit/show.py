@@ -1,17 +1,11 @@
-"""`muonbench show`: a page of the samples that broke, with their counterexamples."""
+"""`muonbench show`: the page about one model, or about its change from a baseline."""
 
-import base64
-import io
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import reduce
 from operator import and_, or_
 from pathlib import Path
 
-import torch
-from PIL import Image
-from torch import Tensor
-
+from muonbench.audit.cards import IMAGES, Break, Card, add_breaks, card_of, example_at
 from muonbench.audit.options import ShowOptions
 from muonbench.audit.reopened import Reopened
 from muonbench.data.catalog import usual_class_names
@@ -21,68 +15,14 @@ from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat
 from muonbench.gate.check import require_comparable
 from muonbench.reporting.formats.html import templates
+from muonbench.reporting.model_page import ModelPage, fooled_by_radius
+from muonbench.reporting.summary import model_name
 from muonbench.runtime.device import Runtime
-from muonbench.store import atomic_folder, slug, write_atomic
-from muonbench.threats.lookup import threat_model
+from muonbench.store import atomic_folder, write_atomic
 
-PAGE, IMAGES = "index.html", "counterexamples"
+PAGE = "index.html"
 _MARK = ".muonbench-show"
 """An empty file by which `show` knows a folder of images as its own."""
-
-
-@dataclass
-class Break:
-    threat: Threat
-    predicted: str = ""
-    """Empty if no counterexample was found again."""
-    what: str = ""
-    """What was done to the image."""
-    image: str = ""
-    change: str = ""
-    caption: str = ""
-    file: str = ""
-    fools_at_8_bits: bool = False
-    admissible_at_8_bits: bool = False
-
-
-@dataclass
-class Card:
-    sample: int
-    name: str
-    truth: str
-    predicted: str
-    is_new: bool
-    misclassified: bool
-    clean: str
-    breaks: list[Break] = field(default_factory=list)
-    corrupted: list["Corrupted"] = field(default_factory=list)
-
-
-@dataclass
-class Corrupted:
-    title: str
-    wrong: int
-    versions: int
-    examples: list[tuple[str, str]]
-    """The mildest versions that the model gets wrong, each as a caption and an image."""
-
-
-def _to_8_bits(image: Tensor) -> Tensor:
-    return (255 * image).round().clamp(0, 255)
-
-
-def _png(image: Tensor) -> bytes:
-    """Channels that are no picture's are stacked as rows of grey."""
-    pixels = _to_8_bits(image).byte()
-    content = io.BytesIO()
-    Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) in (3, 4) else pixels.flatten(0, 1)).numpy()).save(
-        content, "png"
-    )
-    return content.getvalue()
-
-
-def _inline(image: Tensor) -> str:
-    return base64.b64encode(_png(image)).decode()
 
 
 def _newly_broken(record: Record, baseline: Record | None) -> int:
@@ -98,61 +38,16 @@ def _newly_broken(record: Record, baseline: Record | None) -> int:
     return new
 
 
-def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> dict[int, Tensor]:
-    """The saved ones, and for the other samples those that `fast` or else the record's own attacks find again."""
-    found = {
-        sample: point
-        for own, ids, points in reopened.saved_counterexamples()
-        for sample, point in zip(ids.tolist(), points, strict=True)
-        if own == threat and sample in samples
-    }
-    seed = reopened.record.protocol.seed
-    for attempt in range(2):
-        if missing := sorted(samples - set(found)):
-            own = list(reopened.own_attacks(threat).values()) if attempt else []
-            search = {"suite": "fast", "attacks": own, "seed": (seed + attempt) % 2**63, "save_adversarial": True}
-            for _, places, points in reopened.attack(threat, torch.tensor(missing), **search)[1].counterexamples():
-                found |= {missing[place]: point for place, point in zip(places.tolist(), points, strict=True)}
-    return found
-
-
-def _describe(reopened: Reopened, card: Card, threat: Threat, point: Tensor, folder: Path) -> Break:
-    record, model, ids = reopened.record, threat_model(threat), torch.tensor([card.sample])
-    clean, label = reopened.data.images.take(ids)[0], int(reopened.data.images.labels[card.sample])
-    versions = torch.stack([point, _to_8_bits(point) / 255])
-    logits, admissible = reopened.logits(versions), bool(model.contains(clean[None], versions[1:]))
-    harmless = (label, record.protocol.reject_class)
-    # The best wrong class: a counterexample right at the boundary may round either way in this pass.
-    predicted = next(each for each in logits[0].argsort(descending=True).tolist() if each not in harmless)
-    change, caption = model.change(clean, point)
-    file = f"{IMAGES}/{card.sample}-{slug(Path(card.name).stem)}-{slug(threat.norm)}.png"
-    write_atomic(folder / Path(file).name, _png(point))
-    pictures = _inline(point), _inline(change), caption
-    still = int(logits[1].argmax()) not in harmless
-    return Break(
-        threat, record.data.class_name(predicted), model.describe(clean, point), *pictures, file, still, admissible
-    )
-
-
-def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:
-    for average in reopened.record.averages:
-        parts, examples = reopened.evaluation.versions[average.threat].parts, []
-        wrong = sorted(
-            (name for name, mask in average.parts.items() if not mask >> sample & 1), key=lambda name: name[-1]
-        )
-        for name in wrong[:2]:
-            image = parts[name].take(torch.tensor([sample]))
-            taken = reopened.record.data.class_name(int(reopened.logits(image).argmax()))
-            examples.append((f"{name.replace('/', ', severity ')}: {taken}", _inline(image[0])))
-        if wrong:
-            yield Corrupted(average.title, len(wrong), len(parts), examples)
-
-
-def _card(reopened: Reopened, sample: int, is_new: bool) -> Card:
-    data, images = reopened.record.data, reopened.data.images
-    clean, name = images.take(torch.tensor([sample])), images.names[sample] if images.names else f"sample {sample}"
-    truth, predicted = (data.class_name(int(each)) for each in (images.labels[sample], reopened.logits(clean).argmax()))
-    return Card(sample, name, truth, predicted, is_new, not reopened.record.correct >> sample & 1, _inline(clean[0]))
+def _examples_by_radius(reopened: Reopened) -> Iterator[tuple[Threat, Break | None]]:
+    """At each radius of a curve, one of the images that last fell before it."""
+    record = reopened.record
+    for norm in record.headline:
+        before = 0
+        for threat, fooled in fooled_by_radius(record, norm).items():
+            fallen, before = members(fooled & ~before), fooled
+            if distances := record.distance.get(norm):
+                fallen.sort(key=lambda sample: abs(distances[sample] - 0.8 * float(threat.radius)))
+            yield threat, example_at(reopened, threat, fallen[:4]) if fallen else None
 
 
 def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple[Path, list[Card], int]:
@@ -168,19 +63,12 @@ def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple
     if not record.data.class_names and reopened.subject.manifest:  # Version 1 has no names.
         record.data.class_names = reopened.subject.manifest.class_names or usual_class_names(reopened.data.source)
     samples = [*members(new), *members(broken & ~new)]
-    cards = [_card(reopened, sample, bool(new >> sample & 1)) for sample in samples[: options.limit]]
-    for card in cards:
-        card.corrupted = list(_corrupted(reopened, card.sample))
+    cards = [card_of(reopened, sample, bool(new >> sample & 1)) for sample in samples[: options.limit]]
     with atomic_folder(out / IMAGES) as folder:
         write_atomic(folder / _MARK, "")
-        for entry in record.headline.values():
-            fooled = [card for card in cards if entry.fooled >> card.sample & 1]
-            found = _counterexamples(reopened, entry.threat, {card.sample for card in fooled})
-            for card in fooled:
-                point = found.get(card.sample)
-                own = Break(entry.threat) if point is None else _describe(reopened, card, entry.threat, point, folder)
-                card.breaks.append(own)
+        add_breaks(reopened, cards, folder)
     facts = {"record": record, "cards": cards, "total": len(samples), "new": new.bit_count() if baseline else None}
-    page = templates().get_template("show.html").render(title=f"What broke {record.model.name}", **facts)
-    write_atomic(out / PAGE, page)
+    facts |= {"page": ModelPage(record, baseline), "examples": dict(_examples_by_radius(reopened))}
+    title = f"Robustness of {model_name(record)}"
+    write_atomic(out / PAGE, templates().get_template("show.html").render(title=title, **facts))
     return out / PAGE, cards, len(samples)

@@ -3,6 +3,8 @@
 import random
 import secrets
 from collections.abc import Collection, Iterator
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ from muonbench.formats.outcomes import Average
 from muonbench.formats.record import UNRELIABLE, Record
 from muonbench.formats.threat import Threat
 from muonbench.gate.verdicts import Check, Status, Verdict
+from muonbench.plugins import CERTIFIERS
+from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
 from muonbench.threats.lookup import threat_model
 
@@ -89,6 +93,26 @@ def _averages(reopened: Reopened, ours: list[Average]) -> Iterator[Check]:
         false = sum((mask & ~own.parts[name]).bit_count() for name, mask in claimed.parts.items())
         status: Status = "fail" if false > allowed * len(own.parts) * reopened.record.samples else "pass"
         yield Check(claimed.name, status, f"{claimed.title}: {false} images that the record has as correct are not.")
+
+
+def _certificates(reopened: Reopened) -> Iterator[Check]:
+    """Every one is proved again, within a radius that is smaller by what another processor's rounding may cost."""
+    record = reopened.record
+    if not (entries := [entry for entry in record.outcomes if entry.certified]):
+        return
+    with reopened.evaluation.prepared() as (runner, _, findings), ranks.alone():
+        certification = reopened.evaluation.certification(runner, findings)
+        for entry in entries:
+            claimed = torch.isin(torch.arange(record.samples), torch.tensor(members(entry.certified or 0)))
+            proofs = certification.proved(entry.threat, claimed, 1 - _ROUNDING).values()
+            false = reduce(and_, (~each for each in proofs), claimed).nonzero()[:, 0].tolist()
+            message = (
+                f"{entry.threat}: {len(false)} of the {int(claimed.sum())} certificates could not be proved again."
+            )
+            if missing := set(record.protocol.certifiers) - set(CERTIFIERS.names()):
+                message += f" Give the certifier {min(missing)} with --plugin."
+            names = [*map(record.data.sample_name, false)]
+            yield Check(f"certified {entry.threat}", "fail" if false else "pass", message, names)
 
 
 class Claim(NamedTuple):
@@ -180,7 +204,11 @@ def verify(path: Path, options: VerifyOptions, runtime: Runtime) -> Verdict:
     seed, (findings, averages) = secrets.randbits(32) if options.seed is None else options.seed, _probe(reopened)
     same = Check("identity", "pass", f"The model and the {record.samples:,} images are the record's. Seed: {seed}.")
     checks, probed = [same, check_statements(reopened), _clean(reopened), _replay(reopened)], list(findings.flags)
-    checks += [*_averages(reopened, averages), *_attack_again(reopened, options, seed, findings)]
+    checks += [
+        *_averages(reopened, averages),
+        *_certificates(reopened),
+        *_attack_again(reopened, options, seed, findings),
+    ]
     if record.protocol.gradients_from and not reopened.twin:
         advice = "The record took its gradients from a twin, and these attacks had none. Give --gradients-from."
         checks.append(Check("gradients", "inconclusive", advice))

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from itertools import chain
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ from muonbench.cli import (
     check,
     demo,
     doctor,
+    export,
     import_model,
     inspect,
     listing,
@@ -24,9 +26,14 @@ from muonbench.cli import (
     train,
     verify,
 )
-from muonbench.cli.flags import is_first_rank, plugin_flag
+from muonbench.cli.flags import plugin_flag, verbosity_flags
 from muonbench.errors import Interrupted, MuonbenchError, printable
 
+_COMMANDS: dict[str, tuple[Any, ...]] = {
+    "Measure a model": (import_model, attack, show, check, verify),
+    "Train and compare": (train, export, sweep, report, inspect),
+    "Get started": (demo, listing, doctor),
+}
 _RESUMES = "Finished work is kept; the same command goes on"
 
 
@@ -39,8 +46,15 @@ def _terminate(*_: object) -> None:
 
 
 class _Stderr(logging.Handler):
+    previous = ""
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo("Warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage()), err=True)
+        """Two models on the same data would say the same about it."""
+        if record.getMessage() == self.previous:
+            return
+        self.previous = record.getMessage()
+        start = click.style("Warning: ", "yellow") if record.levelno >= logging.WARNING else ""
+        click.echo(start + printable(record.getMessage()), sys.stderr)  # A progress bar stands in for that stream.
 
 
 class _Group(click.Group):
@@ -57,11 +71,17 @@ class _Group(click.Group):
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         return super().parse_args(ctx, args)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, modules in _COMMANDS.items():
+            with formatter.section(title):
+                commands = (module.command for module in modules)
+                formatter.write_dl([(f"{each.name:<8}", each.get_short_help_str(200)) for each in commands])
+
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("muonbench"), _Stderr()
         level, before = log.level, signal.signal(signal.SIGTERM, _terminate)
         log.addHandler(handler)
-        log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
+        ctx.color = False if os.environ.get("NO_COLOR") else None
         try:
             return super().invoke(ctx)
         except MuonbenchError as error:
@@ -78,22 +98,23 @@ class _Group(click.Group):
             log.removeHandler(handler)
             log.setLevel(level)
             signal.signal(signal.SIGTERM, before)
-        click.echo(f"Error: {printable(message)}", err=True)
+        click.echo(click.style("Error: ", "red") + printable(message), err=True)
         ctx.exit(code)
 
 
 @click.group(
     cls=_Group,
-    params=[plugin_flag()],
+    params=[*verbosity_flags(), plugin_flag()],
+    epilog="\b\nExample:\n  muonbench demo\n  muonbench attack --help",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__)
 def main() -> None:
-    """Train image classifiers against L-inf, L2 and L1 attacks, and measure how robust they are.
+    """Measure how robust an image classifier is, harden it, and compare optimizers.
 
     Exit codes: 0 success; 1 a failed check or verification, or a diverged run; 2 bad input.
     """
 
 
-for _module in (demo, train, attack, report, check, show, verify, import_model, inspect, sweep, doctor, listing):
+for _module in chain(*_COMMANDS.values()):
     main.add_command(_module.command)

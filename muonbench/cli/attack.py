@@ -1,7 +1,8 @@
 import logging
 import math
+import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,11 +10,66 @@ from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import MuonbenchError, inert_json, printable
+from muonbench.findings import is_about_effort
+
+if TYPE_CHECKING:
+    from muonbench.evaluation.options import AttackOptions
+    from muonbench.formats.record import Record
 
 log = logging.getLogger(__name__)
 
 
-@click.command("attack", cls=Command, options="muonbench.evaluation.options:AttackOptions")
+def _next_command(path: Path, options: "AttackOptions") -> str:
+    words = ["muonbench", "show", str(path), "--out", "page", *(["--trust-code"] if options.trust_code else [])]
+    return shlex.join([*words, *(["--data-dir", str(options.data_dir)] if options.data_dir else [])])
+
+
+def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options: "AttackOptions") -> None:
+    from muonbench.reporting.details import stage_table
+    from muonbench.reporting.methods import grouped
+    from muonbench.reporting.summary import accuracy_table, meaning, model_name
+    from muonbench.reporting.terminal import print_table
+
+    for _, record in results:
+        if as_json:
+            click.echo(inert_json(record.to_dict()))
+            continue
+        print_table(accuracy_table(record))
+        if log.isEnabledFor(logging.DEBUG):
+            print_table(stage_table(record))
+    if log.isEnabledFor(logging.INFO) and not as_json:
+        click.echo(meaning(results[0][1]))
+        shown = (
+            (note, r)
+            for _, r in results
+            for note in r.notes
+            if log.isEnabledFor(logging.DEBUG) or not is_about_effort(note)
+        )
+        notes = grouped(shown, lambda pair: pair[0])
+        for note, own in notes.items():
+            whose = "" if len(own) == len(results) else f" on {', '.join(model_name(each) for _, each in own)}"
+            click.echo(printable(f"Note{whose}: {note}"))
+    for _, record in results:
+        for warning in record.warnings:
+            log.warning("%s%s", f"{model_name(record)}: " if len(results) > 1 else "", warning)
+    for path, _ in results:
+        log.info("Record: %s", path)
+    log.info("Next: %s", _next_command(results[0][0], options))
+
+
+@click.command(
+    "attack",
+    cls=Command,
+    options="muonbench.evaluation.options:AttackOptions",
+    example="attack checkpoints/reference --samples 200\nattack MODEL --norms l2 --curve --certify",
+    groups={
+        "Images": "samples dataset data-dir columns",
+        "Threats": "norms eps threat curve certify",
+        "Attacks": "suite attack surrogate seed",
+        "Defences": "eot reject-class gradients-from",
+        "Output": "out json save-adversarial overwrite dry-run time-limit",
+    },
+)
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
 @click.option("--out", type=PATH, metavar="RESULT.json|FOLDER", help="[default: results]")
 @click.option("--json", "as_json", is_flag=True, help="Print each record on stdout, one a line.")
@@ -38,8 +94,6 @@ def command(
     from muonbench.evaluation.options import AttackOptions
     from muonbench.evaluation.request import Request
     from muonbench.formats.documents import validate
-    from muonbench.reporting.details import accuracy_table, stage_table
-    from muonbench.reporting.formats.markdown import grid, section
 
     runtime = shared.take_runtime(options)
     request = Request(
@@ -48,13 +102,7 @@ def command(
     if dry_run:
         return click.echo("\n".join(map(printable, estimate(request, chosen_folders(models, out)))))
     results = attack_all(request, models, out)
-    for path, record in results if shared.is_first_rank() else ():
-        if as_json:
-            click.echo(inert_json(record.to_dict()))
-        else:
-            click.echo(f"{section(accuracy_table(record))}\n\n{grid(stage_table(record))}\n")
-        for warning in record.warnings:
-            log.warning("%s", warning)
-        log.info("Record: %s", path)
+    if shared.is_first_rank():
+        _print_results(results, as_json, request.options)
     if incomplete := [str(path) for path, record in results if not record.complete]:
         raise MuonbenchError(f"some attacks failed, so these records are incomplete: {', '.join(incomplete)}")

@@ -7,7 +7,17 @@ from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 
-@click.command("check", cls=Command, options="muonbench.gate.thresholds:Thresholds")
+@click.command(
+    "check",
+    cls=Command,
+    options="muonbench.gate.thresholds:Thresholds",
+    example="check new.json --baseline old.json --min union=35",
+    groups={
+        "Floors": "min min-distance eps",
+        "Against a baseline": "baseline max-drop alpha strict",
+        "Output": "junit summary",
+    },
+)
 @click.argument("result", type=PATH, metavar="RESULT.json")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
 @click.option(

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +19,29 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-@click.command("demo", cls=Command)
+@click.command("demo", cls=Command, example="demo")
 @click.option("--out", type=PATH, default="muonbench-demo", show_default=True)
 @shared.device
 def command(out: Path, **options: Any) -> None:
-    """Train, attack and rank four small models, offline, in minutes."""
+    """Train, attack and rank four small models, offline, in about a minute."""
     from muonbench.evaluation.job import attack_all
     from muonbench.evaluation.options import AttackOptions
     from muonbench.evaluation.request import Request
-    from muonbench.reporting.formats import html, markdown
+    from muonbench.reporting.formats import html
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
+    from muonbench.reporting.terminal import print_table
     from muonbench.store import write_atomic
     from muonbench.training.run import train
 
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
     models = [train("demo", out=out / name, **runtime.keywords(), **settings).best for name, settings in RUNS.items()]
-    attack_all(Request(AttackOptions(samples=500, save_adversarial=True), runtime), models, out / "results")
+    log.info("Attacking the four models.")
+    attack_all(Request(AttackOptions(samples=200, save_adversarial=True), runtime), models, out / "results")
     sources = collect([out / "results"])
-    click.echo(markdown.render(Report(sources, ["leaderboard"])), nl=False)
+    columns = ["Rank", "Method", "Clean", "L∞", "L2", "L1", "Union", "Union 95%", "Paired test"]
+    (table,) = Report(sources, ["leaderboard"], columns=columns).tables
+    print_table(replace(table, notes=table.notes[:2]))
     write_atomic(out / "report.html", html.render(Report(sources)))
     log.info("Curves and counterexamples: %s", out / "report.html")

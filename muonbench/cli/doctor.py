@@ -8,7 +8,7 @@ from muonbench.cli.declared import Command
 from muonbench.errors import printable
 
 
-@click.command("doctor", cls=Command)
+@click.command("doctor", cls=Command, example="doctor --device cuda")
 @click.option("--json", "as_json", is_flag=True)
 @shared.runtime
 def command(as_json: bool, **options: Any) -> None:

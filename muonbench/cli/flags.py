@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -67,3 +68,20 @@ def plugin_flag() -> click.Option:
     return click.Option(
         ["--plugin"], multiple=True, type=PATH, metavar="FILE.py", expose_value=False, callback=_load_plugins, help=text
     )
+
+
+def _set_level(ctx: click.Context, option: click.Parameter, given: bool) -> None:
+    if given:
+        ctx.meta["level"] = logging.WARNING if option.name == "quiet" else logging.DEBUG
+
+
+def verbosity_flags() -> list[click.Option]:
+    """They too may stand before the command's name or after it."""
+    texts = {
+        ("-q", "--quiet"): "Print only the result, and any warning.",
+        ("-v", "--verbose"): "Also print each stage.",
+    }
+    return [
+        click.Option(names, is_flag=True, expose_value=False, callback=_set_level, help=text)
+        for names, text in texts.items()
+    ]

@@ -25,7 +25,12 @@ class _Command(Command):
         return super().parse_args(ctx, joined)
 
 
-@click.command("import", cls=_Command, options="muonbench.importing.options:ImportOptions")
+@click.command(
+    "import",
+    cls=_Command,
+    options="muonbench.importing.options:ImportOptions",
+    example="import timm:resnet18.a1_in1k --out models/resnet18",
+)
 @click.argument("source")
 @click.option("--out", required=True, type=PATH, metavar="MODEL")
 @shared.device

@@ -37,7 +37,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
     yield f"Medians over the correct ones of {found['samples']} test images. The estimate is not a certificate."
 
 
-@click.command("inspect", cls=Command)
+@click.command("inspect", cls=Command, example="inspect checkpoints/reference")
 @click.argument("model", type=PATH)
 @shared.dataset
 @shared.data_dir

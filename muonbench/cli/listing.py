@@ -2,7 +2,7 @@ import click
 
 from muonbench.cli.declared import Command
 
-_KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "threats", "datasets", "recipes")
+_KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "certifiers", "threats", "datasets", "recipes")
 
 
 def _entries(kind: str) -> dict[str, str]:
@@ -26,7 +26,7 @@ def _entries(kind: str) -> dict[str, str]:
     return registry.summaries() | more.get(kind, {})
 
 
-@click.command("list", cls=Command)
+@click.command("list", cls=Command, example="list optimizers")
 @click.argument("kind", required=False, type=click.Choice(_KINDS, case_sensitive=False))
 def command(kind: str | None) -> None:
     """List the names that the other commands take."""

@@ -49,7 +49,12 @@ def _save_figures(report: "Report", folder: Path, form: str) -> None:
     report.figures |= {report.link_to(path) or path.name: figure.caption for path, figure in drawn.items()}
 
 
-@click.command("report", cls=Command)
+@click.command(
+    "report",
+    cls=Command,
+    example="report results --out report.html",
+    groups={"Content": "tables columns rename title paper", "Output": "out format figures figure-format"},
+)
 @click.argument("paths", nargs=-1, type=PATH, metavar="[PATH...]")
 @click.option(
     "--format",
@@ -61,8 +66,8 @@ def _save_figures(report: "Report", folder: Path, form: str) -> None:
 @click.option(
     "--tables",
     default="",
-    help="Some of leaderboard, seeds, grid, time, autoattack, white-box, transfer, radius, distance, classes and"
-    " corruptions.",
+    help="Some of leaderboard, seeds, grid, time, autoattack, white-box, transfer, radius, distance, classes,"
+    " corruptions and tuning.",
 )
 @click.option("--columns", default="", metavar="A,B,...", help="Show only these columns, in this order.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Show a method or a column under another name.")

@@ -9,12 +9,17 @@ from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 
-@click.command("show", cls=Command, options="muonbench.audit.options:ShowOptions")
+@click.command(
+    "show",
+    cls=Command,
+    options="muonbench.audit.options:ShowOptions",
+    example="show new.json --baseline old.json --out page",
+)
 @click.argument("record", type=PATH, metavar="RECORD")
 @click.option("--out", required=True, type=PATH, metavar="DIR", help="For index.html and the PNG files.")
 @shared.runtime
 def command(record: Path, out: Path, **options: Any) -> None:
-    """Write a page of the samples that broke, with their counterexamples."""
+    """Write the page about one model: its verdict, its figures, and the images that broke."""
     from muonbench.audit.options import ShowOptions
     from muonbench.audit.show import show
     from muonbench.formats.documents import validate
@@ -22,6 +27,6 @@ def command(record: Path, out: Path, **options: Any) -> None:
     runtime = shared.take_runtime(options)
     page, cards, total = show(record, out, validate(ShowOptions, options, "options"), runtime)
     found = [own for card in cards for own in card.breaks if own.predicted]
-    still = f"{sum(own.fools_at_8_bits for own in found)} of their {len(found)} counterexamples"
+    still = f"{sum(bool(own.file) for own in found)} of their {len(found)} counterexamples"
     click.echo(printable(f"Page: {page}"))
-    click.echo(f"It shows {len(cards)} of {total} broken samples. {still} still fool the model at 8 bits.")
+    click.echo(f"It shows {len(cards)} of {total} broken samples. {still} still fool the model as 8-bit files.")

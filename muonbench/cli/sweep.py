@@ -1,5 +1,6 @@
 import logging
 import signal
+import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 if TYPE_CHECKING:
+    from muonbench.reporting.report import Report
     from muonbench.study.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,19 @@ def _preview(tasks: list["Task"]) -> None:
     )
 
 
-@click.command("sweep", cls=Command)
+def _print_report(report: "Report") -> None:
+    """In a pipe, as `muonbench report` writes it."""
+    from muonbench.reporting.formats import markdown
+    from muonbench.reporting.terminal import print_table
+
+    if not sys.stdout.isatty():
+        return click.echo(markdown.render(report), nl=False)
+    for table in report.tables:
+        print_table(table)
+        click.echo()
+
+
+@click.command("sweep", cls=Command, example="sweep study.toml --dry-run")
 @click.argument("study", type=PATH, metavar="STUDY.toml")
 @click.option("--out", type=PATH, help="For the records.  [default: results/STUDY]")
 @click.option("--runs", type=PATH, help="For the runs.  [default: checkpoints/STUDY]")
@@ -58,7 +72,6 @@ def command(
     if time_limit is not None:
         timer.start()
         click.get_current_context().call_on_close(timer.cancel)
-    from muonbench.reporting.formats import markdown
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
     from muonbench.runtime import ranks
@@ -75,11 +88,12 @@ def command(
             sweep.check_test_images()
         if dry_run:
             return _preview(tasks)
+        known = sweep.warnings()  # A new one is printed as soon as its trials end.
         work_through(tasks)
     if shared.is_first_rank():
-        for warning in sweep.warnings():
+        for warning in known:
             log.warning("%s", warning)
         if attack and sweep.study.attack:
-            click.echo(markdown.render(Report(collect([sweep.out]))), nl=False)
+            _print_report(Report(collect([sweep.out])))
     if attack:
         sweep.require_complete()

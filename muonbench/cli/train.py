@@ -8,7 +8,22 @@ from muonbench.cli.flags import PATH
 from muonbench.errors import printable
 
 
-@click.command("train", cls=Command, options="muonbench.formats.recipe:RecipeOptions")
+@click.command(
+    "train",
+    cls=Command,
+    options="muonbench.formats.recipe:RecipeOptions",
+    example="train --recipe cifar10-quick\ntrain --recipe harden --init timm:resnet18.a1_in1k --dataset photos",
+    groups={
+        "Start from": "recipe init arch arch-opt seed",
+        "Images": "dataset data-dir columns image-size train-samples balance extra-data extra-share",
+        "Augmentation": "augment flip crop-padding",
+        "Optimizer": "optimizer lr opt schedule warmup epochs batch-size accumulate clip-norm decay-vectors ema",
+        "Training attack": "norms eps radius-warmup adversary adversary-opt attack-steps apgd-epochs norm-choice",
+        "Loss": "objective objective-opt label-smoothing trades logit-pairing awp gradient-projection",
+        "Validation": "select val-samples val-steps patience diagnostics-every",
+        "Output": "out dry-run checkpoint-seconds tensorboard",
+    },
+)
 @click.option(
     "--recipe", metavar="NAME|FILE.toml", help="Defaults for the other options; see `muonbench list recipes`."
 )

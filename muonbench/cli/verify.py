@@ -8,7 +8,9 @@ from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 
 
-@click.command("verify", cls=Command, options="muonbench.audit.options:VerifyOptions")
+@click.command(
+    "verify", cls=Command, options="muonbench.audit.options:VerifyOptions", example="verify record.json --model MODEL"
+)
 @click.argument("record", type=PATH, metavar="RECORD")
 @shared.runtime
 def command(record: Path, **options: Any) -> None:

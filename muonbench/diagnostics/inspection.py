@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from muonbench.certifiers.base import NotAvailable
+from muonbench.certifiers.lipschitz import Lipschitz
 from muonbench.data.catalog import at_hand, dataset_name, open_split, relocated
 from muonbench.data.images import Images
-from muonbench.diagnostics.lipschitz import NotAvailable, certified_radii, lipschitz_bound
 from muonbench.diagnostics.margins import first_order_radii, margins_and_gradients
 from muonbench.diagnostics.spectra import layer_spectra, summarise
 from muonbench.errors import MuonbenchError
@@ -16,15 +17,21 @@ from muonbench.formats.threat import STANDARD_NORMS, in_order, parse_radius
 from muonbench.models.classifier import Classifier
 from muonbench.models.folder import open_model
 from muonbench.optimizers.build import parameter_roles
+from muonbench.threats.norm import get_norm
 
 
-def _radii(model: Classifier, manifest: Manifest, images: Images, samples: int, bound: float | None) -> dict[str, Any]:
+def _radii(
+    model: Classifier, manifest: Manifest, images: Images, samples: int, bound: Lipschitz | None
+) -> dict[str, Any]:
     norms, samples = in_order([*STANDARD_NORMS, *manifest.radii]), min(samples, len(images))
     margins, gradients = margins_and_gradients(model, images, samples)
     estimates = first_order_radii(margins, gradients, norms)
     found: dict[str, Any] = {norm: {"estimate": estimates.get(f"radius_estimate_{norm}")} for norm in norms}
     if bound is not None and len(margins):
-        radii = {norm: certified_radii(margins, bound, norm, gradients.shape[1]) for norm in norms}
+        x, labels = images.take(torch.arange(samples)), images.labels[:samples]
+        with torch.no_grad():
+            right = torch.cat([model(part).argmax(1) for part in x.split(32)]) == labels
+            radii = {norm: bound.radii(x[right], labels[right], get_norm(norm)) for norm in norms}
         safe = {norm: radii[norm] > float(parse_radius(radius)) for norm, radius in manifest.radii.items()}
         radii["union"] = torch.stack(list(radii.values())).amin(0)
         safe |= {"union": torch.stack(list(safe.values())).all(0)} if safe else {}
@@ -49,8 +56,10 @@ def inspect_model(
         for name, layer in layers.items()
     }
     try:
-        found["lipschitz_bound"] = lipschitz_bound(model, image)
+        with torch.no_grad():
+            found["lipschitz_bound"] = (bound := Lipschitz(model, image)).bound
     except NotAvailable as reason:
+        bound = None
         found |= {"lipschitz_bound": None, "no_certificate": str(reason)}
     name = dataset_name(dataset) if dataset else manifest.dataset
     if name and (dataset or at_hand(name, data_dir)):
@@ -58,5 +67,5 @@ def inspect_model(
         images = open_split(name, data_dir, "test", manifest.preprocessing, manifest.class_names, columns).images
         if images.shape != manifest.preprocessing.shape or images.labels.max() >= manifest.classes:
             raise MuonbenchError(f"the images or labels of {name} do not fit {manifest.name}")
-        found |= _radii(model, manifest, images, samples, found["lipschitz_bound"])
+        found |= _radii(model, manifest, images, samples, bound)
     return found

@@ -43,8 +43,19 @@ class Result:
     @property
     def robust(self) -> dict[str, Tensor]:
         """By threat, and under `union`: one bool a sample. Under an average, it is right in every version."""
-        everyone, metrics = torch.arange(self.record.samples), self.record.metrics
-        return {name: torch.isin(everyone, torch.tensor(members(metrics[name].mask))) for name in self.robust_accuracy}
+        return {name: self._bools(self.record.metrics[name].mask) for name in self.robust_accuracy}
+
+    def _bools(self, mask: int) -> Tensor:
+        return torch.isin(torch.arange(self.record.samples), torch.tensor(members(mask)))
+
+    @property
+    def certified(self) -> dict[str, Tensor]:
+        """With `certify`, by norm and under `union`: one bool a sample. Empty if no certifier takes the model."""
+        return {name: self._bools(mask) for name, mask in self.record.certified.items()}
+
+    @property
+    def certified_accuracy(self) -> dict[str, float]:
+        return {name: mask.bit_count() / self.record.samples for name, mask in self.record.certified.items()}
 
     @property
     def distance(self) -> dict[str, Tensor]:
@@ -108,6 +119,7 @@ def evaluate(
     precision: str = "auto",
     compile: bool = False,
     curve: bool = False,
+    certify: bool = False,
     eot: int | None = None,
     gradients_from: Source | None = None,
     reject_class: int | None = None,
@@ -121,16 +133,16 @@ def evaluate(
     `suite` is `fast` unless it or `attacks` is given. The work
     runs on the model's own device unless `device` says otherwise. `name` and `dataset` label the record.
 
-    `curve` also finds each sample's smallest perturbation. For a defence, `eot` averages the gradients of a randomised
-    model over so many passes, `gradients_from` takes them from a differentiable twin, and `reject_class` names the
-    output that means "rejected".
+    `curve` also finds each sample's smallest perturbation, and `certify` proves images robust. For a defence, `eot`
+    averages the gradients of a randomised model over so many passes, `gradients_from` takes them from a differentiable
+    twin, and `reject_class` names the output that means "rejected".
     """
     if isinstance(y, Mapping):
         raise MuonbenchError("y holds the labels. Beside a DataLoader, give the threats as threats={...}")
     if not threats:
         raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
     given = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed, "curve": curve, "eot": eot}
-    given |= {"reject_class": reject_class, "trust_code": trust_code, "save_adversarial": True}
+    given |= {"certify": certify, "reject_class": reject_class, "trust_code": trust_code, "save_adversarial": True}
     if not isinstance(threats, Mapping):  # The command line's form, or `Threat`s.
         threats = {
             name: [each.radius for each in own] for name, own in groupby(parse_threats(threats), lambda t: t.name)

@@ -1,6 +1,5 @@
 """One model and one set of images, worked through in blocks that are stored as they finish and shared among ranks."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from muonbench.arena.arena import Arena, Surrogate
 from muonbench.arena.attacked_model import AttackedModel
@@ -21,12 +19,11 @@ from muonbench.arena.verifier import Verifier
 from muonbench.attacks.base import CannotRun, Stage
 from muonbench.data.images import Images
 from muonbench.errors import Interrupted, MuonbenchError, located
+from muonbench.evaluation.meter import Meter
 from muonbench.evaluation.shards import Shard, ShardStore
 from muonbench.formats.threat import Threat
 from muonbench.runtime import ranks
 from muonbench.runtime.randomness import forked
-
-log = logging.getLogger(__name__)
 
 POOLED_BATCHES = 4
 """More would fill the last passes better, but a kill loses the block that is under way."""
@@ -57,26 +54,27 @@ class BlockRunner:
     keep_points: bool = False
     surrogates: Sequence[Surrogate] = ()
     time_limit: TimeLimit = field(default_factory=TimeLimit)
+    meter: Meter = field(default_factory=Meter)
 
-    def _load(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         device = self.model.runtime.device
         return self.images.take(ids).to(device), self.images.labels[ids].to(device)
 
     def arena(self, threat: Threat, ids: Tensor) -> Arena:
-        return Arena(self.model, threat, ids, *self._load(ids), self.seed, self.surrogates)
+        return Arena(self.model, threat, ids, *self.load(ids), self.seed, self.surrogates)
 
     def classify(self, title: str = "clean") -> tuple[Tensor, list[Shard]]:
         """Which of the images the model gets right. In the shards, `fooled` means misclassified."""
 
         def work(ids: Tensor) -> tuple[Ledger, None]:
-            images, labels = self._load(ids)
+            images, labels = self.load(ids)
             ledger, x = Ledger.blank(len(ids), labels.device), images.flatten(1)
             Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).classify()
             if ledger.errored.any():
                 raise MuonbenchError(f"the model gives NaN or infinite logits on {title} images")
             return ledger, None
 
-        shards = self._share(title, title, torch.arange(len(self.images)), work)
+        shards = self.share(title, title, torch.arange(len(self.images)), work)
         correct = torch.zeros(len(self.images), dtype=torch.bool)
         for shard in shards:
             if shard.error:
@@ -86,7 +84,7 @@ class BlockRunner:
 
     def run(self, key: Any, title: str, stage: Stage, threat: Threat, ids: Tensor, known: Ledger) -> list[Shard]:
         """Run `stage` on the samples `ids`. `known` is the ledger of all samples, as the earlier stages left it."""
-        return self._share(
+        return self.share(
             key, title, ids, partial(self._attack, stage, threat, known), stage.pooled and not self.model.eot
         )
 
@@ -110,18 +108,19 @@ class BlockRunner:
         rounds = math.ceil(len(ids) / (POOLED_BATCHES * self.block * ranks.count()))
         return ids.tensor_split(min(len(ids), rounds * ranks.count()))
 
-    def _share(self, key: Any, title: str, ids: Tensor, work: Work, pooled: bool = False) -> list[Shard]:
+    def share(self, key: Any, title: str, ids: Tensor, work: Work, pooled: bool = False) -> list[Shard]:
         """The shards of `ids`: those that are stored, and the rest from the ranks, which take blocks in turn."""
         stored = ranks.on_first(lambda: list(self.store.shards(key)))
         for shard in stored:
             ids = ids[~torch.isin(ids, shard.ids)]
         blocks = self._blocks(ids, pooled)[ranks.rank() :: ranks.count()] if len(ids) else ()
-        hidden = True if ranks.rank() or not log.isEnabledFor(logging.INFO) else None
-        fresh = []
-        for block in tqdm(blocks, desc=title, unit="block", disable=hidden, leave=False):
+        self.meter.title, self.meter.blocks_done = title, 0.0
+        fresh: list[Shard] = []
+        for block in blocks:
             if self.time_limit.passed:
                 break
             shard = self._run_block(work, block)
+            self.meter.blocks_done = (len(fresh) + 1) / len(blocks)
             # A failure may not recur, so a resume tries it again.
             if not shard.error:
                 self.store.put_shard(key, shard)

@@ -1,9 +1,9 @@
 """One evaluation, from a model and images to a record."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from muonbench.data.catalog import usual_class_names
 from muonbench.data.images import Split
 from muonbench.errors import MuonbenchError, blaming_user_code
 from muonbench.evaluation.blocks import BlockRunner, TimeLimit
+from muonbench.evaluation.certification import Certification
+from muonbench.evaluation.meter import expected_passes
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.shards import Shard, ShardStore
 from muonbench.evaluation.suites import Suite
@@ -31,16 +33,16 @@ from muonbench.formats.record import MAX_LISTED, Cost, DataInfo, Protocol, Recor
 from muonbench.formats.threat import Threat
 from muonbench.models.fingerprint import Subject
 from muonbench.models.modes import untouched
+from muonbench.runtime import ranks
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
+from muonbench.runtime.progress_bar import progress_bar
 from muonbench.runtime.randomness import forked
 from muonbench.store import digest
 from muonbench.threats.lookup import threat_model
 
-log = logging.getLogger(__name__)
-
-REVISION = 3
+REVISION = 4
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 
@@ -92,7 +94,7 @@ class Evaluation:
 
     def run(self, work: Path | None = None) -> Record:
         """With a `work` folder, finished blocks are stored in it and those found there are not done again."""
-        with self.prepared(work) as (runner, classes, findings):
+        with self.prepared(work) as (runner, classes, findings), progress_bar(runner.meter):
             return self._attack(runner, classes, findings)
 
     @contextmanager
@@ -153,7 +155,7 @@ class Evaluation:
             masks[name] = to_mask(correct.tolist())
             shards += [replace(shard, ledger=Ledger.blank(0)) for shard in own]  # Only their cost is needed.
         sha = self._version_hashes[threat]
-        log.info("%s: %d versions of each image were classified", threat, len(parts))
+        runner.meter.next_part()
         return Average(name=threat.name, options=threat.options, source=source, sha256=sha, parts=masks), shards
 
     def _attack(self, runner: BlockRunner, classes: int, findings: Findings) -> Record:
@@ -162,13 +164,12 @@ class Evaluation:
             findings.note(f"Class {reject} means rejected: an error on a clean image, and no success for an attack.")
         if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
             findings.note(f"The DLR loss needs {DLR_CLASSES} classes; the targeted margin loss stood in for it.")
-        self._ledgers = []
-        for threat in (each for each in self.threats if each not in self.versions):
-            smaller = next((c for c in reversed(self._ledgers) if c.threat.norm == threat.norm), None)
-            self._ledgers.append(ThreatLedger(runner, threat, correct, findings, smaller))
-            if not self._ledgers[-1].is_empty:
-                self.suite.run(self._ledgers[-1])
-        outcomes, averaged = self._outcomes(correct), [self.average(runner, threat) for threat in self.versions]
+        outcomes = self._outcomes(runner, correct, findings)
+        averaged = [self.average(runner, threat) for threat in self.versions]
+        if self.protocol.certifiers:
+            certification = self.certification(runner, findings)
+            certification.add_to(outcomes, correct)
+            clean += certification.shards
         stages = [stage for entry in outcomes for stage in entry.stages]
         parts: list[Any] = [*clean, *stages, *(shard for _, shards in averaged for shard in shards)]
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
@@ -180,7 +181,8 @@ class Evaluation:
             data=self._data_info(classes),
             protocol=self.protocol.model_copy(update={"autoattack": "autoattack" in self.protocol.attacks and whole}),
             cost=Cost(**{name: round(sum(getattr(part, name) for part in parts), 3) for name in Cost.model_fields}),
-            environment=runner.model.runtime.describe() | {"frozen_copy": runner.model.stand_in is not None},
+            environment=runner.model.runtime.describe()
+            | {"frozen_copy": runner.model.stand_in is not None, "date": date.today().isoformat()},
             correct=to_mask(correct.tolist()),
             outcomes=outcomes,
             averages=[average for average, _ in averaged],
@@ -204,20 +206,39 @@ class Evaluation:
             files=data.images.names if listed else None,
         )
 
-    def _outcomes(self, correct: Tensor) -> list[Outcomes]:
-        if not self.options.curve:
-            return [ledger.outcomes() for ledger in self._ledgers]
-        largest = {ledger.threat.norm: ledger for ledger in self._ledgers if ledger.threat.is_ball}
-        for ledger in largest.values():
-            ledger.minimise()
-        outcomes = []
-        for ledger in self._ledgers:
-            if ledger.threat.is_ball:
-                ledger.take_distances(largest[ledger.threat.norm])
-            outcomes.append(ledger.outcomes())
-            if ledger in largest.values():
-                outcomes[-1].distance = ledger.samples.distance.masked_fill(~correct, 0).tolist()
-        return outcomes
+    def certification(self, runner: BlockRunner, findings: Findings) -> Certification:
+        behaviour = self.subject.info.behaviour
+        return Certification(runner, bool(self.options.eot or (behaviour and behaviour.spread)), findings)
+
+    def _attacked(self, runner: BlockRunner, threat: Threat, correct: Tensor, findings: Findings) -> ThreatLedger:
+        smaller = next((each for each in reversed(self._ledgers) if each.threat.norm == threat.norm), None)
+        ledger = ThreatLedger(runner, threat, correct, findings, smaller)
+        if not ledger.is_empty:
+            self.suite.run(ledger)
+        return ledger
+
+    def _outcomes(self, runner: BlockRunner, correct: Tensor, findings: Findings) -> list[Outcomes]:
+        self._ledgers, searched = [], [threat for threat in self.threats if threat not in self.versions]
+        largest = {threat.norm: threat for threat in searched if threat.is_ball and self.options.curve}
+        own = (expected_passes(self.suite.attacks_under(t), t, t in largest.values())[0] for t in searched)
+        parts = [
+            *(each * int(correct.sum()) for each in own),
+            *(len(correct) * len(v.parts) for v in self.versions.values()),
+        ]
+        parts += [100 * len(correct)] if self.protocol.certifiers else []
+        runner.meter.passes = lambda: (
+            ranks.count() * (runner.model.forwards + runner.model.backwards) // (runner.model.eot or 1)
+        )
+        runner.meter.next_part()
+        runner.meter.parts, curves = [*parts], {}
+        for threat in searched:
+            self._ledgers.append(ledger := self._attacked(runner, threat, correct, findings))
+            if threat in largest.values():
+                end = Threat.parse(threat.norm, self.protocol.curve_radii.get(threat.norm, threat.radius))
+                curves[threat.norm] = ledger if end == threat else self._attacked(runner, end, correct, findings)
+                curves[threat.norm].minimise()
+            runner.meter.next_part()
+        return [each.outcomes(curves.get(each.threat.norm), each.threat in largest.values()) for each in self._ledgers]
 
     def counterexamples(self, only: Threat | None = None) -> Iterator[tuple[Threat, Tensor, Tensor]]:
         """After `run`: sample ids and images, a block at a time, one for each fooled sample under each threat."""

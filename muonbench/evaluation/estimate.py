@@ -7,28 +7,9 @@ from pathlib import Path
 import torch
 
 from muonbench.arena.losses import cross_entropy
-from muonbench.attacks.apgd import APGD
-from muonbench.attacks.autoattack import AutoAttack, ReferenceSquare
-from muonbench.attacks.base import Attack
-from muonbench.attacks.fast.race import Race
+from muonbench.evaluation.meter import expected_passes
 from muonbench.evaluation.request import Request
 from muonbench.reporting.table import duration
-from muonbench.threats.norm import get_norm
-
-_CURVE_PASSES = 400
-
-
-def _passes(attack: Attack, sparse: bool) -> int | None:
-    """Forward and backward, for one image that survives. None for an attack that does not say."""
-    if isinstance(attack, Race):
-        return round(attack.caution * (500 if sparse else 150))  # With the probe of `fast`, on a smooth model.
-    if isinstance(attack, APGD):
-        return 2 * attack.steps * ((attack.restarts or (5 if sparse else 1)) + (attack.targets or (5 if sparse else 9)))
-    if isinstance(attack, AutoAttack | ReferenceSquare):
-        return 9800 if isinstance(attack, AutoAttack) else 5000
-    options = {name: value for name, value in attack.model_dump().items() if isinstance(value, int)}
-    runs = options.get("restarts", 1) * options.get("searches", 1)
-    return options.get("queries") or 2 * options.get("steps", 0) * runs or None
 
 
 def estimate(request: Request, folders: list[Path]) -> Iterator[str]:
@@ -50,15 +31,9 @@ def estimate(request: Request, folders: list[Path]) -> Iterator[str]:
         yield f"Model {folder}: {evaluation.suite.name} on {len(images):,} images, about {correct:,.0f} correct."
         total = 0.0
         for threat in evaluation.threats:
-            entries = [entry for entry in evaluation.suite.entries if entry.applies(threat)]
-            costs = {
-                entry.name: _passes(entry.attack, threat.is_ball and get_norm(threat.norm).sparse) for entry in entries
-            }
-            passes = correct * (
-                sum(filter(None, costs.values())) + _CURVE_PASSES * request.options.curve * threat.is_ball
-            )
+            each, unknown = expected_passes(evaluation.suite.attacks_under(threat), threat, request.options.curve)
+            passes = correct * each
             passes += len(images) * len(evaluation.versions[threat].parts) if threat in evaluation.versions else 0
-            unknown = [name for name, cost in costs.items() if cost is None]
             total += passes * seconds
             left_out = f", without {', '.join(unknown)}" * bool(unknown)
             count = passes * (request.options.eot or 1)

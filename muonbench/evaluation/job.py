@@ -85,7 +85,7 @@ def _attack(evaluation: Evaluation, folder: Path, out: Path) -> tuple[Path, Reco
                 log.warning("An older revision of the attacks made it. Pass --overwrite to attack again.")
             return path, done
         ranks.on_first(lambda: _prepare_shards(evaluation, shards))
-        log.info("Attacking %s: %s on %d images of %s.", folder, evaluation.suite.name, len(data.images), data.name)
+        log.debug("Attacking %s: %s on %d images of %s.", folder, evaluation.suite.name, len(data.images), data.name)
         record = evaluation.run(work)
         ranks.on_first(lambda: _save(record, evaluation, path))
         ranks.on_first(lambda: write_atomic(shards / _RECORDED, ""))

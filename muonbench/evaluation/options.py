@@ -35,7 +35,9 @@ class AttackOptions(Options):
     """[default: from the image size and the device]"""
     seed: int = Field(0, ge=0, lt=2**63)
     curve: bool = False
-    """Also find each sample's smallest perturbation, up to the radius."""
+    """Also find each sample's smallest perturbation: up to --eps or, without it, until most images have fallen."""
+    certify: bool = False
+    """Also prove images robust, which bounds each ball's accuracy from below."""
     eot: Annotated[int | None, Flag("N")] = Field(None, ge=1, le=10_000)
     """For a randomised model: average each gradient over N passes, and take verdicts by majority."""
     reject_class: Annotated[int | None, Flag("K")] = Field(None, ge=0)

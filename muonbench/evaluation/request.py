@@ -24,19 +24,21 @@ from muonbench.data.images import Split
 from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError, blaming_user_code, brief
 from muonbench.evaluation.blocks import TimeLimit
+from muonbench.evaluation.curve_range import curve_range
 from muonbench.evaluation.engine import REVISION, Evaluation
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.suites import Suite, build_suite
 from muonbench.findings import Findings
 from muonbench.formats.manifest import MANIFEST, Manifest
 from muonbench.formats.record import MAX_SAMPLES, Protocol
-from muonbench.formats.threat import STANDARD_NORMS, Threat, in_order, parse_norms, parse_threats
+from muonbench.formats.threat import STANDARD_NORMS, Threat, format_radius, in_order, parse_norms, parse_threats
 from muonbench.importing.importer import open_source
 from muonbench.models.adapter import Model, as_module
 from muonbench.models.exported import with_graphs_on
 from muonbench.models.fingerprint import Subject
 from muonbench.models.folder import check_model, model_folders
-from muonbench.plugins import ATTACKS, NORMS, THREATS
+from muonbench.plugins import ATTACKS, CERTIFIERS, NORMS, THREATS
+from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
 from muonbench.store import CHECKPOINTS, digest
 from muonbench.threats.lookup import is_norm, resolve_threat, threat_model, threat_name
@@ -93,6 +95,16 @@ def _placed(model: Model, device: torch.device) -> nn.Module:
     return module
 
 
+def _with_curve_ranges(evaluation: Evaluation) -> Evaluation:
+    """A norm keeps its usual radius for its accuracy. One that has none takes the end of its curve, at which few images
+    stand: a radius that was chosen to leave half of them would let any model pass a floor."""
+    with evaluation.prepared() as (runner, *_):
+        ends = ranks.on_first(lambda: {norm: curve_range(runner, norm) for norm in evaluation.protocol.curve_radii})
+    threats = [Threat(t.norm, t.radius or ends[t.norm]) if t.norm in ends else t for t in evaluation.threats]
+    radii = {t.norm: format_radius(max(t.radius, ends[t.norm])) for t in threats if t.norm in ends}
+    return replace(evaluation, threats=threats, protocol=evaluation.protocol.model_copy(update={"curve_radii": radii}))
+
+
 @dataclass
 class Request:
     options: AttackOptions
@@ -129,6 +141,9 @@ class Request:
         options, usual = self.options, conventions(dataset)
         radii = usual.radii | dict(radii)
         sizes = self._sizes(radii, has_surrogates)
+        # Until `of_model` has found how far each of these curves goes.
+        open_ended = {name: "0" for name, size in sizes.items() if options.curve and size is None and is_norm(name)}
+        radii = open_ended | radii
         threats = [
             threat
             for name in in_order(sizes)
@@ -148,9 +163,15 @@ class Request:
                 )
         if options.curve and not any(threat.is_ball for threat in threats):
             raise MuonbenchError("a curve is over the radius of a norm: add one with --norms")
+        if options.certify and not any(threat.is_ball for threat in threats):
+            raise MuonbenchError("a certificate is for the ball of a norm: add one with --norms")
+        certifiers = CERTIFIERS.names() if options.certify else []
         kinds = dict.fromkeys(type(entry.attack) for entry in suite.entries)
         code = [*map(ATTACKS.code_of, kinds), *(NORMS.code(t.name) or THREATS.code(t.name) for t in threats)]
+        code += map(CERTIFIERS.code, certifiers)
         protocol = Protocol(
+            curve_radii=open_ended,
+            certifiers=certifiers,
             suite=suite.name,
             attacks=suite.describe(),
             revision=REVISION,
@@ -235,7 +256,7 @@ class Request:
         protocol.surrogates = sorted(each.info.weights_sha256 or str(each.info.identity) for each in others)
         protocol.surrogate_identities = sorted(str(each.info.identity) for each in others)
         protocol.gradients_from = helper.info.identity if helper else None
-        return Evaluation(
+        evaluation = Evaluation(
             subject,
             data,
             threats,
@@ -248,3 +269,4 @@ class Request:
             notices,
             self.time_limit,
         )
+        return _with_curve_ranges(evaluation) if protocol.curve_radii else evaluation

@@ -89,6 +89,9 @@ class Suite:
     def covers(self, threat: Threat) -> bool:
         return any(entry.applies(threat) for entry in self.entries)
 
+    def attacks_under(self, threat: Threat) -> list[tuple[str, Attack]]:
+        return [(entry.name, entry.attack) for entry in self.entries if entry.applies(threat)]
+
     def describe(self) -> dict[str, dict[str, Any]]:
         return {entry.name: entry.attack.model_dump(mode="json") for entry in self.entries}
 

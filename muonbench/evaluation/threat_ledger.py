@@ -112,7 +112,7 @@ class ThreatLedger:
         self.stages.append(summary)
         if watched:
             self._watch_for_masking(stage, summary)
-        log.info(
+        log.debug(
             "%s: %d new breaks in %.1f s; %d of %d stand",
             *(title, summary.new_breaks, summary.seconds, int(self.standing.sum()), len(pending)),
         )
@@ -155,7 +155,7 @@ class ThreatLedger:
         """Look for the nearest counterexample of each sample that has one."""
         self._run("curve", MinimumNorm(), MinimumNorm().stages()[0], self.correct & self.samples.fooled, watched=False)
 
-    def take_distances(self, largest: "ThreatLedger") -> None:
+    def _take_distances(self, largest: "ThreatLedger") -> None:
         """What was found within this radius, at the `largest` radius of this norm, is fooled here too."""
         near = largest.samples.distance <= float(self.threat.radius)
         self.samples.fooled |= near
@@ -173,7 +173,19 @@ class ThreatLedger:
                 if new.any() and shard.points is not None:
                     yield ids[new], shard.points[new]
 
-    def outcomes(self) -> Outcomes:
+    def outcomes(self, curve: "ThreatLedger | None" = None, holds_curve: bool = False) -> Outcomes:
+        """`curve` has this norm's distances. The record keeps them with the largest radius that was asked for."""
+        stages, more = list(self.stages), dict[str, Any]()
+        if curve:
+            self._take_distances(curve)
+        if curve and holds_curve:
+            more["distance"] = curve.samples.distance.masked_fill(~self.correct, 0).tolist()
+        if curve and holds_curve and curve is not self:
+            self.samples.errored |= curve.samples.errored
+            more["curve_radius"] = format_radius(curve.threat.radius)
+            stages += [
+                each.model_copy(update={"attack": "curve", "broken": 0, "new_breaks": 0}) for each in curve.stages
+            ]
         tried = self.samples.tried | self.is_empty
         errored = self.standing & self.samples.errored
         return Outcomes(
@@ -185,5 +197,6 @@ class ThreatLedger:
             errored=to_mask(errored.tolist()),
             not_tried=to_mask((self.standing & ~tried & ~errored).tolist()),
             attacks={name: to_mask(mask.tolist()) for name, mask in self.own_survivors.items()},
-            stages=self.stages,
+            stages=stages,
+            **more,
         )

@@ -72,6 +72,8 @@ def evaluation_settings(images: ImagesKey, threats: Iterable[Threat], protocol: 
     return question(images, threats, protocol) | {
         "seed": protocol.seed,
         "--curve": protocol.curve,
+        "range of the curve": protocol.curve_radii,
+        "--certify": protocol.certifiers,
         "--gradients-from": protocol.gradients_from or "",
         "surrogates": protocol.surrogate_identities,
         "plug-in code": protocol.plugin_code,

@@ -92,6 +92,8 @@ class Training(RunSettings):
     seconds: float
     libraries: dict[str, str] = {}
     """The version of the optimizer's library."""
+    validation: str | None = None
+    """What the validation figures come from. Not known before version 3."""
     parameter_split: dict[str, int]
     status: Status = "running"
     history: dict[str, list[float | None]] = {}

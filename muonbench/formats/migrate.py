@@ -23,6 +23,8 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "columns": {},
     "flip": True,
     "clip_norm": None,
+    "radius_warmup": 0.0,
+    "balance": False,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 
@@ -83,6 +85,5 @@ def muon_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def training_state(state: dict[str, Any], metric: str | None) -> dict[str, Any]:
-    """Version 1 has no `scores` apart from its rows, which are from a weaker validation attack."""
-    stale = bool(state["rows"]) and "scores" not in state
-    return {"scores": [row[f"val_{metric}"] for row in state["rows"]], "projection": {}, "stale_scores": stale} | state
+    """Version 1 has no `scores` apart from its rows. Neither it nor version 2 names its validation attack."""
+    return {"scores": [row[f"val_{metric}"] for row in state["rows"]], "projection": {}, "validation": None} | state

@@ -44,10 +44,16 @@ class Outcomes(BaseModel):
     stages: list[StageSummary] = []
     distance: Distances | None = None
     """With --curve, at a norm's largest radius: 0 for a misclassified sample, and ∞ for one that was not fooled."""
+    curve_radius: str | None = None
+    """How far the distances were searched, if that is beyond `radius`."""
 
     @property
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.radius) if self.options is None else Threat(self.norm, options=self.options)
+
+    @property
+    def curve_end(self) -> Threat:
+        return Threat.parse(self.norm, self.curve_radius) if self.curve_radius else self.threat
 
     def contradiction(self, correct: int, smaller: list["Outcomes"], distance: list[float] | None) -> str | None:
         """How the masks disagree with the stages, the `smaller` radii of this norm or its distances, if they do."""
@@ -61,7 +67,9 @@ class Outcomes(BaseModel):
             return "samples that were fooled at a smaller radius are not fooled"
         breaks = sum(stage.new_breaks for each in (*smaller, self) for stage in each.stages)
         # A curve is made at the largest radius, and may then fool more samples at the smaller ones.
-        added_by_curve = distance is not None and self.distance is None and breaks < self.fooled.bit_count()
+        added_by_curve = (
+            distance is not None and (self.distance is None or self.curve_radius) and breaks < self.fooled.bit_count()
+        )
         if breaks != self.fooled.bit_count() and not added_by_curve:
             return f"its stages broke {breaks} samples, but its masks have {self.fooled.bit_count()} fooled"
         for stage in self.stages:

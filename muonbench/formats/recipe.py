@@ -1,5 +1,6 @@
 """Everything that decides the result of a training run."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,9 @@ from muonbench.options import Flag, Options
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_DEPTH = 8
+_TABLES = ("opt", "arch_opt", "objective_opt", "adversary_opt")
+_OPTIONS_OF = {"optimizer": ("lr", "opt"), "objective": ("objective_opt",), "adversary": ("adversary_opt",)}
+log = logging.getLogger(__name__)
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 Pairs = Annotated[dict[str, Any], Flag("KEY=VALUE", repeats=True)]
 
@@ -53,6 +57,8 @@ class Recipe(Options):
     """Some of linf,l2,l1, or none for normal training."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
     """[default: the data set's]"""
+    radius_warmup: float = Field(0.0, ge=0, le=1)
+    """The share of the steps over which the attack's changes grow from nothing to the radius."""
     adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step")] = "apgd"
     """The attack that makes the training examples."""
     adversary_opt: Pairs = {}
@@ -76,6 +82,8 @@ class Recipe(Options):
     """RAMP's share of a normal epoch in each epoch's change of the weights, such as 0.5."""
     ema: float = Field(0.0, ge=0, lt=1)
     """Decay of the weight average that is validated and saved, such as 0.999."""
+    balance: bool | None = None
+    """Weigh the classes evenly, in batches and for best/.  [default: if one has twice the images of another]"""
     augment: bool = True
     """Crop and flip at random."""
     flip: bool = True
@@ -91,9 +99,9 @@ class Recipe(Options):
     val_samples: int | None = Field(None, ge=1)
     """Held out of the training set.  [default: a tenth, at most 1000]"""
     val_steps: Steps = 10
-    """In validation, the steps for an image that is close to falling."""
+    """The effort of validation: the limits of its race are in proportion to this."""
     select: str | None = None
-    """The validation metric that picks best/.  [default: union]"""
+    """The validation metric that picks best/: clean, a norm, union or certified.  [default: union]"""
     patience: int | None = Field(None, ge=1)
     """Stop after this many epochs without a new best."""
     diagnostics_every: int = Field(1, ge=0)
@@ -181,11 +189,14 @@ def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if value is not None and (value != () or key == "norms")
     }
-    for key in ("opt", "arch_opt", "objective_opt", "adversary_opt"):
+    for key in _TABLES:
         if isinstance(out.get(key), list | tuple):
             out[key] = parse_pairs(map(str, out[key]))
         elif isinstance(out.get(key), dict):
             out[key] = {name.lower().replace("-", "_"): value for name, value in out[key].items()}
+    for key in [key for key in out if "." in key and key.partition(".")[0] in _TABLES]:  # As in a study's grid.
+        table, _, name = key.partition(".")
+        out[table] = out.get(table, {}) | {name: out.pop(key)}
     if isinstance(out.get("opt"), dict) and "lr" in out["opt"]:
         rate = out["opt"].pop("lr")
         if out.setdefault("lr", rate) != rate:
@@ -203,12 +214,19 @@ def normalise(options: Mapping[str, Any]) -> dict[str, Any]:
     return out
 
 
+def _replaced(base: Mapping[str, Any], top: Mapping[str, Any]) -> list[str]:
+    """The options of one optimizer, objective or adversary mean nothing to another."""
+    changed = (part for part in _OPTIONS_OF if part in base and part in top and _plain(top[part]) != _plain(base[part]))
+    return [name for part in changed for name in _OPTIONS_OF[part] if name in base]
+
+
+def _plain(name: Any) -> str:
+    return str(name).strip().lower()
+
+
 def override(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """Tables merge key by key; all else is replaced."""
-    # The options of one objective or adversary mean nothing to another.
-    replaced = [
-        f"{part}_opt" for part in ("objective", "adversary") if part in base and top.get(part, base[part]) != base[part]
-    ]
+    replaced = _replaced(base, top)
     base = {name: value for name, value in base.items() if name not in replaced}
     tables = {k: base[k] | v for k, v in top.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return base | top | tables
@@ -233,7 +251,10 @@ def _read_recipe(source: str | Path, home: Path, depth: int) -> dict[str, Any]:
 
 def gather_options(source: Any, overrides: Mapping[str, Any], home: Path = Path(), depth: int = 0) -> dict[str, Any]:
     """The options of a built-in recipe, or of a TOML file relative to `home`, under the caller's own."""
-    return override(_read_recipe(str(source), home, depth) if source else {}, normalise(overrides))
+    base, top = _read_recipe(str(source), home, depth) if source else {}, normalise(overrides)
+    if dropped := [f"{name} = {base[name]}" for name in _replaced(base, top) if name == "opt" or name not in top]:
+        log.warning("Dropped from the recipe %s, as they belong to what you replaced: %s.", source, "; ".join(dropped))
+    return override(base, top)
 
 
 def make_recipe(options: Mapping[str, Any], source: object = "recipe") -> Recipe:

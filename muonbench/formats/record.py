@@ -101,8 +101,12 @@ class Protocol(BaseModel):
     gradients_from: str | None = None
     """The identity of the model that gave the gradients, if it was another."""
     curve: bool = False
+    curve_radii: dict[str, str] = {}
+    """By norm, the end of each curve for which no radius was given."""
+    certifiers: list[str] = []
+    """With --certify, all that were asked."""
     plugin_code: str | None = None
-    """A hash of the files of the user's own attacks, norms and threats. Empty without any."""
+    """A hash of the files of the user's own attacks, certifiers, norms and threats. Empty without any."""
     autoattack: bool = False
     """Whether pyautoattack's standard version ran whole. Nothing else may be called AutoAttack."""
 
@@ -210,6 +214,12 @@ class Record(Document):
     @property
     def robust_accuracy(self) -> dict[str, float]:
         return {name: each.share for name, each in self.metrics.items() if each.kind not in ("clean", "certified")}
+
+    @property
+    def certified(self) -> dict[str, int]:
+        """By norm, the samples that are proved robust; and under `union`, if every threat of that has a proof."""
+        masks = {norm: entry.certified for norm, entry in self.headline.items() if entry.certified is not None}
+        return masks | {"union": reduce(and_, masks.values())} if masks and len(masks) == len(self.headline) else masks
 
     @property
     def distance(self) -> dict[str, list[float]]:

@@ -77,6 +77,9 @@ def _floor(name: str, metrics: dict[str, Metric], floor: float, record: Record) 
         title, accuracy = f"With the classes weighed evenly, {score.title}", 100 * balanced(record, score)
     elif name in spelt:
         name, title, accuracy = spelt[name].name, spelt[name].title, 100 * spelt[name].share
+    elif name == "certified":
+        cause = next((each for each in record.warnings if each.startswith("Certificates")), "Attack with --certify")
+        raise MuonbenchError(f"the record has no certified figure. {cause}")
     else:
         raise unknown("metric of this record", name, [*metrics, WORST_CLASS, BALANCED])
     met = accuracy >= floor - _ROUNDING
@@ -87,7 +90,7 @@ def _floor(name: str, metrics: dict[str, Metric], floor: float, record: Record) 
 def _distance_floor(record: Record, floor: Threat) -> Check:
     if floor.norm not in record.distance:
         raise MuonbenchError(f"the record has no {label(floor.norm)} distances: attack again with --curve in that norm")
-    attacked, median = record.headline[floor.norm].threat, record.median_distance[floor.norm]
+    attacked, median = record.headline[floor.norm].curve_end, record.median_distance[floor.norm]
     if floor.radius > attacked.radius:
         raise MuonbenchError(
             f"the floor {floor} lies beyond the attacked radius, {attacked}: attack with a larger --eps"

@@ -18,7 +18,7 @@ class Thresholds(Options):
     baseline: Annotated[Path | None, Flag("RESULT.json")] = None
     """Compare with this record, sample by sample."""
     min: Annotated[dict[str, Annotated[float, Field(ge=0, le=100)]], Flag("METRIC=PERCENT", repeats=True)] = {}
-    """A floor for clean, a threat or union; or for the union's mean over the classes (balanced) or its worst-class."""
+    """A floor for clean, a threat, union or certified; or for the union's worst-class or class mean (balanced)."""
     min_distance: Annotated[dict[str, str], Flag("NORM=DISTANCE", repeats=True)] = {}
     """A floor for the median of the samples' smallest perturbations, from `attack --curve`."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 from xml.etree import ElementTree
 
+import click
+
 from muonbench.errors import printable
 from muonbench.reporting.formats.markdown import section
 from muonbench.reporting.table import Table
@@ -61,7 +63,8 @@ def as_text(verdict: Verdict) -> str:
     lines += [f"{'RESULT':<13}{verdict.model}: {verdict.status}"]
     if verdict.next_step:
         lines.append(f"{'NEXT':<13}{verdict.next_step}")
-    return "\n".join(map(printable, lines))
+    colours = {"PASS": "green", "FAIL": "red", "INCONCLUSIVE": "yellow", "WARNING": "yellow"}
+    return "\n".join(click.style(line[:13], colours.get(line[:13].strip())) + printable(line[13:]) for line in lines)
 
 
 def as_markdown(verdict: Verdict) -> str:

@@ -43,7 +43,7 @@ class Classifier(Adapter):
         grey = self.normalize(self.normalize.mean.new_full((1, *preprocessing.shape), 0.5))
         with forked(grey.device, "adapt"):
             adapter, self.classes = adapt(self.eval().network, grey)
-        self.convention = adapter.convention
+        self.convention, self.pixels = adapter.convention, grey.numel()
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(self.normalize(x))

@@ -12,7 +12,7 @@ from muonbench.errors import MuonbenchError
 
 def _fits(value: Any, count: int) -> bool:
     """Whether `value` could be the logits of `count` images. Axes of length 1 may follow the classes."""
-    shaped = isinstance(value, Tensor) and value.ndim >= 1 and len(value) == count and set(value.shape[2:]) <= {1}
+    shaped = isinstance(value, Tensor) and value.ndim >= 1 and value.shape[0] == count and set(value.shape[2:]) <= {1}
     return shaped and value.is_floating_point()
 
 

@@ -35,6 +35,10 @@ class Adversary(Protocol):
     def logits(self, images: Tensor) -> Tensor:
         """Of the model in eval mode, without gradients."""
 
+    def most_rise(self, labels: Tensor) -> Tensor:
+        """(batch, classes), with gradients: the most that any attack in the run's norms can raise each logit against
+        the true one. The network must have a method `margin_slopes(labels)`, as `lipschitz-cnn` has."""
+
 
 Objective = Callable[[Model, Tensor, Tensor, Adversary], Tensor]
 

@@ -58,7 +58,10 @@ def shampoo(
     """Shampoo: a preconditioner for each dimension of each tensor. Needs the extra `optimizers`."""
     more = {"preconditioning_compute_steps": preconditioning_compute_steps, "matrix_eps": matrix_eps}
     decay = {"weight_decay": weight_decay, "weight_decouple": True}
-    return _on_contiguous_weights(_library().Shampoo(params, lr=lr, momentum=momentum, **decay, **more))
+    optimizer = _library().Shampoo(params, lr=lr, momentum=momentum, **decay, **more)
+    for group in optimizer.param_groups:  # Its preconditioner is 0 until its count reaches a multiple of the interval.
+        group["step"] = preconditioning_compute_steps - 1
+    return _on_contiguous_weights(optimizer)
 
 
 @register_optimizer("normuon")

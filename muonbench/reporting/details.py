@@ -6,30 +6,9 @@ from collections.abc import Iterator, Mapping
 from muonbench.formats.manifest import RunInfo
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat, format_radius, label
-from muonbench.reporting.corruptions import average_notes
-from muonbench.reporting.leaderboard import Board, flagged, protocol_label
+from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.methods import optimizer_label, setting_label
-from muonbench.reporting.stats import interval
 from muonbench.reporting.table import NONE, Number, Table, percent, whole
-
-
-def accuracy_table(record: Record) -> Table:
-    own = [record.metrics_of([entry])[entry.norm] for entry in record.outcomes]
-    left_out = ("clean", "worst-case") if len(record.headline) > 1 else ("clean", "worst-case", "union")
-    rows = []
-    for metric in (record.metrics["clean"], *own, *(m for m in record.metrics.values() if m.kind not in left_out)):
-        (low, high), title = interval(metric), "Union" if metric.kind == "union" else metric.title
-        rows.append([title, percent(metric.share), f"{100 * low:.1f}–{100 * high:.1f}"])
-    medians = [
-        f"Median {label(norm)} distance: {distance_text(median, record.headline[norm].threat)}."
-        for norm, median in record.median_distance.items()
-    ]
-    about = [note for average in record.averages for note in average_notes(average, record.samples)]
-    if record.averages and len(record.headline) > 1:
-        about.append(f"The union is over {', '.join(str(entry.threat) for entry in record.headline.values())}.")
-    model = " ".join(filter(None, (record.model.name, record.model.checkpoint)))
-    title = f"{flagged(model, [record])}: {record.data.name}, {record.samples:,} images, {protocol_label(record)}"
-    return Table(title, ["Threat", "Accuracy", "95% interval"], rows, [*medians, *about, *record.notes])
 
 
 def stage_table(record: Record) -> Table:
@@ -72,10 +51,14 @@ def distance_text(distance: float, threat: Threat) -> Number:
     return Number(f"{distance:.4g}" + (f" ({255 * distance:.3g}/255)" if threat.norm == "linf" else ""), distance)
 
 
+def median_text(record: Record, norm: str) -> Number:
+    return distance_text(record.median_distance[norm], record.headline[norm].curve_end)
+
+
 def distance_tables(board: Board) -> Iterator[Table]:
     threats = [threat for threat in board.rows[0].record.threats if threat.is_ball]
     rows = [
-        [row.flagged_name, *(distance_text(row.record.median_distance[each.norm], each) for each in threats)]
+        [row.flagged_name, *(median_text(row.record, each.norm) for each in threats)]
         for row in board.rows
         if row.record.distance
     ]

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import and_
 
+from muonbench.errors import some
 from muonbench.formats.identity import same_model
 from muonbench.formats.manifest import Citation
 from muonbench.formats.metrics import Metric
 from muonbench.formats.record import UNRANKED, Record
 from muonbench.formats.threat import label
-from muonbench.reporting.methods import grouped, optimizer_label
-from muonbench.reporting.stats import ALPHA, Change, against_the_best, interval
+from muonbench.reporting.methods import compares_methods, grouped, optimizer_label
+from muonbench.reporting.stats import ALPHA, Change, among, interval
 from muonbench.reporting.table import NONE, ColumnNote, Linked, Number, Table, duration, percent, whole, yes_no
 
 
@@ -31,6 +32,8 @@ class Row:
     """Against the leader."""
     link: str | None = None
     """To the record's file."""
+    ranked_by: str | None = None
+    """If it is not the record's own score."""
 
     @property
     def competes(self) -> bool:
@@ -38,7 +41,7 @@ class Row:
 
     @cached_property
     def score(self) -> Metric:
-        return self.record.score
+        return self.record.metrics[self.ranked_by] if self.ranked_by else self.record.score
 
     @property
     def name(self) -> str:
@@ -48,6 +51,12 @@ class Row:
     @property
     def flagged_name(self) -> str:
         return flagged(self.name, [self.record])
+
+
+def _by_certificates(rows: list[Row]) -> bool:
+    """Runs that were all trained for their certified figure are ranked by it."""
+    runs = [row.record.training if "certified" in row.record.metrics else None for row in rows]
+    return all(run and run.recipe.get("select") == "certified" for run in runs)
 
 
 @dataclass
@@ -68,7 +77,13 @@ class Board:
     def score(self) -> str:
         """The metric that it is ranked by."""
         record = self.rows[0].record
+        if _by_certificates(self.rows):
+            return "certified"
         return next(iter(record.headline)) if len(record.headline) == 1 else record.score.name
+
+    @property
+    def compares_methods(self) -> bool:
+        return compares_methods(row.record.training for row in self.rows if row.record.training)
 
     @property
     def ranked(self) -> list[Record]:
@@ -94,14 +109,14 @@ def _title(record: Record) -> str:
 
 
 def _rank(rows: list[Row]) -> list[Row]:
+    rows = [replace(row, ranked_by="certified") for row in rows] if _by_certificates(rows) else rows
     rows = sorted(rows, key=lambda row: (-row.score.count, -row.record.correct.bit_count(), row.name))
     ranked = [row for row in rows if UNRANKED.isdisjoint(row.record.flags)]
     places: dict[float, int] = {}
     for place, row in enumerate(ranked, 1):
         row.rank = places.setdefault(row.score.count, place)
-    p_values = against_the_best([Change.of(ranked[0].score, row.score).p_drop for row in ranked[1:]])
-    for row, p_value in zip(ranked[1:], p_values, strict=True):
-        row.p_value = p_value
+    for row in ranked[1:]:
+        row.p_value = among(len(ranked), Change.of(ranked[0].score, row.score).p_differ)
     return ranked + [row for row in rows if row.rank is None]
 
 
@@ -186,20 +201,37 @@ def _cells(row: Row, metrics: list[str]) -> list[str]:
     ]
 
 
+def idle_columns(board: Board) -> set[str]:
+    """Those of the leaderboard that say nothing about these records."""
+    rows = board.rows
+    says_something = {
+        "Rank": len(rows) > 1 or not rows[0].rank,
+        "Paired test": len(board.ranked) > 1,
+        "Optimizer": any(row.record.training for row in rows),
+        "Training": any(row.record.training for row in rows),
+        "Best known": any(row.best_known != row.record.score.share for row in rows),
+        "Unreliable": any(row.record.unreliable for row in rows),
+        "Extra data": any(row.record.model.extra_data for row in rows),
+    }
+    return {name for name, wanted in says_something.items() if not wanted}
+
+
 def leaderboard_table(board: Board) -> Table:
     columns = ["Rank", "Method", "Optimizer", "Architecture", *map(label, board.metrics)]
     columns += [f"{label(board.score)} 95%", "Paired test", "Best known", "Unreliable", "Extra data", "Training"]
     ranked_by = ranking_label(board)
     notes = [
-        f"Accuracy in percent, ranked by {ranked_by}, with its 95% interval. One checkpoint says little about its"
-        " optimizer.",
+        f"Accuracy in percent, ranked by {ranked_by}, with its 95% interval."
+        + (" One checkpoint says little about its optimizer." if board.compares_methods else ""),
         ColumnNote("“Tied”: a paired test can't rule out that the row is the best.", "Paired test"),
     ]
     if len(revisions := {row.record.protocol.revision for row in board.rows}) > 1:
         older = ", ".join(row.name for row in board.rows if row.record.protocol.revision < max(revisions))
         notes.append(f"An older revision of the attacks, which may find less, made the records of: {older}.")
     notes += [f"{row.name}: {warning}" for row in board.rows for warning in row.record.warnings]
-    notes += dict.fromkeys(note for row in board.rows for note in row.record.notes)
+    noted = grouped(((note, row.name) for row in board.rows for note in row.record.notes), lambda pair: pair[0])
+    for note, own in noted.items():
+        notes.append(f"{'Every row' if len(own) == len(board.rows) > 1 else some([name for _, name in own])}: {note}")
     metrics = board.metrics
     rows = [_cells(row, metrics) for row in board.rows]
     if any(row.record.model.citation for row in board.rows):

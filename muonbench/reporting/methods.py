@@ -41,11 +41,16 @@ def setting_label(recipe: Recipe) -> str:
     return f"{dataset}, {recipe.get('arch')}, {norms_label(recipe) if recipe.get('norms') else 'normal'} training"
 
 
-def _flat(settings: Recipe) -> dict[str, str]:
+def flat_options(settings: Recipe) -> dict[str, Any]:
+    """Without the seed, and with the entries of tables under names such as `opt.momentum`."""
     tables = {f"{k}.{name}": v for k, table in settings.items() if isinstance(table, dict) for name, v in table.items()}
-    plain = {name: value for name, value in settings.items() if not isinstance(value, dict)}
+    return {name: value for name, value in settings.items() if not isinstance(value, dict) and name != "seed"} | tables
+
+
+def _flat(settings: Recipe) -> dict[str, str]:
+    plain = flat_options(settings)
     hashes = {name: str(value)[:8] for name, value in plain.items() if name.endswith("_sha256")}
-    flat = (plain | tables | hashes).items()
+    flat = (plain | hashes).items()
     return {re.sub(r"^(objective_|adversary_)?opt\.", "", name).replace("_sha256", " hash"): str(v) for name, v in flat}
 
 
@@ -73,3 +78,11 @@ def method_labels(runs: Iterable[Training]) -> dict[str, str]:
         shared = {text for text, count in Counter(plain.values()).items() if count > 1}
         labels |= {key: _label(methods[key], varied, defaults) if plain[key] in shared else plain[key] for key in keys}
     return labels
+
+
+def compares_methods(runs: Iterable[Training]) -> bool:
+    """Whether these runs are a study of optimizers, options or seeds, rather than a few models of one's own."""
+    runs = list(runs)
+    starts = {(run.init_sha256, run.data_sha256) for run in runs}
+    varied = len({(method_key(run), run.seed) for run in runs}) > 1
+    return len({run.optimizer for run in runs}) > 1 if len(starts) > 1 else varied

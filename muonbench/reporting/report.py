@@ -12,11 +12,12 @@ from muonbench.reporting import grids
 from muonbench.reporting.classes import class_tables
 from muonbench.reporting.corruptions import corruption_tables
 from muonbench.reporting.details import distance_tables, diverged_table, radius_tables
-from muonbench.reporting.leaderboard import Board, boards, leaderboard_table
+from muonbench.reporting.leaderboard import Board, boards, idle_columns, leaderboard_table
 from muonbench.reporting.published import model_info_tables, paper_tables
 from muonbench.reporting.seeds import methods, seeds_table
 from muonbench.reporting.sources import Sources
 from muonbench.reporting.table import Table, column_key
+from muonbench.reporting.tuning import trials_table
 
 _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "grid": grids.accuracy_grids,
@@ -31,7 +32,7 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
 }
 _MOST_MODELS_BY_CORRUPTION = 4
 """With more, each gets a table of its corruptions only when that is asked for."""
-KINDS = ("leaderboard", "seeds", *_SHAPES)
+KINDS = ("leaderboard", "seeds", *_SHAPES, "tuning")
 
 
 @dataclass
@@ -95,6 +96,8 @@ class Report:
     @cached_property
     def tables(self) -> list[Table]:
         tables = [table for board in self.boards for table in self._measured(board)]
+        if self.sources.tuning and (not self.kinds or "tuning" in self.kinds):
+            tables.append(trials_table(self.sources.tuning))
         if self.sources.diverged:
             tables.append(replace(diverged_table(self.sources.diverged), kind="diverged"))
         tables += self._reported
@@ -126,13 +129,16 @@ class Report:
         )
 
     def _measured(self, board: Board) -> Iterator[Table]:
-        left_out = {"classes", *(("grid", "time") if len(methods(board)) < 2 else ())}
+        left_out = {"classes", *(("grid", "time") if len(methods(board)) < 2 or not board.compares_methods else ())}
         left_out |= {"corruptions"} if len(board.rows) > _MOST_MODELS_BY_CORRUPTION else set()
         for kind in self.kinds or [kind for kind in KINDS if kind not in left_out]:
             if kind == "leaderboard":
-                tables: Iterable[Table | None] = [leaderboard_table(board)]
+                whole, idle = leaderboard_table(board), () if self.columns else idle_columns(board)
+                tables: Iterable[Table | None] = [
+                    whole.with_columns([name for name in whole.columns if name not in idle])
+                ]
             elif kind == "seeds":
                 tables = [seeds_table(board, each, self.sources.diverged.values()) for each in ("best", "last")]
             else:
-                tables = _SHAPES[kind](board)
+                tables = _SHAPES[kind](board) if kind in _SHAPES else ()
             yield from (replace(table, kind=kind) for table in tables if table)

@@ -9,10 +9,10 @@ from muonbench.formats.manifest import RunInfo
 from muonbench.formats.metrics import Metric
 from muonbench.formats.record import Record
 from muonbench.formats.threat import label
-from muonbench.reporting.leaderboard import Board, flagged, ranking_label, versus_leader
+from muonbench.reporting.leaderboard import Board, flagged, ranking_label
 from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label
-from muonbench.reporting.stats import against_the_best, p_method_behind
-from muonbench.reporting.table import ColumnNote, Table, duration, mean_and_spread, whole
+from muonbench.reporting.stats import Gap
+from muonbench.reporting.table import NONE, ColumnNote, Number, Table, duration, mean_and_spread, whole
 
 
 @dataclass
@@ -39,7 +39,8 @@ def methods(board: Board) -> list[Method]:
     trained = [(row, row.record.training) for row in board.rows if row.record.training]
     labels, found = method_labels(training for _, training in trained), []
     for key, own in grouped(trained, lambda pair: method_key(pair[1])).items():
-        method = Method(flagged(labels[key], (row.record for row, _ in own)), key, own[0][1].recipe)
+        name = labels[key] if board.compares_methods else own[0][0].record.model.name
+        method = Method(flagged(name, (row.record for row, _ in own)), key, own[0][1].recipe)
         method.competes = all(row.competes for row, _ in own)
         # Rows are in descending order, so the lower one comes later and stays.
         ranked = {(row.record.model.checkpoint, t.seed): (row.record, t) for row, t in own if row.rank}
@@ -56,6 +57,27 @@ def unranked_notes(board: Board) -> list[str]:
     return [f"Left out: {row.flagged_name}." for row in board.rows if row.record.training and not row.rank]
 
 
+def _gap_cells(gap: Gap | None) -> list[str]:
+    if gap is None:
+        return [NONE, "one seed", NONE]
+    (low, high), seeds = gap.interval, gap.seeds_to_settle()
+    size = Number(f"{100 * gap.size:.1f} ({100 * low:.1f} to {100 * high:.1f})", gap.size)
+    needed = "more images" if seeds is None else f"{seeds} seeds" if seeds <= 100 else "over 100 seeds"
+    return [size, "behind", NONE] if gap.is_settled else [size, "tied", needed]
+
+
+def _best_minus_last(method: Method, metric: str) -> str:
+    """What robust overfitting costs, over the seeds that have records of both checkpoints."""
+
+    def by_seed(checkpoint: str) -> dict[int, float]:
+        records = method.records.get(checkpoint, [])
+        return {each.training.seed: each.metrics[metric].share for each in records if each.training}
+
+    best, last = by_seed("best"), by_seed("last")
+    lost = [best[seed] - last[seed] for seed in best if seed in last]
+    return Number(f"{100 * fmean(lost):.2f}", fmean(lost)) if lost else NONE
+
+
 def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ()) -> Table | None:
     """None unless some method has two seeds."""
     rivals = [method for method in methods(board) if checkpoint in method.records]
@@ -63,27 +85,36 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
         return None
     rivals.sort(key=lambda method: -fmean(method.shares(checkpoint, board.score)))
     leader = rivals[0].metrics(checkpoint, board.score)
-    p_values = against_the_best(
-        [p_method_behind(leader, method.metrics(checkpoint, board.score)) for method in rivals[1:]]
-    )
+    gaps = [
+        Gap.between(leader, own, len(rivals)) if min(len(own), len(leader)) > 1 else None
+        for own in (method.metrics(checkpoint, board.score) for method in rivals[1:])
+    ]
+    tests = [[NONE, "leader" if len(leader) > 1 else "one seed", NONE], *map(_gap_cells, gaps)]
     lost = grouped(diverged, method_key)
     rows = []
-    for method, verdict in zip(rivals, ["leader", *map(versus_leader, p_values)], strict=True):
+    for method, test in zip(rivals, tests, strict=True):
         count, failed = len(method.records[checkpoint]), len(lost.get(method.key, []))
         rows.append(
             [
                 *(method.label, str(method.recipe.get("arch")), norms_label(method.recipe)),
                 f"{count}; {failed} diverged" if failed else whole(count),
                 *(mean_and_spread(method.shares(checkpoint, metric)) for metric in board.metrics),
-                verdict if min(count, len(leader)) > 1 else "one seed",
+                *test,
+                _best_minus_last(method, board.score) if checkpoint == "best" else NONE,
                 duration(fmean(method.seconds.values())),
             ]
         )
-    columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics), "Test", "Training"]
-    behind = (
-        f"“Behind”: the gap in {ranking_label(board)} to the leader stands out from both the seeds' spread and the"
-        " choice of images."
+    columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics)]
+    columns += ["Gap", "Test", "To settle", "Best − last", "Training"]
+    gap = (
+        f"Gap: the points in {ranking_label(board)} behind the leader, with 95% intervals that hold for all rows at once"
+        " and allow for both the seeds and the choice of images. “Behind”: the interval lies above 0."
     )
-    notes = ["Mean ± standard deviation over seeds.", ColumnNote(behind, "Test"), *unranked_notes(board)]
+    notes = [
+        "Mean ± standard deviation over seeds.",
+        ColumnNote(gap, "Gap"),
+        ColumnNote("To settle: the seeds that would confirm a gap of this size four times in five.", "To settle"),
+        *unranked_notes(board),
+    ]
     title = f"Over seeds, {checkpoint} checkpoint: {board.title}"
-    return Table(title, columns, rows, notes, [method.competes for method in rivals])
+    return Table(title, columns, rows, notes, [method.competes for method in rivals]).without_blank_columns()

@@ -8,6 +8,7 @@ from muonbench.errors import MuonbenchError
 from muonbench.formats.documents import read_json, validate
 from muonbench.formats.manifest import MANIFEST, RUN, Manifest, RunInfo, Training
 from muonbench.formats.record import Record
+from muonbench.formats.tuning import TuningResult
 from muonbench.reporting.published import ModelInfoEntry
 from muonbench.store import CHECKPOINTS, RESULTS
 
@@ -19,6 +20,8 @@ class Sources:
     """The histories of run folders, by name."""
     diverged: dict[str, RunInfo] = field(default_factory=dict)
     model_info: dict[str, ModelInfoEntry] = field(default_factory=dict)
+    tuning: dict[str, TuningResult] = field(default_factory=dict)
+    """By the name of the study's cell."""
     left_out: list[str] = field(default_factory=list)
 
     def add(self, path: Path, named: bool) -> None:
@@ -27,6 +30,9 @@ class Sources:
         kind = content.get("format")
         if kind == RunInfo.FORMAT:
             self._add_run(path.parent, RunInfo.from_dict(content, path))
+        elif kind == TuningResult.FORMAT:
+            name = f"{path.parents[1].name}/{path.stem}" if path.stem in self.tuning else path.stem
+            self.tuning[name] = TuningResult.from_dict(content, path)
         elif kind is None and "autoattack_acc" in content:
             entry = validate(ModelInfoEntry, {"threat": path.parent.name} | content, path)
             self.model_info[f"{entry.dataset}/{entry.threat}/{path.stem}"] = entry
@@ -45,9 +51,11 @@ class Sources:
 
 def _json_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "tuning":
+        if path.name.startswith("."):
             continue
-        if path.is_dir() and not path.is_symlink():
+        if path.name == "tuning":  # Its results, and not the runs of its trials.
+            yield from sorted(path.glob("*.json"))
+        elif path.is_dir() and not path.is_symlink():
             yield from _json_files(path)
         elif path.suffix.lower() == ".json":
             yield path

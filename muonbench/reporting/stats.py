@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil, sqrt
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, variance
+from typing import Any
 
 from muonbench.formats.metrics import Metric
 
 ALPHA = 0.05
+_MANY = 100
+"""Degrees of freedom. More change nothing that matters."""
 _NORMAL = NormalDist()
 
 
@@ -74,55 +77,88 @@ class Change:
         )
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false difference in one table stays at the test's level."""
-    adjusted, highest = [1.0] * len(p_values), 0.0
-    for smaller, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        adjusted[index] = highest = max(highest, min(1.0, p_values[index] * (len(p_values) - smaller)))
-    return adjusted
+def among(rows: int, p_differ: float) -> float:
+    """A pair's two-sided p-value, adjusted as in Tukey's test for being any of the pairs among so many rows.
 
-
-def against_the_best(p_values: Sequence[float]) -> list[float]:
-    """From the one-sided p-value of each other row against the leader: each row's p-value for "it is not the best".
-
-    The leader is picked from the same data, so any row could have been the leader. As in multiple comparisons with
-    the best, each p-value is therefore multiplied by the number of rivals that its row has. Holm's correction then
-    runs over all rows, the leader's too. So the chance that any truly best row is called behind stays under the level.
+    The leader is picked from the same data, so every pair counts. Among equally good rows, the chance that any is
+    called behind is then the test's level.
     """
-    return holm([1.0, *(min(1.0, len(p_values) * p_value) for p_value in p_values)])[1:]
+    if rows < 3 or not 0 < p_differ < 1:
+        return p_differ
+    import numpy as np
+    from scipy.special import ndtr, ndtri
+
+    lowest, step = np.linspace(-9, 9, 361, retstep=True)
+    within = ndtr(lowest - sqrt(2) * ndtri(p_differ / 2)) - ndtr(lowest)
+    density = np.exp(-(lowest**2) / 2) / sqrt(2 * np.pi)
+    return min(1.0, max(p_differ, 1 - float(rows * step * (density * within ** (rows - 1)).sum())))
 
 
-def _p_over_seeds(first: Sequence[float], second: Sequence[float]) -> float:
-    """Welch's test on the runs' counts."""
-    from scipy.stats import ttest_ind_from_stats
+def _scores(metric: Metric) -> Any:
+    """`Metric.scores`, as an array."""
+    import numpy as np
 
-    if not (variance(first) or variance(second)):
-        return float(first[0] == second[0])
-    summaries = (value for counts in (first, second) for value in (fmean(counts), sqrt(variance(counts)), len(counts)))
-    return float(ttest_ind_from_stats(*summaries, equal_var=False).pvalue)
+    packed = (np.frombuffer(mask.to_bytes(metric.samples // 8 + 1, "little"), np.uint8) for mask in metric.masks)
+    return np.mean([np.unpackbits(each, count=metric.samples, bitorder="little") for each in packed], 0)
 
 
-def _p_over_samples(first: Sequence[int], second: Sequence[int]) -> float:
-    """A paired z-test on each sample's outcome, averaged over the runs."""
+@lru_cache(256)
+def _critical(methods: int, freedom: int) -> float:
+    """In standard errors of a difference."""
+    from scipy.stats import studentized_range
 
-    def product(left: Sequence[int], right: Sequence[int]) -> float:
-        return fmean((a & b).bit_count() for a in left for b in right)
-
-    gap = fmean(map(int.bit_count, first)) - fmean(map(int.bit_count, second))
-    squares = product(first, first) - 2 * product(first, second) + product(second, second)
-    return 2 * _NORMAL.cdf(-abs(gap) / sqrt(squares)) if squares > 1e-9 else 1.0
+    return float(studentized_range.ppf(1 - ALPHA, methods, freedom)) / sqrt(2)
 
 
-def p_methods_differ(first: Sequence[Metric], second: Sequence[Metric]) -> float:
-    """From one metric a seed. A gap must stand out from both the choice of seeds and the choice of images."""
-    if min(len(first), len(second)) < 2:
-        return 1.0
-    counts = ([run.count for run in runs] for runs in (first, second))
-    masks = ([mask for run in runs for mask in run.masks] for runs in (first, second))
-    return max(_p_over_seeds(*counts), _p_over_samples(*masks))
+@dataclass(frozen=True)
+class Gap:
+    """How far one method's mean over seeds lies under another's, as a share of the images.
 
+    Its interval is Games and Howell's, which holds for all pairs of `methods` at once and needs no equal variances.
+    Its variance has a part from the seeds, and a part from the choice of images, which more seeds do not shrink.
+    """
 
-def p_method_behind(leader: Sequence[Metric], other: Sequence[Metric]) -> float:
-    """One-sided, for an `other` whose mean is at most the leader's."""
-    p_value = p_methods_differ(leader, other)
-    return p_value / 2 if p_value < 1 else 1.0
+    size: float
+    methods: int
+    seeds: tuple[int, int]
+    by_run: tuple[float, float]
+    """The variance of one run of each method."""
+    by_images: float
+
+    @classmethod
+    def between(cls, leader: Sequence[Metric], other: Sequence[Metric], methods: int = 2) -> "Gap":
+        """From one metric a seed, and at least two seeds each."""
+        import numpy as np
+
+        runs = [np.array([*map(_scores, own)]) for own in (leader, other)]
+        images, by_image = runs[0].shape[1], runs[0].mean(0) - runs[1].mean(0)
+        # The runs of one method differ on single images too. That noise is in both parts, and counts only once.
+        noise = sum((own - own.mean(1, keepdims=True)).var(0, ddof=1).mean() / len(own) for own in runs)
+        first, second = (float(own.mean(1).var(ddof=1)) for own in runs)
+        by_images = max(0.0, float(by_image.var() - noise)) / images
+        return cls(float(by_image.mean()), methods, (len(leader), len(other)), (first, second), by_images)
+
+    def _error(self, seeds: tuple[int, int]) -> tuple[float, int]:
+        """The standard error, and its degrees of freedom by Welch and Satterthwaite."""
+        parts = [spread / count for spread, count in zip(self.by_run, seeds, strict=True)]
+        total = sum(parts) + self.by_images
+        doubt = sum(part**2 / (count - 1) for part, count in zip(parts, seeds, strict=True))
+        freedom = total**2 / doubt if doubt else _MANY
+        return sqrt(total), int(min(_MANY, freedom + 1e-9))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        error, freedom = self._error(self.seeds)
+        half = _critical(self.methods, freedom if freedom < 20 else freedom // 20 * 20) * error
+        return self.size - half, self.size + half
+
+    @property
+    def is_settled(self) -> bool:
+        return self.interval[0] > 0
+
+    def seeds_to_settle(self) -> int | None:
+        """For each method, to confirm a gap of this size four times in five. None if more images are needed."""
+        least = _critical(self.methods, _MANY) + _NORMAL.inv_cdf(0.8)
+        room = (self.size / least) ** 2 - self.by_images
+        # Few seeds estimate their own spread badly, which costs about two more.
+        return max(min(self.seeds) + 1, ceil(sum(self.by_run) / room) + 2) if room > 0 else None

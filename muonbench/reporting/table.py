@@ -54,6 +54,8 @@ class Table:
     rivals: list[bool] = field(default_factory=list)
     """Which rows compete for the best accuracy of a column. An unreliable one does not."""
     kind: str = "table"
+    answers: list[int] = field(default_factory=list)
+    """The rows that a reader looks for first."""
 
     @property
     def numeric(self) -> list[bool]:
@@ -80,6 +82,12 @@ class Table:
         columns = [self.columns[place] for place in places]
         notes = [note for note in self.notes if not isinstance(note, ColumnNote) or note.column in columns]
         return replace(self, columns=columns, rows=rows, notes=notes)
+
+    def without_blank_columns(self) -> "Table":
+        blank = ([row[place] in (NONE, "") for row in self.rows] for place in range(len(self.columns)))
+        return self.with_columns(
+            [name for name, own in zip(self.columns, blank, strict=True) if not (own and all(own))]
+        )
 
     def renamed(self, names: Mapping[str, str]) -> "Table":
         rows = [[cell if isinstance(cell, Number) else renamed(cell, names) for cell in row] for row in self.rows]

@@ -15,7 +15,7 @@ from muonbench.formats.record import Record
 from muonbench.models.folder import open_model
 from muonbench.models.user_code import split_factory
 from muonbench.store import digest
-from muonbench.training.plan import complete_recipe, identify_run, make_plan
+from muonbench.training.plan import DataFacts, complete_recipe, identify_run, make_plan
 from muonbench.training.run import resolve_recipe
 
 _PLENTY = 10**9
@@ -42,40 +42,37 @@ class Expected:
         split: str,
         columns: tuple[tuple[str, str], ...],
         samples: int | None = None,
-    ) -> tuple[int, str] | None:
-        """Their number and their hash."""
+    ) -> DataFacts | None:
         if not at_hand(dataset, data_dir):
             return None
         images = first_samples(open_split(dataset, data_dir, split, columns=dict(columns)), samples).images
-        return len(images), images.digest(quick=split == "train")
+        return DataFacts.of(images, quick=split == "train")
 
-    def _run(self, options: dict[str, Any], size: int, data_sha256: str) -> RunInfo:
-        """The run that these recipe `options` ask for. `size` and `data_sha256` serve if its images are not at hand."""
-        key = digest([repr(options), size, data_sha256])
+    def _run(self, options: dict[str, Any], fallback: DataFacts) -> RunInfo:
+        """The run that these recipe `options` ask for. `fallback` serves if its images are not at hand."""
+        key = digest([repr(options), *fallback])
         if key not in self._runs:
             recipe = complete_recipe(resolve_recipe(None, options, self.data_dir, self.trust_code))
-            count, sha = self._images(recipe.dataset, self.data_dir, "train", (*recipe.columns.items(),)) or (
-                size,
-                data_sha256,
-            )
+            data = self._images(recipe.dataset, self.data_dir, "train", (*recipe.columns.items(),)) or fallback
             initial = open_model(recipe.init, self.trust_code)[0] if recipe.init else None
             own_code = split_factory(recipe.arch) or (initial and initial.manifest and initial.manifest.code)
             # Only running the user's code shows which files it reads, and only a plan matches labels by name.
             self._runs[key] = (
                 make_plan(recipe, self.data_dir, self.trust_code).identity
                 if own_code or recipe.extra_data or (initial and at_hand(recipe.dataset, self.data_dir))
-                else identify_run(recipe, count, sha, initial)
+                else identify_run(recipe, data, initial)
             )
         return self._runs[key]
 
     def code(self, options: dict[str, Any]) -> dict[str, str]:
         """The hashes of the user's code in the run with these `options`."""
-        return identity.code_hashes(self._run(options, _PLENTY, ""))
+        return identity.code_hashes(self._run(options, DataFacts(_PLENTY, "", False)))
 
     def run_differences(self, stored: RunSettings, options: dict[str, Any], ignored: Iterable[str] = ()) -> list[str]:
         """How `stored` differs from the run that these recipe `options` ask for."""
         size = stored.recipe.get("train_samples", 0) + stored.recipe.get("val_samples", 0)
-        return identity.run_differences(stored, self._run(options, size, stored.data_sha256), ignored)
+        data = DataFacts(size, stored.data_sha256, stored.recipe.get("balance", False))
+        return identity.run_differences(stored, self._run(options, data), ignored)
 
     def record_differences(
         self, record: Record, options: dict[str, Any], checkpoint: str, request: Request
@@ -90,9 +87,11 @@ class Expected:
         dataset, has_surrogates = request.dataset(own), bool(attack.surrogates or record.protocol.surrogates)
         threats, _, protocol = request.resolve(dataset, run["eps"], has_surrogates)
         # What only the models could tell is taken from the record.
-        protocol.surrogates = record.protocol.surrogates
+        protocol.surrogates, protocol.curve_radii = record.protocol.surrogates, record.protocol.curve_radii
+        found_radii = {t.norm: t for t in record.threats if t.norm in protocol.curve_radii}
+        threats = [t if t.radius else found_radii.get(t.norm, t) for t in threats]
         protocol.gradients_from = (record.protocol.gradients_from or "a twin") if attack.gradients_from else None
-        count, sha = self._images(
+        count, sha, *_ = self._images(
             dataset, attack.data_dir, "test", (*record.data.columns.items(),), attack.samples
         ) or (
             attack.samples,

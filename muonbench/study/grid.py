@@ -60,6 +60,8 @@ def cells(study: Study, path: Path) -> list[Cell]:
         if study.tuning.trials and recipe["optimizer"] not in study.tuning.trials:
             raise MuonbenchError(f"{path}: {recipe['optimizer']} has no tuning trials, and other optimizers do")
         axes = study.tuning.trials.get(recipe["optimizer"])
+        for option in (each for each in axes or () if f"opt.{each}" in point):
+            raise MuonbenchError(f"{path}: {option} is both in the grid and among the tuning trials; keep one")
         found.append(Cell(name, options, combinations(axes) if axes else [], axes or {}, study.tuning.budget))
     if len({cell.name for cell in found}) < len(found):
         raise MuonbenchError(f"{path}: the grid lists a value twice")

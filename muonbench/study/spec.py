@@ -18,7 +18,24 @@ DECAY = "weight_decay"
 
 
 Values = Annotated[list[Any], BeforeValidator(listed), Field(min_length=1)]
-Axes = Annotated[dict[str, Values], BeforeValidator(lower_keys)]
+
+
+def _dotted(axes: Any) -> Any:
+    """TOML reads opt.momentum = [...] without quotes as a table."""
+    if not isinstance(axes, dict):
+        return axes
+    flat: dict[str, Any] = {}
+    for name, own in lower_keys(axes).items():
+        nested = isinstance(own, dict) and own and all(isinstance(values, list) for values in own.values())
+        flat |= (
+            {f"{name}.{key}": values for key, values in lower_keys(own).items()}
+            if nested and name.endswith("opt")
+            else {name: own}
+        )
+    return flat
+
+
+Axes = Annotated[dict[str, Values], BeforeValidator(_dotted)]
 
 
 def combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:

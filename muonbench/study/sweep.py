@@ -32,11 +32,12 @@ log = logging.getLogger(__name__)
 _FOLLOWS_FROM = {
     "norms": ("attack_steps", "select"),
     "arch": ("arch_opt",),
-    "objective": ("objective_opt",),
+    "objective": ("objective_opt", "select"),
     "adversary": ("adversary_opt",),
     "optimizer": ("schedule", "base"),
     "trades": ("objective", "objective_opt"),
     "logit_pairing": ("objective", "objective_opt"),
+    "opt.lr": ("lr",),
     "init": ("init_sha256",),
     "extra_data": ("extra_sha256",),
 }
@@ -85,7 +86,11 @@ class Sweep:
         A record that the study no longer asks for may stay, if it differs only in its seed, its attack or the grid.
         """
         tuned = {"optimizer", "opt", "lr", *(name for own in self.study.options.values() for name in normalise(own))}
-        varied = {"seed", *self.study.grid, *(tuned if "optimizer" in self.study.grid else ())}
+        varied = {
+            "seed",
+            *(axis.partition(".")[0] for axis in self.study.grid),
+            *(tuned if "optimizer" in self.study.grid else ()),
+        }
         varied |= {"opt", "lr"} if self.study.tuning.trials else set()
         varied |= {implied for axis in self.study.grid for implied in _FOLLOWS_FROM.get(axis, ())}
         found = collect([self.out]) if self.out.is_dir() else Sources()

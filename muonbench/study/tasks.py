@@ -1,12 +1,15 @@
 """Tasks that any number of workers share. Files say what is done and locks say what is taken, so none coordinates."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from muonbench.errors import Busy
 
+log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
+_COUNTED = {"tune": "trial", "train": "run", "attack": "attack"}
 
 
 @dataclass
@@ -17,6 +20,15 @@ class Task:
     after: list["Task"] = field(default_factory=list)
     seconds: Callable[[], float] | None = None
     """An estimate."""
+    announced: bool = False
+
+
+def _announce(task: Task, tasks: list[Task]) -> None:
+    kind, _, subject = task.name.partition(" ")
+    alike = [id(each) for each in tasks if each.name.startswith(f"{kind} ")]
+    if kind in _COUNTED and not task.announced:
+        log.info("Starting %s %d of %d: %s", _COUNTED[kind], alike.index(id(task)) + 1, len(alike), subject)
+    task.announced = True
 
 
 def work_through(tasks: list[Task]) -> None:
@@ -27,6 +39,7 @@ def work_through(tasks: list[Task]) -> None:
         for task in pending:
             if waiting.isdisjoint(map(id, task.after)):
                 try:
+                    _announce(task, tasks)
                     task.run()
                 except Busy:
                     continue

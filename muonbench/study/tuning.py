@@ -1,5 +1,6 @@
 """Choosing a cell's optimizer options from its trials, on the validation split alone."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,18 @@ from muonbench.study.grid import Cell
 from muonbench.study.search import next_trial
 from muonbench.study.spec import is_number
 from muonbench.training.folder import Run
+from muonbench.training.progress import epoch_score
+
+log = logging.getLogger(__name__)
 
 
 def _score(run: Run) -> float | None:
     info = run.info
-    return max(row[f"val_{info.recipe['select']}"] for row in run.metrics) if info.status == "finished" else None
+    return (
+        max(0.0, *(epoch_score(row, info.recipe["select"]) for row in run.metrics))
+        if info.status == "finished"
+        else None
+    )
 
 
 def _edges(cell: Cell, trials: list[Trial], chosen: dict[str, Any]) -> list[str]:
@@ -29,6 +37,17 @@ def _edges(cell: Cell, trials: list[Trial], chosen: dict[str, Any]) -> list[str]
             side = "lowest" if value == min(tried) else "highest"
             warnings.append(f"{cell.name}: the best {option}, {value}, is the {side} tried; the optimum may lie beyond")
     return warnings
+
+
+def _warnings(cell: Cell, result: TuningResult) -> list[str]:
+    if result.chosen is None:
+        return [f"{cell.name}: every trial diverged"]
+    if len(tied := result.tied_with_the_best()) > 1 and len(tied) == len(result.trials):
+        return [
+            f"{cell.name}: the {len(tied)} tuning trials can't be told apart on {result.samples:,} validation images,"
+            " so the choice among them is chance. Give them more epochs, more val_samples or a wider range"
+        ]
+    return _edges(cell, result.trials, result.chosen)
 
 
 @dataclass
@@ -93,11 +112,12 @@ class Tuner:
         return recipe is not None and self.ended(recipe, self.run(number))
 
     def conclude(self) -> None:
-        metric, trials = self.run(self.count - 1).info.recipe["select"], self._first_trials(self.count) or []
-        code = self.code(self.recipe(trials[0].options))
-        result = TuningResult(recipe=self.shared, code=code, metric=metric, trials=trials)
-        name, chosen = self.cell.name, result.chosen
-        result.warnings = [f"{name}: every trial diverged"] if chosen is None else _edges(self.cell, trials, chosen)
+        recipe, trials = self.run(self.count - 1).info.recipe, self._first_trials(self.count) or []
+        facts = {"metric": recipe["select"], "samples": recipe["val_samples"], "trials": trials}
+        result = TuningResult(recipe=self.shared, code=self.code(self.recipe(trials[0].options)), **facts)
+        result.warnings = _warnings(self.cell, result)
+        for warning in result.warnings:  # Now, before the runs take their hours.
+            log.warning("%s", warning)
         result.save(self.path)
 
     def result(self) -> TuningResult | None:

@@ -73,4 +73,5 @@ class L2(Norm):
         """The pixels that reach a wall keep only as much of their slope as would take them there."""
         limits, direction = room(x, gradient.sign()), unit_peak(gradient)
         scale = _scale_by_sorting(direction.square().clamp_min(1e-30), limits.square(), radius**2, 1e24).sqrt()
-        return gradient * (limits / (scale * direction.abs()).clamp_min(1e-30)).clamp_max(1)
+        ball_matters = self.size(limits)[:, None] > radius
+        return gradient * (limits / (scale * direction.abs()).clamp_min(1e-30)).clamp_max(1) * ball_matters

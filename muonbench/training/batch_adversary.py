@@ -10,6 +10,7 @@ from muonbench.arena.losses import Loss, cross_entropy
 from muonbench.errors import MuonbenchError
 from muonbench.models.modes import in_eval_mode
 from muonbench.runtime.randomness import forked
+from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Request, TrainingAttack
 
 Value = TypeVar("Value")
@@ -19,10 +20,19 @@ class BatchAdversary:
     """Implements `objectives.base.Adversary`. After `rewind`, it gives the same answers again, in their order."""
 
     def __init__(
-        self, attack: TrainingAttack, norms: list[int], worst_of_all: bool, tally: Tensor, key: tuple[int | str, ...]
+        self,
+        attack: TrainingAttack,
+        norms: list[int],
+        worst_of_all: bool,
+        tally: Tensor,
+        key: tuple[int | str, ...],
+        strength: float = 1.0,
     ) -> None:
-        """`tally` is (2, threats), and receives the counts of fooled and of attacked images. `key` seeds the noise."""
-        self._key = key
+        """`tally` is (2, threats), and receives the counts of fooled and of attacked images. `key` seeds the noise.
+
+        Each change is shortened to the share `strength` of its length.
+        """
+        self._key, self._strength = key, strength
         self._attack, self._norms, self._worst_of_all, self._tally = attack, norms, worst_of_all, tally
         self._answers: list[Any] = []
         self._asked, self._counted = 0, False
@@ -56,7 +66,8 @@ class BatchAdversary:
         if not self._counted:
             self._tally += torch.stack([found.fooled, found.attacked])
             self._counted = True
-        return found.points, found.losses.argmax(0)
+        points = found.points if self._strength == 1 else torch.lerp(request.images, found.points, self._strength)
+        return points, found.losses.argmax(0)
 
     def __call__(
         self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy, extra: Tensor | None = None
@@ -78,3 +89,12 @@ class BatchAdversary:
                 return model(images).float()
 
         return self._once(work)
+
+    def most_rise(self, labels: Tensor) -> Tensor:
+        model: Any = self._attack.setting.model
+        if not (hasattr(model.network, "margin_slopes") and (threats := self._attack.setting.threats)):
+            raise MuonbenchError(
+                "this objective needs a norm, and a network that knows its Lipschitz bound: use --arch lipschitz-cnn"
+            )
+        length = max(float(each.radius) * get_norm(each.norm).l2_bound(model.pixels) for each in threats)
+        return model.network.margin_slopes(labels) * (self._strength * length / model.normalize.std.min())

@@ -12,7 +12,11 @@ from muonbench.training.plan import Plan
 def epoch_batches(plan: Plan, epoch: int, steps: slice, device: torch.device, workers: int) -> Batches:
     """This rank's share of these steps' batches."""
     recipe, shape = plan.recipe, (plan.steps_per_epoch, plan.recipe.batch_size)
-    order = torch.randperm(len(plan.training), generator=generator(recipe.seed, "order", epoch))
+    random, labels = generator(recipe.seed, "order", epoch), plan.training.labels.cpu()
+    if recipe.balance:
+        order = torch.multinomial(1 / labels.bincount()[labels], len(labels), replacement=True, generator=random)
+    else:
+        order = torch.randperm(len(labels), generator=random)
     mine = order[: shape[0] * shape[1]].view(shape)[steps].chunk(ranks.count(), 1)[ranks.rank()]
     seed = derive_seed(recipe.seed, "augment", epoch)
     augment = Augmentation(seed, recipe.crop_padding, recipe.flip) if recipe.augment else None

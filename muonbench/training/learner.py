@@ -116,14 +116,21 @@ class Learner:
         tally = images.new_zeros(2, len(self.threats))
         key = (self.recipe.seed, "step", step, ranks.rank())
         with forked(self.runtime.device, *key):
-            loss = self._update(self.parts(images, labels, norms, key, tally), key)
+            strength = min(1.0, (step + 1) / max(1.0, self.recipe.radius_warmup * self.total_steps))
+            loss = self._update(self.parts(images, labels, norms, key, tally, strength), key)
         self.ceilings.advance()
         self._share_buffers()
         self._update_average(step)
         return loss, tally
 
     def parts(
-        self, images: Tensor, labels: Tensor, norms: list[int], key: tuple[int | str, ...], tally: Tensor | None = None
+        self,
+        images: Tensor,
+        labels: Tensor,
+        norms: list[int],
+        key: tuple[int | str, ...],
+        tally: Tensor | None = None,
+        strength: float = 1.0,
     ) -> list[Part]:
         """Makes the model ready to be attacked and trained on this batch."""
         if norms and self.frozen and self.attack.searches_frozen_copy:
@@ -132,7 +139,11 @@ class Learner:
         tally = images.new_zeros(2, len(self.threats)) if tally is None else tally
         chunks = zip(images.chunk(self.recipe.accumulate), labels.chunk(self.recipe.accumulate), strict=True)
         return [
-            Part(x, y, BatchAdversary(self.attack, norms, self.recipe.norm_choice == "max", tally, (*key, number)))
+            Part(
+                x,
+                y,
+                BatchAdversary(self.attack, norms, self.recipe.norm_choice == "max", tally, (*key, number), strength),
+            )
             for number, (x, y) in enumerate(chunks)
         ]
 

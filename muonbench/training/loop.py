@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from muonbench.checkpoint import load_state, save_state
 from muonbench.data.images import Batches
@@ -23,15 +22,16 @@ from muonbench.models.folder import open_model
 from muonbench.optimizers.build import optimizer_libraries
 from muonbench.runtime import ranks
 from muonbench.runtime.frozen import copy_of
+from muonbench.runtime.progress_bar import clock, progress_bar
 from muonbench.runtime.randomness import forked
 from muonbench.training.batches import epoch_batches
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
-from muonbench.training.progress import Progress
+from muonbench.training.progress import Progress, epoch_score
 from muonbench.training.projection import project, try_normal_epoch
 from muonbench.training.sampler import NormSampler
-from muonbench.training.validation import validate
+from muonbench.training.validation import validate, validation_name
 
 log = logging.getLogger(__name__)
 
@@ -59,20 +59,19 @@ class Loop:
     def train(
         self, checkpoint_seconds: float, stop_requested: Callable[[], bool], callbacks: Sequence[Callback] = ()
     ) -> None:
-        hidden = True if ranks.rank() or not log.isEnabledFor(logging.INFO) else None
-        with tqdm(
-            total=self.learner.total_steps, initial=self.progress.step, unit="step", disable=hidden, leave=False
-        ) as bar:
+        def state() -> tuple[str, float, float]:
+            epoch = min(len(self.progress.rows) + 1, self.recipe.epochs)
+            return f"epoch {epoch} of {self.recipe.epochs}", self.progress.step, self.learner.total_steps
+
+        with progress_bar(state):
             while not self._finished():
                 self._begin_epoch(stop_requested)
                 for _ in self._epoch():
-                    bar.update()
                     # Ranks must agree to stop, and agreeing costs a sync.
                     if ranks.count() == 1 or self.progress.step % SYNC_STEPS == 0:
                         self._pause_if_due(checkpoint_seconds, stop_requested())
                 self._end_epoch()
-                with tqdm.external_write_mode():
-                    self._log_epoch()
+                self._log_epoch()
                 for callback in callbacks if ranks.rank() == 0 else ():
                     callback(copy.deepcopy(self.progress.rows[-1]))
         self._close("finished")
@@ -174,7 +173,7 @@ class Loop:
         start = time.monotonic()
         row |= self._validate(self.learner.published)
         row["validation_seconds"] = time.monotonic() - start
-        self.progress.scores.append(row[f"val_{self.recipe.select}"])
+        self.progress.scores.append(epoch_score(row, self.recipe.select))
         row["best_minus_last"] = max(self.progress.scores) - self.progress.scores[-1]
         if self.learner.attacks[self.recipe.adversary].may_collapse and self.recipe.norms:
             # On few images, chance alone moves the score further than that.
@@ -206,7 +205,11 @@ class Loop:
         return len(self.progress.rows) == self.recipe.epochs or self.progress.epochs_without_gain >= patience
 
     def _save(self) -> None:
-        state = self.progress.state_dict() | self.sampler.state_dict() | {"learner": self.learner.state_dict()}
+        state = (
+            self.progress.state_dict()
+            | self.sampler.state_dict()
+            | {"learner": self.learner.state_dict(), "validation": validation_name(self.recipe)}
+        )
         ranks.on_first(lambda: save_state(self.run.path / STATE, state))
         self.saved_at = time.monotonic()
 
@@ -218,14 +221,14 @@ class Loop:
         log.info("Resuming at step %d of %d.", self.progress.step, self.learner.total_steps)
         if self.progress.step % self.plan.steps_per_epoch == 0:
             ranks.on_first(self._publish)
-        if state["stale_scores"]:
+        if self.progress.rows and state["validation"] != validation_name(self.recipe):
             self._rescore_best()
 
     def _rescore_best(self) -> None:
         """No later epoch could beat a score from a weaker validation attack."""
         model, epoch = copy_of(self.learner.published).eval(), self.progress.best_epoch
         model.network.load_state_dict(self._best_weights())
-        score = self._validate(model)[f"val_{self.recipe.select}"]
+        score = epoch_score(self._validate(model), self.recipe.select)
         self.progress.scores = [score if number == epoch else -1.0 for number in range(1, len(self.progress.rows) + 1)]
 
     def _publish(self) -> None:
@@ -235,6 +238,7 @@ class Loop:
             epoch=len(self.progress.rows),
             steps=self.progress.step,
             seconds=self.progress.seconds,
+            validation=validation_name(self.recipe),
             libraries=optimizer_libraries(self.learner.optimizer),
             parameter_split=self.learner.split,
             history=self.progress.history(),
@@ -266,10 +270,14 @@ class Loop:
     def _log_epoch(self) -> None:
         row, epoch = self.progress.rows[-1], len(self.progress.rows)
         scores = "  ".join(f"{label(k[4:])} {100 * v:.1f}" for k, v in row.items() if k.startswith("val_"))
-        left = tqdm.format_interval(self.progress.seconds / epoch * (self.recipe.epochs - epoch))
+        left = clock(self.progress.seconds / epoch * (self.recipe.epochs - epoch))
         log.info(
             "Epoch %d/%d  loss %.3f  validation: %s  ETA %s", epoch, self.recipe.epochs, row["train_loss"], scores, left
         )
+        if row.get("one_answer"):
+            log.warning(
+                "The model gives nearly every image one answer. If that lasts, try --radius-warmup 0.5 or a lower --lr."
+            )
         if row.get("collapsed"):
             then = "" if self._finished() else "The next epoch starts from those weights, and takes APGD."
             log.warning(

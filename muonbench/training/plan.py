@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +17,7 @@ from muonbench.data.fingerprints import pack
 from muonbench.data.images import Arrays, Images, Split
 from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.findings import IMBALANCE
 from muonbench.formats.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
 from muonbench.formats.recipe import Recipe
 from muonbench.formats.sizes import height_and_width
@@ -66,7 +69,7 @@ class Plan:
     @property
     def validation_threats(self) -> list[Threat]:
         """Every norm that has a radius, so that the union means the same whatever norms a run trains on."""
-        robust = self.recipe.norms or self.recipe.select != "clean"
+        robust = (self.recipe.norms or self.recipe.select != "clean") and self.recipe.select != "certified"
         return parse_threats(self.recipe.eps) if robust else []
 
     @property
@@ -86,8 +89,9 @@ def _resolve_threats(recipe: Recipe, radii: dict[str, str]) -> None:
     given = conventions(recipe.dataset).attack_steps | steps if isinstance(steps, dict) else {}
     fallback = steps if isinstance(steps, int) else DEFAULT_ATTACK_STEPS
     recipe.attack_steps = {norm: given.get(norm, fallback) for norm in recipe.norms}
-    recipe.select = recipe.select or ("union" if recipe.norms else "clean")
-    metrics = ["clean", *recipe.eps, *(["union"] if recipe.eps else [])]
+    usual = "certified" if recipe.objective == "certified" else "union"
+    recipe.select = recipe.select or (usual if recipe.norms else "clean")
+    metrics = ["clean", *recipe.eps, *(["union"] if recipe.eps else []), *(["certified"] if recipe.norms else [])]
     if recipe.select not in metrics:
         raise unknown("metric to select on", recipe.select, metrics)
 
@@ -114,6 +118,9 @@ def _preprocessing(recipe: Recipe, initial: Manifest | None) -> Preprocessing:
     chosen = initial.preprocessing if initial else conventions(recipe.dataset).preprocessing or PHOTOS
     if not initial and chosen is PHOTOS:
         chosen = own_preprocessing(recipe.arch) or PHOTOS
+    found = ARCHITECTURES.find(recipe.arch)
+    if not initial and found and getattr(found[0], "isotropic", False):  # Its bound would go by the smallest std.
+        chosen = chosen.model_copy(update={"std": [fmean(chosen.std)]})
     size = recipe.image_size
     return chosen.model_copy(update={"shape": (chosen.shape[0], *height_and_width(size))}) if size else chosen
 
@@ -164,15 +171,29 @@ def _plugins(recipe: Recipe) -> dict[str, str]:
     }
 
 
-def identify_run(recipe: Recipe, images: int, data_sha256: str, initial: Classifier | None) -> RunInfo:
-    """Of a completed `recipe`, on a training split of so many `images`. It fills in what was left open for the data."""
+class DataFacts(NamedTuple):
+    """What a run's identity takes from its training split."""
+
+    images: int
+    sha256: str
+    imbalanced: bool
+
+    @classmethod
+    def of(cls, images: Images, quick: bool = True) -> "DataFacts":
+        counts = images.labels.unique(return_counts=True)[1]
+        return cls(len(images), images.digest(quick=quick), bool(counts.max() >= IMBALANCE * counts.min()))
+
+
+def identify_run(recipe: Recipe, data: DataFacts, initial: Classifier | None) -> RunInfo:
+    """Of a completed `recipe`. It fills in what was left open for the data."""
     if initial and initial.manifest and initial.manifest.architecture == recipe.arch:
         recipe.arch_opt = initial.manifest.architecture_options | recipe.arch_opt
     if not _is_own_code(recipe.arch):
         recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
-    _resolve_sizes(recipe, images)
+    _resolve_sizes(recipe, data.images)
+    recipe.balance = data.imbalanced if recipe.balance is None else recipe.balance
     init_sha256 = module_digest(initial) if initial else None
-    hashes = {"data_sha256": data_sha256, "init_sha256": init_sha256, "plugins": _plugins(recipe)}
+    hashes = {"data_sha256": data.sha256, "init_sha256": init_sha256, "plugins": _plugins(recipe)}
     return RunInfo(recipe=recipe.model_dump(mode="json"), **hashes)
 
 
@@ -233,8 +254,10 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
     if split.classes < 2:
         raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
-    identity = identify_run(recipe, len(split.images), split.images.digest(quick=True), initial)
+    identity = identify_run(recipe, DataFacts.of(split.images), initial)
     training, validation = _hold_out(recipe, split.images)
+    if recipe.balance:
+        log.info("The classes are weighed evenly, in the batches and in the choice of best/.")
     extra = None
     if recipe.extra_data:
         names = split.class_names or usual_class_names(recipe.dataset)

@@ -4,12 +4,12 @@ import json
 import time
 
 import torch
-from tqdm import tqdm
 
 from muonbench.optimizers.build import parameter_split
 from muonbench.runtime import ranks
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime
+from muonbench.runtime.progress_bar import clock
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
@@ -47,7 +47,7 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
     # A validation pass costs about what an attack step does, and an update about two.
     steps = sum(recipe.steps_for(recipe.norms[norm]) for norms in choices for norm in norms) / len(choices)
     passes = 2 + (1 if learner.attack.splits_batches else steps)
-    validation = len(plan.validation) / recipe.batch_size * len(plan.validation_threats) * recipe.val_steps / passes
+    validation = len(plan.validation) / recipe.batch_size * len(plan.validation_threats) * 2 * recipe.val_steps / passes
     normal = recipe.epochs * 2 / passes * bool(recipe.gradient_projection)
     apgd = (
         min(recipe.apgd_epochs, recipe.epochs)
@@ -64,5 +64,5 @@ def preview(plan: Plan, run: Run, runtime: Runtime) -> str:
     lines = [f"Run: {run.path}", "Recipe:"]
     lines += [f"  {name} = {json.dumps(value)}" for name, value in plan.identity.recipe.items() if value is not None]
     lines += [f"Parameters: {sum(split.values()):,}", *(f"  {rule}: {count:,}" for rule, count in split.items())]
-    duration = tqdm.format_interval(estimate_seconds(plan, learner))
+    duration = clock(estimate_seconds(plan, learner))
     return "\n".join([*lines, f"Estimated time: {duration} for {learner.total_steps:,} steps on {runtime.device}"])

@@ -1,6 +1,7 @@
 """How far a run has got, and what it has measured on the way."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,11 @@ import torch
 from muonbench.training.projection import Projection
 
 _STORED = ("step", "seconds", "rows", "scores", "recent", "epoch_tally", "projection")
+
+
+def epoch_score(row: Mapping[str, Any], metric: str | None) -> float:
+    """By which `best/` is chosen. No attack changes a constant answer, so such an epoch comes under every other."""
+    return -1e-9 if row.get("one_answer") else row.get("val_balanced", row[f"val_{metric}"])
 
 
 class Progress:

@@ -1,56 +1,83 @@
-"""Accuracy on the held-out split under the race, or a short form of it. It picks checkpoints and learning rates."""
+"""Accuracy on the held-out split under a short form of the race. It picks checkpoints and learning rates."""
 
-import math
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.losses import misclassified
-from muonbench.attacks.fast.race import Race, ShortRace
+from muonbench.attacks.fast.race import ShortRace
+from muonbench.certifiers.base import NotAvailable
+from muonbench.certifiers.lipschitz import Lipschitz
+from muonbench.errors import MuonbenchError
+from muonbench.findings import gives_one_answer
+from muonbench.formats.recipe import Recipe
 from muonbench.runtime import ranks
-from muonbench.runtime.backends import cudnn_tuning
+from muonbench.runtime.backends import cudnn_tuning, true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
+from muonbench.threats.norm import get_norm
 from muonbench.training.plan import Plan
 
 _BATCHES_IN_A_BLOCK = 4
-_MOST_WORK_FOR_WHOLE_RACE = 1e11
-"""Parameters × pixels × images. Up to this, the whole race takes seconds on a CPU."""
-_FEWEST_STEPS_FOR_WHOLE_RACE = 5
-"""A lower --val-steps asks for speed, and always gets the short form."""
 
 
-def validation_attack(model: nn.Module, plan: Plan) -> Race:
-    """The whole race where it is cheap, as a model can learn to mislead a short one."""
-    parameters, steps = sum(each.numel() for each in model.parameters()), plan.recipe.val_steps
-    cheap = parameters * math.prod(plan.validation.shape) * len(plan.validation) <= _MOST_WORK_FOR_WHOLE_RACE
-    return Race() if cheap and steps >= _FEWEST_STEPS_FOR_WHOLE_RACE else ShortRace(steps=steps)
+def validation_attack(recipe: Recipe) -> ShortRace:
+    """The same for every model."""
+    return ShortRace(caution=recipe.val_steps / 20)
 
 
-@torch.no_grad()
-@cudnn_tuning(False)  # The batches shrink as images fall, and each new size would be tuned.
-def validate(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, float]:
+def validation_name(recipe: Recipe) -> str:
+    return "lipschitz" if recipe.select == "certified" else f"short race:caution={validation_attack(recipe).caution:g}"
+
+
+def _certifier(model: nn.Module, images: Tensor) -> Lipschitz:
+    try:
+        return Lipschitz(model, images)
+    except NotAvailable as reason:
+        raise MuonbenchError(f"--select certified needs a Lipschitz bound, but {reason}") from None
+
+
+def _outcomes(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, Tensor]:
+    """By metric, the images that count among those that this rank took."""
     images, threats, device = plan.validation, plan.validation_threats, runtime.device
     size = max(plan.recipe.batch_size // plan.recipe.accumulate // ranks.count(), 1)
-    frozen = frozen_copy(model.eval(), images.take(torch.arange(1)).to(device))
+    first = images.take(torch.arange(1)).to(device)
+    frozen = frozen_copy(model, first) if threats else None
     attacked = AttackedModel(model, images.shape, replace(runtime, compile=False), size, stand_in=frozen)
-    race = validation_attack(model, plan)
-    names = ["clean", *(threat.norm for threat in threats), *(["union"] if threats else [])]
-    counts = torch.zeros(len(names), device=device)
+    certifier = _certifier(model, first) if plan.recipe.select == "certified" else None
+    names = ["clean", *(threat.norm for threat in threats), *(["certified"] if certifier else [])]
+    found = {name: torch.zeros(len(images), device=device) for name in names}
     for ids in torch.arange(len(images))[ranks.rank() :: ranks.count()].split(_BATCHES_IN_A_BLOCK * size):
         if not len(ids):
             continue
         x, labels = images.take(ids).to(device), images.labels[ids].to(device)
         right = ~misclassified(attacked.true_logits(x), labels)
-        counts[0] += right.sum()
-        arenas = [Arena(attacked, threat, ids[right.cpu()], x[right], labels[right], 0) for threat in threats]
-        if right.any() and arenas:
-            for arena in arenas:
-                race.run(arena)
-            survived = torch.stack([~(arena.fooled | arena.errored) for arena in arenas])
-            counts[1:-1] += survived.sum(1)
-            counts[-1] += survived.all(0).sum()
-    return {f"val_{name}": count / len(images) for name, count in zip(names, ranks.total(counts).tolist(), strict=True)}
+        if not right.any():
+            continue
+        ids, x, labels = ids[right.cpu()], x[right], labels[right]
+        found["clean"][ids] = 1
+        for threat in threats:
+            validation_attack(plan.recipe).run(arena := Arena(attacked, threat, ids, x, labels, 0))
+            found[threat.norm][ids] = (~(arena.fooled | arena.errored)).float()
+        if certifier:
+            with true_fp32(device):
+                proofs = [certifier.certify(x, labels, get_norm(t.norm), float(t.radius)) for t in plan.threats]
+            found["certified"][ids] = torch.stack(proofs).all(0).float()
+    return found
+
+
+@torch.no_grad()
+@cudnn_tuning(False)  # The batches shrink as images fall, and each new size would be tuned.
+def validate(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, float]:
+    """Columns for the metrics log."""
+    found = {name: ranks.total(own).cpu().double() for name, own in _outcomes(model.eval(), plan, runtime).items()}
+    if plan.validation_threats:
+        found["union"] = torch.stack([found[threat.norm] for threat in plan.validation_threats]).amin(0)
+    row, labels = {f"val_{name}": float(own.mean()) for name, own in found.items()}, plan.validation.labels.cpu()
+    if plan.recipe.balance:
+        by_class = labels.bincount(found[str(plan.recipe.select)]) / labels.bincount()
+        row["val_balanced"] = float(by_class.nanmean())
+    return row | ({"one_answer": 1} if gives_one_answer(found["clean"].bool().tolist(), labels.tolist()) else {})

@@ -8,11 +8,12 @@ import pytest
 import torch
 from scipy.optimize import brentq
 
+from benchmarks import reference_models
 from muonbench import MuonbenchError, Record, assert_robust, evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.formats.masks import members
 from muonbench.threats.norm import get_norm
-from tests.toys import RADII, THREATS, best_gain, labelled, linear
+from tests.toys import RADII, ROOT, THREATS, best_gain, labelled, linear
 
 
 def exact_distance(model, x, label, norm, radius):
@@ -85,3 +86,21 @@ def test_the_median_is_no_larger_than_fmns(norm, shared):
 
     ours, theirs, _ = compare("cifar10_resnet2b", norm, 32)
     assert ours <= 1.001 * theirs  # Both often find the same point, and then rounding decides.
+
+
+def test_a_curve_without_any_radius_finds_its_own_range():
+    model = linear()
+    result = evaluate(model, *labelled(model, 40), {"linf": None, "l1": None}, curve=True)
+    for norm, distances in result.distance.items():
+        end = result.record.headline[norm].threat.radius
+        assert distances.isfinite().float().mean() >= 0.9 > (distances < float(end) / 2.6).float().mean()
+
+
+def test_a_far_curve_is_as_low_as_plain_attacks_along_it():
+    folder = str(ROOT / "checkpoints/reference")
+    model, (x, y) = reference_models.load(folder), reference_models.images(folder, 60)
+    distances = evaluate(model, x, y, {"l1": 60}, curve=True).distance["l1"]
+    for radius in (5, 9):
+        assert (distances > radius).sum() <= evaluate(model, x, y, {"l1": radius}, attacks=["race"]).robust[
+            "l1"
+        ].sum() + 1

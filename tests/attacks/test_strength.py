@@ -4,7 +4,7 @@ import pytest
 import torch
 from pyautoattack import AutoAttack
 
-from benchmarks.strength import RUGGED, SMOOTH
+from benchmarks.strength import CASES
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.threats.norm import get_norm
@@ -53,17 +53,16 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
 
 
 def _marked(case):
-    cheap = case.model not in ("mnist_trades", "cifar10_resnet4b") and case.radii.count("=") == 1
+    cheap = case.model != "mnist_trades" and case.radii.count("=") == 1
     return pytest.param(case, id=f"{case.model}-{case.radii}", marks=[] if cheap else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize("case", [_marked(case) for case in (*RUGGED, *SMOOTH)])
+@pytest.mark.parametrize("case", [_marked(case) for case in CASES])
 def test_fast_reaches_the_best_known_attack(case, shared, monkeypatch):
     monkeypatch.chdir(ROOT)
     record = case.run()
-    assert CERTIFIED.get(case.model, 0) * (case.samples == 1000) <= record.masks["union"].bit_count()
-    assert record.masks["union"].bit_count() <= case.best_known + case.slack
-    assert not case.fewer or record.cost.forwards + record.cost.backwards <= case.most_passes
+    assert CERTIFIED.get(case.model, 0) * (case.samples == 1000) <= record.score.mask.bit_count() <= case.most_robust
+    assert record.cost.forwards + record.cost.backwards <= case.most_passes
     assert not record.flags and not record.protocol.autoattack
 
 
@@ -82,3 +81,17 @@ def test_the_nearest_class_may_rank_last_of_hundreds(attack, norm):
     best = get_norm(norm).vertex(x.flatten(1), model[1].weight[-1] - model[1].weight[y], radius)
     truth = model(best).argmax(1) == y
     assert not truth.all() and torch.equal(evaluate(model, x, y, {norm: radius}, attacks=[attack]).robust[norm], truth)
+
+
+def test_classes_out_of_reach_cost_one_backward_pass_each():
+    model = linear(10)
+    record = evaluate(model, *labelled(model, 40), {"linf": 1e-4}, attacks=["race"]).record
+    assert record.score.share == 1 and record.cost.forwards + record.cost.backwards <= 40 * 19
+
+
+def test_a_class_that_the_linear_forecast_misses_is_tried_when_the_model_is_far_from_linear():
+    def model(x):
+        a, b = (x.flatten(1)[:, :2] - 0.5).T
+        return torch.stack([1 + 0 * a, 0.5 + 0.01 * a + 10 * a.relu() ** 2, 0.05 * b + 200 * b.relu() ** 2], 1)
+
+    assert not evaluate(model, torch.full((1, 1, 2, 2), 0.5), [0], {"linf": 0.1}, attacks=["race"]).robust["linf"].any()

@@ -62,7 +62,7 @@ def test_a_search_that_still_breaks_samples_in_its_last_round_is_flagged(monkeyp
             arena.submit(arena.rows[:0], arena.x[:0])
             arena._verifier._mark(arena.rows[: 2 * (len(arena.rows) > 4)])
 
-    monkeypatch.setattr(widening, "_is_rugged", lambda ledger, probe: True)
+    monkeypatch.setattr(widening, "_is_rugged", lambda *_: True)
     monkeypatch.setattr(widening, "WIDE", widening.Degree("wide", [], 1))
     monkeypatch.setattr(widening, "DEEP", [widening.Degree("deep", [BreaksTwo(number=n)], 1, 0) for n in range(3)])
     record = evaluate(MODEL, *labelled(MODEL, 60), {"linf": 0.01}).record

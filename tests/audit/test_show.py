@@ -9,9 +9,12 @@ import pytest
 import torch
 from PIL import Image
 
+from benchmarks import reference_models
 from muonbench import Record, load_model
 from muonbench.formats.masks import members
-from tests.toys import image_folder
+from muonbench.formats.threat import parse_radius
+from muonbench.threats.norm import get_norm
+from tests.toys import ROOT, image_folder
 
 NET = """
 import torch
@@ -55,11 +58,42 @@ def test_a_failed_check_leads_to_a_page_with_the_newly_broken_first(flags, attac
     heads = [head.replace("&lt;b&gt;", "<b>") for head in re.findall(r"<h3>(.*?)</h3>", page)]
     assert [head.partition(":")[0] for head in heads if "newly" in head] == lost and "newly" in heads[0]
     assert "class-1<b>" not in page and not re.search(r'src="(?!data:)', page)
-    files = re.findall(r'href="(counterexamples/(\d+)-.*?)">As a PNG file</a>, at 8 bits, it (still|no longer)', page)
-    assert sorted(int(sample) for _, sample, _ in files) == members(new.headline["linf"].fooled)
-    for file, sample, verdict in files:
-        image = torch.tensor(np.array(Image.open(Path("broken", file))))[None, None] / 255
-        assert (model(image).argmax() != new.data.labels[int(sample)]) == (verdict == "still")
+    files = re.findall(r'href="(counterexamples/(\d+)-.*?)">As a PNG file', page)
+    assert sorted(int(sample) for _, sample in files) == members(new.headline["linf"].fooled)
+    for file, sample in files:
+        image, clean = (pixels(each) for each in (Path("broken", file), Path("d/test", new.data.files[int(sample)])))
+        assert model(image).argmax() != new.data.labels[int(sample)] and (image - clean).abs().max() <= 0.1
+    order = [
+        "less robust than its baseline",
+        "each threat",
+        "By class",
+        "not tested",
+        new.model.weights_sha256,
+        "that broke",
+    ]
+    assert sorted(order, key=page.index) == order
+
+
+def pixels(path):
+    return torch.tensor(np.array(Image.open(path)))[None, None] / 255
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+def test_after_a_curve_the_files_lie_in_the_ball_and_fool_the_model(norm, cli):
+    folder = ROOT / "checkpoints/reference"
+    printed = cli(
+        "attack", folder, "--samples", 12, "--norms", norm, "--curve", "--save-adversarial", "--out", "r.json"
+    )
+    cli("show", "r.json", "--out", "page")
+    record, model, (x, y) = Record.load("r.json"), load_model(folder), reference_models.images(str(folder), 12)
+    entry, files = record.headline[norm], {int(each.name.split("-")[0]): each for each in Path("page").glob("*/*.png")}
+    assert sorted(files) == members(entry.fooled) != [] and printed.stdout.count("% at ") >= 3
+    assert entry.threat.radius == parse_radius(model.manifest.radii[norm]) < entry.curve_end.radius
+    assert record.median_distance[norm] < entry.curve_end.radius
+    for sample, file in files.items():
+        size = get_norm(norm).size((pixels(file) - x[sample]).flatten(1))
+        assert model(pixels(file)).argmax() != y[sample] and size <= entry.threat.radius + 1e-5
+    assert Path("page/index.html").read_text("utf-8").count("An image that falls at") >= 2
 
 
 def test_a_limit_a_second_run_and_refusals(attacked, cli, refused):

@@ -1,10 +1,13 @@
+import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
 from muonbench import plugins
-from tests.toys import saved
+from muonbench.cli import main
+from tests.toys import saved, start
 
 
 @pytest.mark.parametrize(
@@ -36,3 +39,37 @@ def test_the_demos_models_learn_and_the_normally_trained_one_falls(cli):
     plain = records.pop("normal-training").robust_accuracy["union"]
     assert len(records) == 3
     assert all(each.clean_accuracy > 0.65 and each.robust_accuracy["union"] > plain + 0.25 for each in records.values())
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_help_has_a_whole_summary_groups_and_an_example(name, cli):
+    text, summary = cli(name, "--help").stdout, main.commands[name].help.partition("\n")[0]
+    assert f"  muonbench {name}" in text.partition("Example:")[2] and "General:" in text
+    assert summary in " ".join(cli("--help").stdout.split())
+
+
+def test_attack_answers_first_and_briefly(toy_run, cli):
+    usual, quiet, verbose = (
+        cli(*level, "attack", toy_run.path, "--samples", 8).output for level in ([], ["-q"], ["-v"])
+    )
+    lines = usual.splitlines()
+    assert (
+        len(lines) <= 20 and lines[2].split()[:2] == ["Threat", "Accuracy"] and lines[-1].startswith("Next: muonbench")
+    )
+    assert quiet.splitlines() == lines[1:15] and "race" not in usual and "race" in verbose and "\x1b" not in usual
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("no_colour", ["", "1"])
+def test_a_terminal_gets_a_bar_and_colours(no_colour, toy_run):
+    import pty
+
+    screen, terminal = pty.openpty()
+    streams, environment = {"stdout": terminal, "stderr": terminal}, {"NO_COLOR": no_colour, "TERM": "xterm"}
+    process = start("attack", toy_run.best, "--norms", "l1", "--attack", "race", env=environment, **streams)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while part := os.read(screen, 4096):
+            shown += part
+    assert process.wait() == 0 and b" left" in shown and (b"\x1b[1;36m" in shown) != bool(no_colour)

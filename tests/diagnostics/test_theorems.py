@@ -6,14 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from muonbench import Muon, evaluate
-from muonbench.architectures.preact import Block
-from muonbench.arena.losses import margin
+from muonbench import Muon
 from muonbench.diagnostics.dynamics import descent_terms
-from muonbench.diagnostics.lipschitz import NotAvailable, certified_radii, lipschitz_bound
 from muonbench.diagnostics.spectra import layer_spectra
-from muonbench.models.classifier import build_network
-from tests.toys import labelled, linear, seeded
+from tests.toys import seeded
 
 
 @pytest.mark.parametrize("opt", [{}, {"polar": "cubic", "weight_decay": 0.5}, {"polar": "svd", "scale": "original"}])
@@ -45,60 +41,6 @@ def test_the_descent_inequality_of_theorem_2_3_on_a_quadratic(polar):
         bound += rate * rank**0.5 * torch.linalg.matrix_norm(momentum, 2) * error
         slack.append((bound + smoothness / 2 * rate**2 * rank * reach**2 - loss()).item())
     assert min(slack) >= 0 and slack[0] < 0.5 * rate * terms["momentum_nuclear_norm"] + 2
-
-
-def shallow():
-    layers = [nn.Conv2d(1, 3, 3, 2, 1), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 3)]
-    return nn.Sequential(*layers).eval()
-
-
-@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
-@pytest.mark.parametrize("build", [shallow, lambda: linear(2)], ids=["convnet", "linear"])
-def test_no_attack_breaks_a_sample_inside_its_certified_radius(build, norm):
-    model = seeded(build)
-    x, y = labelled(model, 30)
-    radii = certified_radii(margin(model(x), y).detach(), lipschitz_bound(model, x[:1]), norm, 16)
-    radius = round(float(radii.median()), 6)
-    robust = evaluate(model, x, y, {norm: radius}, "fast", attacks=["pgd:steps=20", "square:queries=50"]).robust[norm]
-    assert radius > 1e-3 and robust[radii > radius].all()
-
-
-def ones_conv():
-    conv = nn.Conv2d(1, 1, 3, 1, 1)
-    nn.init.ones_(conv.weight)
-    return conv
-
-
-def scaled_batchnorm():
-    norm = nn.BatchNorm2d(1)
-    norm.running_var.fill_(0.01)
-    return norm
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        ones_conv,
-        scaled_batchnorm,
-        lambda: nn.Conv2d(1, 2, 3, 2, 2, dilation=2),
-        lambda: nn.MaxPool2d(3, 1, 1),
-        lambda: nn.AvgPool2d(3, 2, 1),
-        lambda: nn.AdaptiveAvgPool2d(3),
-        lambda: Block(1, 1, 1, nn.SiLU),
-        lambda: build_network("wrn-10-1", {}, 3, (1, 8, 8)),
-    ],
-)
-def test_the_lipschitz_bound_is_above_the_jacobians_norm(layer):
-    model = seeded(lambda: nn.Sequential(layer(), nn.Flatten())).eval()
-    for x in seeded(lambda: torch.rand(3, 1, 1, 8, 8)):
-        jacobian = torch.autograd.functional.jacobian(model, x).reshape(-1, 64)
-        assert torch.linalg.matrix_norm(jacobian, 2) <= lipschitz_bound(model, x)
-
-
-def test_attention_has_no_certificate():
-    vit = build_network("timm:vit_tiny_patch16_224", {"depth": 1, "patch_size": 4}, 3, (1, 8, 8)).eval()
-    with pytest.raises(NotAvailable):
-        lipschitz_bound(vit, torch.rand(1, 1, 8, 8))
 
 
 def test_spectra_match_the_svd():

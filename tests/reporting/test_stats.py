@@ -1,5 +1,7 @@
 """Our statistics against SciPy's."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from scipy import stats
 
 from benchmarks.ranking import behind_rate
 from muonbench.formats.metrics import Metric
-from muonbench.reporting.stats import Change, holm, p_methods_differ, wilson
+from muonbench.reporting.stats import Change, Gap, among, wilson
 from tests.toys import first
 
 counts = st.integers(0, 300)
@@ -35,23 +37,29 @@ def test_the_samples_that_would_settle_a_drop_do():
     assert Change(30, 20).p_drop > 0.05 > Change(round(30 * factor), round(20 * factor)).p_drop
 
 
-def test_holm():
-    assert holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
+@pytest.mark.parametrize(("rows", "z"), [(3, 2.0), (8, 3.0), (24, 4.0)])
+def test_the_adjustment_for_many_rows_is_tukeys(rows, z):
+    assert among(rows, 2 * stats.norm.sf(z)) == pytest.approx(stats.studentized_range.sf(z * 2**0.5, rows, 1e6), 1e-3)
 
 
 def test_a_gap_between_methods_must_beat_both_seeds_and_images():
-    ours, theirs = [420, 380, 400], [350, 390, 340]
-    welch = stats.ttest_ind(ours, theirs, equal_var=False).pvalue
-    assert p_methods_differ(list(map(run, ours)), list(map(run, theirs))) == pytest.approx(welch)
-    assert p_methods_differ([run(400)] * 3, [run(399)] * 3) > 0.05
-    assert p_methods_differ([run(400)], [run(100)]) == 1
+    gap = Gap.between([*map(run, (420, 380, 400))], [*map(run, (350, 390, 370))])
+    welch = stats.ttest_ind([0.42, 0.38, 0.4], [0.35, 0.39, 0.37], equal_var=False).confidence_interval()
+    assert gap.interval == pytest.approx(welch, abs=0.003) and not gap.is_settled
+    assert not Gap.between([run(400)] * 3, [run(399)] * 3).is_settled
+    assert Gap.between([run(400)] * 3, [run(399)] * 3).seeds_to_settle() is None
+    assert Gap.between([run(400)] * 3, [run(300)] * 3).is_settled
 
 
-@pytest.mark.parametrize("rows", [4, 24])
-@pytest.mark.parametrize("over_seeds", [False, True])
-def test_equally_good_rows_are_seldom_called_behind(rows, over_seeds):
-    assert behind_rate(rows, 400, over_seeds) <= 0.05
+def test_the_seeds_that_would_settle_a_gap_do():
+    gap = Gap.between([*map(run, (420, 380, 400))], [*map(run, (350, 390, 370))], methods=5)
+    assert not gap.is_settled and replace(gap, seeds=(gap.seeds_to_settle(),) * 2).is_settled
 
 
-def test_a_worse_row_is_called_behind():
-    assert behind_rate(8, 100, gap=0.05) >= 0.85
+@pytest.mark.parametrize("seeds", [1, 5])
+def test_the_tests_use_their_five_percent_and_no_more(seeds):
+    assert 0.02 <= behind_rate(5, 400, seeds) <= 0.075
+
+
+def test_a_worse_method_is_called_behind():
+    assert behind_rate(5, 100, seeds=5, gap=0.04) >= 0.8

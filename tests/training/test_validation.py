@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from muonbench import evaluate, load_model
-from muonbench.attacks.fast.race import Race, ShortRace
 from muonbench.runtime.device import Runtime
-from muonbench.training.validation import validate, validation_attack
+from muonbench.training.validation import validate
 from tests.toys import Wrapped, weights
 
 
@@ -24,17 +23,15 @@ def test_nan_logits_are_never_right_in_validation(broken, plan):
 
 
 def test_validation_of_a_small_model_finds_what_fast_does(plan, toy_run):
-    own, model = plan(val_steps=5), load_model(toy_run)
+    own, model = plan(val_steps=10), load_model(toy_run)
     found = validate(model, own, CPU)
     fast = evaluate(model, own.validation.take(torch.arange(32)), own.validation.labels, own.recipe.eps)
     for name, accuracy in fast.robust_accuracy.items():
         assert found[f"val_{name}"] == pytest.approx(accuracy, abs=1.01 / 32)
 
 
-@pytest.mark.parametrize(("weights", "steps", "kind"), [(10**4, 5, Race), (10**4, 4, ShortRace), (10**9, 5, ShortRace)])
-def test_validation_is_short_only_when_costly_or_asked_to_be(weights, steps, kind, plan):
-    model = torch.nn.Linear(weights, 1, device="meta")
-    assert type(validation_attack(model, plan(val_steps=steps))) is kind
+def test_a_run_records_its_validation(toy_run):
+    assert load_model(toy_run).manifest.training.validation == "short race:caution=0.1"
 
 
 def test_validation_images_are_held_out(plan):

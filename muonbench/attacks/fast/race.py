@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import chain
+from functools import partial
+from itertools import islice
 from typing import ClassVar, NamedTuple
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -12,110 +14,153 @@ from muonbench.arena.arena import Arena
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.anneal import FIRST_REACH, Anneal
 from muonbench.attacks.apgd_step import continue_apgd, restart_apgd
-from muonbench.attacks.ascent import ascend, joined, select
+from muonbench.attacks.ascent import ascend, select
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.frank_wolfe import Pairs, frank_wolfe, towards
+from muonbench.attacks.fast.rugged import soft_ascent
+from muonbench.attacks.fast.screening import opening
+from muonbench.attacks.frank_wolfe import RANKED_CLASSES
+from muonbench.attacks.pairs import Pairs
+from muonbench.formats.manifest import MAX_CLASSES
 from muonbench.plugins import register_attack
 
-LONG_STEPS = 100
+LONG_STEPS, SHORT_STEPS = 100, 30
+
+Search = Callable[[Arena, Pairs, int, int, Tensor], Tensor]
+"""From the arena, pairs, steps, the round's number and a salt for each pair's noise, to the highest losses."""
 
 
-def _continue_apgd(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
+def _continue_apgd(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Tensor:
     return continue_apgd(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps)
 
 
-def _restart(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
-    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number)
+def _restart(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Tensor:
+    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number, salt=salt)
 
 
-def _anneal(arena: Arena, pairs: Pairs, steps: int, number: int) -> Tensor:
-    x = start = arena.x[pairs.rows]
-    if number:
-        start = arena.random_start(pairs.rows, "race", number, salt=pairs.targets, reach=FIRST_REACH)
-    rule = Anneal(steps, arena.norm, arena.radius)
-    return ascend(arena, rule, rule.begin(x, start), pairs.rows, targeted_margin, pairs.targets).best_loss
+def _soften(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Tensor:
+    return soft_ascent(arena, pairs, steps)
+
+
+def _anneal(
+    arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor, polish: int = 0, **options: float
+) -> Tensor:
+    """The last `polish` of the steps are APGD's."""
+    x = arena.x[pairs.rows]
+    start = arena.random_start(pairs.rows, "race", number, salt=salt, reach=FIRST_REACH) if number else x
+    rule = Anneal(steps - polish, arena.norm, arena.radii(pairs.rows), **options)
+    end = ascend(arena, rule, rule.begin(x, start), pairs.rows, targeted_margin, pairs.targets)
+    if not polish or arena.fooled[pairs.rows].all():
+        return end.best_loss
+    return continue_apgd(arena, pairs.rows, end.best, targeted_margin, pairs.targets, polish)
 
 
 class Round(NamedTuple):
     limit: float
-    """A pair enters while its margin ratio is under this."""
-    search: Callable[[Arena, Pairs, int, int], Tensor]
+    """A pair enters while its margin ratio is under this, plus a multiple of the spread of its earlier results."""
+    search: Search
     steps: int
+    starts: int = 1
     fp32: bool = False
     """It runs in fp32 even when the others run in bf16, and so settles the close calls."""
 
 
-_DENSE = (
-    Round(0.4, _continue_apgd, 15),
-    Round(0.12, _restart, LONG_STEPS),
-    *[Round(0.04, _restart, LONG_STEPS, fp32=True)] * 2,
+class Course(NamedTuple):
+    screen: float
+    """The limit on a pair's linear ratio."""
+    spreads: float
+    rounds: list[Round]
+
+
+def _sparse_restarts() -> Iterator[Round]:
+    """A few pixels that move far give many local optima. Each kind of search is the best on some model."""
+    polished = partial(_anneal, polish=10, last_length=1, shrinking=0.9)
+    soft = partial(_anneal, first_length=8, last_length=0.5, momentum=0.6, softness=0.3)
+    first: list[Search] = [
+        polished,
+        soft,
+        _anneal,
+        _restart,
+        partial(_anneal, softness=0.7),
+        polished,
+        _anneal,
+        _restart,
+    ]
+    later: list[Search] = [polished, _anneal, _restart, polished, soft, _anneal] * 2
+    done = 0
+    for search, starts in zip([*first, *later], [1] * 8 + [2] * 4 + [3] * 8, strict=True):
+        yield Round(1.1 / (done + 1), search, SHORT_STEPS, starts, fp32=done >= 4)
+        done += starts
+
+
+_DENSE = Course(
+    2.5,
+    2.0,
+    [
+        Round(0.4, _continue_apgd, 8),
+        Round(0.16, _soften, 20),
+        Round(0.1, _restart, SHORT_STEPS),
+        Round(0.03, _restart, LONG_STEPS, fp32=True),
+        Round(0.01, _restart, LONG_STEPS, fp32=True),
+    ],
 )
-# A few pixels that move far give many local optima, so more pairs get more starts, of two kinds.
-_SPARSE = (
-    Round(3.0, _anneal, 10),
-    Round(0.9, _restart, 30),
-    Round(0.5, _restart, 30),
-    Round(0.35, _anneal, 25),
-    Round(0.25, _restart, LONG_STEPS),
-    *(Round(limit, _restart, LONG_STEPS, fp32=True) for limit in (0.15, 0.1)),
-    *[Round(0.3, _restart, 30)] * 2,
-    Round(0.15, _anneal, 60, fp32=True),
-)
+_SPARSE = Course(4.5, 0.5, [Round(2.5, partial(_anneal, first_length=6, last_length=0.7), 10), *_sparse_restarts()])
 
 
 @register_attack("race")
 class Race(Attack):
-    """Three steps for each likely target, then ever longer searches for the pairs that are close to falling."""
+    """A few steps for each target within reach, then more starts for the pairs that are close to falling."""
 
     pooled: ClassVar[bool] = True
     tolerates_bf16: ClassVar[bool] = True
+    ranked: ClassVar[int] = RANKED_CLASSES
     targets: Count = 9
     caution: float = Field(1.0, gt=0)
     """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
 
-    def _rounds(self, arena: Arena) -> Iterator[Round]:
-        return iter(_SPARSE if arena.norm.sparse else _DENSE)
-
-    def _open(self, arena: Arena) -> Iterator[Pairs]:
-        return frank_wolfe(arena, self.targets)
-
-    def _in_doubt(self, arena: Arena, pairs: Pairs, limit: float) -> Pairs:
-        close = (pairs.margin_ratio < self.caution * limit) | (-pairs.loss < arena.model.close_call)
-        return select(pairs, (close & ~arena.fooled[pairs.rows]).nonzero()[:, 0])
+    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
+        return iter(course.rounds)
 
     def run(self, arena: Arena) -> None:
-        first = next(rounds := self._rounds(arena))
-        opened = [self._in_doubt(arena, each, first.limit) for each in self._open(arena)]
-        if not opened:
-            return
-        pairs = joined(opened)
-        for number, (limit, search, steps, fp32) in enumerate(chain([first], rounds)):
-            pairs = self._in_doubt(arena, pairs, limit)
+        course, close_call = _SPARSE if arena.norm.sparse else _DENSE, arena.model.close_call
+        screen = max(1.0, course.screen * self.caution**0.5)
+        pairs = opening(arena, self.targets, max(self.ranked, self.targets), screen)
+        results = pairs.loss.new_full((len(pairs.rows), sum(each.starts for each in course.rounds)), torch.nan)
+        spread, done = torch.zeros_like(pairs.loss), 0
+        for number, (limit, search, steps, starts, fp32) in enumerate(self._rounds(arena, course)):
+            allowed = self.caution * (limit * pairs.removed + course.spreads * spread)
+            kept = ((-pairs.loss < allowed.clamp_min(close_call)) & ~arena.fooled[pairs.rows]).nonzero()[:, 0]
+            if not len(kept):
+                return
+            pairs, results = select(pairs, kept), results[kept]
+            places = torch.arange(len(kept) * starts, device=kept.device)
             with arena.model.in_fp32() if fp32 else nullcontext():
-                for batch in arena.batches(pairs.rows):
-                    pairs.loss[batch] = pairs.loss[batch].maximum(search(arena, select(pairs, batch), steps, number))
+                for batch in arena.batches(pairs.rows.repeat(starts)):
+                    place, start = places[batch] % len(kept), places[batch] // len(kept)
+                    own = select(pairs, place)
+                    results[place, done + start] = search(arena, own, steps, number, own.targets + MAX_CLASSES * start)
+            done, close_call = done + starts, 0.0 if fp32 else close_call
+            pairs = pairs._replace(loss=pairs.loss.maximum(results.nan_to_num(-torch.inf).amax(1)))
+            spread = (pairs.loss - results[:, :done].nanmedian(1).values).nan_to_num(0.0, 0.0, 0.0)
 
 
 class ShortRace(Race):
-    """For validation during training: fewer targets and fewer rounds.
+    """For validation during training. It leaves out the long rounds, and ends when two in a row break almost nothing.
 
-    A model that was trained against a short L1 attack can learn to mislead any that starts at the image. So in a
-    sparse norm, random starts follow for as long as they keep breaking images.
+    A model that was trained against a short L1 attack can learn to mislead any that starts at the image, so random
+    starts must follow for as long as they keep breaking images.
     """
 
-    targets: Count = 3
-    steps: Count = 10
-
-    def _rounds(self, arena: Arena) -> Iterator[Round]:
-        if not arena.norm.sparse:
-            yield Round(0.3, _continue_apgd, self.steps)
-            return
-        yield Round(2.0, _anneal, max(2, self.steps))
-        for limit in (0.5, 0.9, 0.5, 0.35, 0.35, 0.25):
-            before = arena.falls
-            yield Round(limit, _restart, min(30, 6 * self.steps))
-            if arena.falls - before <= max(1, 0.015 * len(arena.rows)):
+    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
+        falls = [int(arena.fooled.sum())]
+        for each in (each for each in course.rounds if each.steps < LONG_STEPS):
+            yield each._replace(fp32=False)
+            falls.append(int(arena.fooled.sum()))
+            if len(falls) > 3 and falls[-1] - falls[-3] <= 0.01 * len(arena.rows):
                 return
 
-    def _open(self, arena: Arena) -> Iterator[Pairs]:
-        return towards(arena, arena.rows, arena.likely_targets(self.targets), steps=2)
+
+class CurveRace(Race):
+    """For a curve, where every sample is close to falling within the radius that it is given."""
+
+    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
+        return islice(course.rounds, 9 if arena.norm.sparse else 3)

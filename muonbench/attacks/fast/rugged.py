@@ -20,8 +20,9 @@ from muonbench.attacks.apgd_step import continue_apgd
 from muonbench.attacks.ascent import StepRule, ascend
 from muonbench.attacks.base import Attack, Count, Stage
 from muonbench.attacks.frank_wolfe import towards
+from muonbench.attacks.pairs import Pairs
 from muonbench.attacks.square import random_search
-from muonbench.threats.norm import Norm, gaussian
+from muonbench.threats.norm import Norm, Radius, gaussian
 
 _RIVAL, _ANY = -2, -1
 _AIMS = (_RIVAL, _ANY, 0, _RIVAL, 1, 2, _RIVAL, _ANY, 3, 0, 1, 4, _RIVAL, 5, 2, 6, _ANY, 7, 8)
@@ -53,14 +54,18 @@ class _Smoothed(NamedTuple):
     direction: Tensor
     shift: Tensor
     """Noise of the size of the ball."""
+    best_loss: Tensor
 
 
 @dataclass(frozen=True)
 class _SmoothedSteps(StepRule[_Smoothed]):
     norm: Norm
-    radius: float
+    radius: Radius
     steps: int
     soft_relu: bool
+
+    def begin(self, x: Tensor, point: Tensor, shift: Tensor) -> _Smoothed:
+        return _Smoothed(x, point, torch.zeros_like(point), shift, torch.full_like(x[:, 0], -torch.inf))
 
     def _strength(self, step: int) -> float:
         return max(0.0, 1 - step / (_SMOOTHED_SHARE * (self.steps + 1)))
@@ -83,12 +88,19 @@ class _SmoothedSteps(StepRule[_Smoothed]):
 
     def accept(self, state: _Smoothed, step: int, loss: Tensor, gradient: Tensor) -> _Smoothed:
         unit = gradient / gradient.abs().sum(1, keepdim=True).clamp_min(1e-30)
-        return state._replace(direction=_MOMENTUM * state.direction + unit)
+        best = state.best_loss.maximum(loss) if self.is_inside(step) else state.best_loss
+        return state._replace(direction=_MOMENTUM * state.direction + unit, best_loss=best)
 
     def move(self, state: _Smoothed, step: int) -> _Smoothed:
         length = _LAST_STEP + _FIRST_STEP * (1 - (step - 1) / (self.steps + 1))
         corner = self.norm.vertex(state.x, state.direction, self.radius)
         return state._replace(point=torch.lerp(state.point, corner, length))
+
+
+def soft_ascent(arena: Arena, pairs: Pairs, steps: int) -> Tensor:
+    """The highest losses of a run from the images, in which ReLUs start with the gradient of a softplus."""
+    x, rule = arena.x[pairs.rows], _SmoothedSteps(arena.norm, arena.radii(pairs.rows), steps, soft_relu=True)
+    return ascend(arena, rule, rule.begin(x, x, x[:, :0]), pairs.rows, targeted_margin, pairs.targets).best_loss
 
 
 class SmoothedAscent(Attack):
@@ -120,7 +132,7 @@ class SmoothedAscent(Attack):
         shift = arena.norm.random_start(torch.full_like(point, 0.5), arena.radius, noise) - 0.5
         rule = _SmoothedSteps(arena.norm, arena.radius, self.steps - 1, self.soft_relu)
         no_gradient = arena.no_gradient.clone()
-        ascend(arena, rule, _Smoothed(arena.x[rows], point, torch.zeros_like(point), shift), rows, _aimed_loss, targets)
+        ascend(arena, rule, rule.begin(arena.x[rows], point, shift), rows, _aimed_loss, targets)
         arena.no_gradient = no_gradient  # A flat spot at a random corner is no fault of the model's gradients.
 
 

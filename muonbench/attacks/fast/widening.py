@@ -6,7 +6,7 @@ survivor outwards, and from cheap searches to costly ones, for as long as it kee
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -27,6 +27,11 @@ _RUGGED_GAIN = 0.1
 quarter of the closest survivors."""
 _RUGGED_BREAKS = 0.004
 """Fraction of all samples. It is rugged too if the cheap degrees break so many, and at least four."""
+_DOUBT, _AFTER_A_BREAK = 0.75, 0.94
+"""The first glance, and a probe that broke an image, are held to looser limits: `_RUGGED_SHARE` times this, and
+`_RUGGED_GAIN` times its square."""
+_RICH = 0.01
+"""Fraction of all samples. When the probe has broken fewer, the wide search starts with fewer survivors."""
 _ROUNDING = 1e-3
 _SETTLED = 0.001
 """Fraction of all samples. The figure is settled when a deep round breaks no more."""
@@ -51,6 +56,8 @@ def _gradients(soft: int, noisy: int, first_start: int, soft_steps: int = 50) ->
 
 
 RESCORE = Degree("probe", [LinearStep()], breadth=2, reach=0)
+GLANCE = Degree("probe", _gradients(1, 1, 6, soft_steps=25), breadth=0.4)
+SQUARE = Degree("probe", [PolishedSquare(queries=220, attempt=9)], breadth=0.25, reach=0)
 PROBE = Degree("probe", [*_gradients(3, 2, 0, soft_steps=25), PolishedSquare(queries=220)], breadth=1)
 NEAR = Degree("near", _gradients(3, 4, 19), breadth=0, reach=1.5)
 WIDE = Degree("wide", [*_gradients(5, 6, 38), PolishedSquare(queries=500, steps=50, attempt=1)], breadth=1.5)
@@ -113,7 +120,7 @@ def _removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> Tensor:
     return (before - left).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _is_rugged(ledger: "ThreatLedger", probe: Searched) -> bool:
+def _is_rugged(ledger: "ThreatLedger", probe: Searched, strictness: float = 1.0) -> bool:
     samples = ledger.samples[probe.ids]
     by_race = (samples.clean_margin - probe.before).clamp_min(1e-30)
     gains = _removed(ledger, probe.ids, probe.before) / by_race
@@ -122,25 +129,41 @@ def _is_rugged(ledger: "ThreatLedger", probe: Searched) -> bool:
     if ledger.runner.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
         return probe.breaks > len(probe.ids) / 4
     # Random search also comes close on a linear model of few pixels, but there no other start gains anything.
-    keeps_up = len(shares) and shares.median() >= _RUGGED_SHARE and gains.max() > _ROUNDING
-    return bool(keeps_up or gains.quantile(0.75) >= _RUGGED_GAIN or probe.breaks > len(probe.ids) / 4)
+    keeps_up = len(shares) and shares.median() >= strictness * _RUGGED_SHARE and gains.max() > _ROUNDING
+    gains_much = gains.quantile(0.75) >= strictness**2 * _RUGGED_GAIN
+    return bool(keeps_up or gains_much or probe.breaks > len(probe.ids) / 4)
+
+
+def _both(first: Searched, then: Searched) -> Searched:
+    """Both degrees as one."""
+    new = ~torch.isin(then.ids, first.ids)
+    ids, before = torch.cat([first.ids, then.ids[new]]), torch.cat([first.before, then.before[new]])
+    return Searched(ids, before, first.breaks + then.breaks)
+
+
+def _needs_wide_search(ledger: "ThreatLedger") -> bool:
+    """A glance at a few survivors settles a smooth model. Any sign of more leads to the whole probe."""
+    if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
+        _search(ledger, RESCORE)
+    probe = _both(_search(ledger, GLANCE), _search(ledger, SQUARE))
+    if not (len(probe.ids) and (probe.breaks or _is_rugged(ledger, probe, _DOUBT))):
+        return False
+    probe, many = _both(probe, _search(ledger, PROBE)), max(4, _RUGGED_BREAKS * len(ledger.correct))
+    if probe.breaks >= many or _is_rugged(ledger, probe, _AFTER_A_BREAK if probe.breaks else 1):
+        return True
+    reach = NEAR.reach * float(_removed(ledger, probe.ids, probe.before).max())
+    return bool(probe.breaks) and probe.breaks + _search(ledger, NEAR, reach).breaks >= many
 
 
 def widen(ledger: "ThreatLedger") -> None:
     """The rule of the suite `fast`."""
     before, count = int(ledger.standing.sum()), len(ledger.correct)
-    if not ledger.runner.model.usable_gradients:
+    if not (ledger.runner.model.usable_gradients and _needs_wide_search(ledger)):
         return
-    if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
-        _search(ledger, RESCORE)
-    if not len((probe := _search(ledger, PROBE)).ids):
-        return
-    if not _is_rugged(ledger, probe):
-        reach = NEAR.reach * float(_removed(ledger, probe.ids, probe.before).max())
-        if not probe.breaks or probe.breaks + _search(ledger, NEAR, reach).breaks < max(4, _RUGGED_BREAKS * count):
-            return
-    _search(ledger, WIDE)
+    yields_much = before - int(ledger.standing.sum()) >= _RICH * count
+    last = _search(ledger, WIDE if yields_much else replace(WIDE, breadth=1)).breaks
     for degree in DEEP:
+        degree = degree if last else replace(degree, breadth=degree.breadth / 2)
         if (last := _search(ledger, degree).breaks) <= _SETTLED * count:
             break
     widened = f"Under {ledger.threat} the loss surface is rugged, so the search widened"
@@ -152,7 +175,7 @@ def widen(ledger: "ThreatLedger") -> None:
         )
     else:
         ledger.findings.note(
-            f"{widened}, with gradients smoothed by noise and by softened ReLUs, and with random search. It broke"
+            f"{widened}, with more starts and with random search. It broke"
             f" {before - int(ledger.standing.sum())} more samples, and its last round {last}."
         )
 

@@ -12,8 +12,9 @@ from muonbench.arena.attacked_model import Context
 from muonbench.arena.backward_passes import SoftReLU
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend, choose, joined, select
-from muonbench.attacks.frank_wolfe import RANKED_CLASSES, Pairs
+from muonbench.attacks.frank_wolfe import RANKED_CLASSES
 from muonbench.attacks.linearisation import candidate_classes, linearised
+from muonbench.attacks.pairs import Pairs, best_of_each
 from muonbench.threats.sparse import SparseThreat
 
 _MOMENTUM, _SOFT_WIDTH = 0.5, 0.3
@@ -111,15 +112,6 @@ def _linear_points(arena: Arena, rows: Tensor, wanted: Tensor) -> Pairs:
 def _tried(arena: Arena, pairs: Pairs) -> Pairs:
     loss = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets, gradient=False)[0]
     return pairs._replace(loss=loss)
-
-
-def best_of_each(arena: Arena, pairs: Pairs, count: int) -> Pairs:
-    """For each sample that stands, its `count` pairs with the highest loss."""
-    pairs = select(pairs, (~arena.fooled[pairs.rows]).nonzero()[:, 0])
-    order = pairs.loss.argsort(descending=True, stable=True)
-    order = order[pairs.rows[order].argsort(stable=True)]
-    rows = pairs.rows[order]
-    return select(pairs, order[torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows) < count])
 
 
 def opening(arena: Arena, targets: int) -> Pairs:

@@ -12,8 +12,8 @@ from torch import Tensor
 from muonbench.arena.arena import Arena
 from muonbench.attacks.ascent import joined, select
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.frank_wolfe import Pairs
-from muonbench.attacks.sparse.corners import best_of_each, climb, in_doubt, opening, random_start, with_better
+from muonbench.attacks.pairs import Pairs, best_of_each
+from muonbench.attacks.sparse.corners import climb, in_doubt, opening, random_start, with_better
 from muonbench.attacks.sparse.random_search import random_search
 from muonbench.plugins import register_attack
 from muonbench.threats.patch import Patch

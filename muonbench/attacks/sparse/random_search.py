@@ -11,7 +11,7 @@ from torch import Tensor
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.ascent import StepRule, ascend, choose
-from muonbench.attacks.frank_wolfe import Pairs
+from muonbench.attacks.pairs import Pairs
 
 Mutation = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From clean images, the best points so far, the steepest pixels there and `DICE` uniform numbers, to new points."""

@@ -2,14 +2,15 @@
 
 import io
 import warnings
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import matplotlib
 from matplotlib.text import Text
 
 from muonbench.errors import printable
-from muonbench.reporting.figures import accuracy, counterexamples, curves
-from muonbench.reporting.figures.style import STYLE
+from muonbench.reporting.figures import accuracy, counterexamples, curves, tuning
+from muonbench.reporting.figures.style import STYLE, Figures
 from muonbench.reporting.report import Report
 
 
@@ -26,12 +27,12 @@ SIGNATURE = r"(?i)matplotlib|pHYs\x00\x00\x17\x12"
 _NO_DATES = {"png": {"Software": "Matplotlib"}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-def draw_all(report: Report, form: str = "png") -> list[Drawn]:
+def draw_all(report: Report, form: str = "png", only: Sequence[Callable[[Report], Figures]] = ()) -> list[Drawn]:
     drawn = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script still draws, as boxes.
-        for module in (accuracy, curves, counterexamples):
-            for name, caption, figure in module.draw(report):
+        for draw in only or (accuracy.draw, curves.draw, tuning.draw, counterexamples.draw):
+            for name, caption, figure in draw(report):
                 for text in figure.findobj(Text):
                     text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
                 content = io.BytesIO()

@@ -13,7 +13,7 @@ from muonbench.formats.record import Record
 from muonbench.formats.threat import label
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, Look, legend, looks, panels, set_title
 from muonbench.reporting.leaderboard import Board, flagged
-from muonbench.reporting.methods import grouped, method_labels, setting_label
+from muonbench.reporting.methods import compares_methods, grouped, method_labels, setting_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.stats import wilson
 
@@ -24,7 +24,8 @@ def _curve(record: Record, norm: str) -> tuple[np.ndarray, np.ndarray]:
     """Radii, and the robust samples at each: from the distances if the record has them, else from its threats."""
     entries = [entry for entry in record.outcomes if entry.norm == norm]
     if norm in record.distance:
-        radii = np.linspace(0, float(entries[-1].threat.radius), _POINTS, dtype=np.float32)
+        end, farthest = float(entries[-1].curve_end.radius), max(record.distance[norm])
+        radii = np.linspace(0, min(end, 1.05 * farthest) or end, _POINTS, dtype=np.float32)
         return radii, record.samples - np.searchsorted(np.sort(record.distance[norm]), radii, side="right")
     counts = [mask.bit_count() for mask in (record.correct, *(entry.survived for entry in entries))]
     return np.array([0, *(float(entry.threat.radius) for entry in entries)]), np.array(counts)
@@ -34,9 +35,10 @@ def _series_names(board: Board) -> list[str]:
     """For each row: its method, which all its seeds share, or the name of a model that was not trained here."""
     runs = [row.record.training for row in board.rows if row.record.training]
     labels, settings = method_labels(runs), {setting_label(run.recipe) for run in runs}
+    by_method = compares_methods(runs)
     names = [
         labels[method_key(run)] + f" ({setting_label(run.recipe)})" * (len(settings) > 1)
-        if (run := row.record.training)
+        if by_method and (run := row.record.training)
         else row.name
         for row in board.rows
     ]
@@ -52,7 +54,7 @@ def _plot_curves(axes: Axes, records: list[Record], norm: str, look: Look) -> An
     """Of one method: its best checkpoints if it has any, at the radii that all of them have."""
     records = [record for record in records if record.model.checkpoint == "best"] or records
     curves = [_curve(record, norm) for record in records]
-    radii = min((radii for radii, _ in curves), key=len)
+    radii = min((radii for radii, _ in curves), key=lambda own: (len(own), -own[-1]))
     # Between two attacked radii, the accuracy is known only to be at most that at the smaller one.
     shares = [counts[np.searchsorted(own, radii * (1 + 1e-6), "right") - 1] for own, counts in curves]
     percents = 100 * np.array(shares) / records[0].samples
@@ -70,7 +72,7 @@ def _ticks_in_255ths(axes: Axes, radius: float) -> None:
         axes.set_xticks([step / 255 for step in shown], [f"{step:g}/255" if step else "0" for step in shown])
 
 
-def _against_radius(report: Report) -> Figures:
+def against_radius(report: Report) -> Figures:
     wanted = []
     for board in report.boards:
         for threat in (each for each in board.rows[0].record.threats if each.is_ball):
@@ -90,7 +92,7 @@ def _against_radius(report: Report) -> Figures:
         axes.set(xlabel=f"{label(threat.norm)} radius", ylabel="Accuracy (%)", ylim=(0, None))
         set_title(axes, board.title)
         if threat.norm == "linf":
-            _ticks_in_255ths(axes, float(threat.radius))
+            _ticks_in_255ths(axes, axes.dataLim.xmax)
     legend(figure, handles, report.names)
     yield (
         "radius",
@@ -120,7 +122,7 @@ def draw(report: Report) -> Figures:
     if boards := [board for board in report.boards if len(board.ranked) > 1]:
         figure = _scatter(report, boards, "Clean accuracy (%)", lambda record: 100 * record.clean_accuracy)
         yield "trade-off", "Robust against clean accuracy; a point is a checkpoint.", figure
-    yield from _against_radius(report)
+    yield from against_radius(report)
     if boards := [board for board in report.boards if any(record.training for record in board.ranked)]:
         figure = _scatter(
             report, boards, "Training time (minutes)", lambda r: r.training.seconds / 60 if r.training else None

@@ -1,0 +1,161 @@
+"""The samples that broke, each with its counterexamples as pictures and as files."""
+
+import base64
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from muonbench.attacks.eight_bits import rounded, search_grid
+from muonbench.audit.reopened import Reopened
+from muonbench.evaluation.blocks import BlockRunner
+from muonbench.formats.threat import Threat
+from muonbench.store import slug, write_atomic
+from muonbench.threats.lookup import threat_model
+from muonbench.threats.spatial import Spatial
+
+IMAGES = "counterexamples"
+
+
+@dataclass
+class Break:
+    threat: Threat
+    predicted: str = ""
+    """Empty if no counterexample was found again."""
+    what: str = ""
+    """What was done to the image."""
+    image: str = ""
+    change: str = ""
+    caption: str = ""
+    file: str = ""
+    """Empty if no 8-bit image was found that fools the model."""
+
+
+@dataclass
+class Card:
+    sample: int
+    name: str
+    truth: str
+    predicted: str
+    is_new: bool
+    misclassified: bool
+    clean: str
+    breaks: list[Break] = field(default_factory=list)
+    corrupted: list["Corrupted"] = field(default_factory=list)
+
+
+@dataclass
+class Corrupted:
+    title: str
+    wrong: int
+    versions: int
+    examples: list[tuple[str, str]]
+    """The mildest versions that the model gets wrong, each as a caption and an image."""
+
+
+def _png(image: Tensor) -> bytes:
+    """Channels that are no picture's are stacked as rows of grey."""
+    pixels = (255 * rounded(image)).round().byte()
+    content = io.BytesIO()
+    Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) in (3, 4) else pixels.flatten(0, 1)).numpy()).save(
+        content, "png"
+    )
+    return content.getvalue()
+
+
+def _inline(image: Tensor) -> str:
+    return base64.b64encode(_png(image)).decode()
+
+
+def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> dict[int, Tensor]:
+    """The saved ones, and for the other samples those that `fast` or else the record's own attacks find again."""
+    found = {
+        sample: point
+        for own, ids, points in reopened.saved_counterexamples()
+        for sample, point in zip(ids.tolist(), points, strict=True)
+        if own == threat and sample in samples
+    }
+    seed = reopened.record.protocol.seed
+    for attempt in range(2):
+        if missing := sorted(samples - set(found)):
+            own = list(reopened.own_attacks(threat).values()) if attempt else []
+            search = {"suite": "fast", "attacks": own, "seed": (seed + attempt) % 2**63, "save_adversarial": True}
+            for _, places, points in reopened.attack(threat, torch.tensor(missing), **search)[1].counterexamples():
+                found |= {missing[place]: point for place, point in zip(places.tolist(), points, strict=True)}
+    return found
+
+
+def _at_8_bits(reopened: Reopened, runner: BlockRunner, threat: Threat, found: dict[int, Tensor]) -> dict[int, Tensor]:
+    """For those samples that have one: a counterexample that an image file holds exactly."""
+    files: dict[int, Tensor] = {}
+    for ids in torch.tensor(list(found)).split(runner.block) if found else ():
+        arena, points = runner.arena(threat, ids), torch.stack([found[each] for each in ids.tolist()])
+        valid = search_grid(arena, points.flatten(1).to(arena.x)).cpu()
+        images = arena.counterexamples.cpu().view_as(points)
+        if isinstance(arena.threat_model, Spatial):  # No turned image lies on the grid, so its file is the nearest.
+            images = rounded(points)
+            pairs = zip(reopened.logits(images).argmax(1).tolist(), arena.labels.tolist(), strict=True)
+            valid = torch.tensor([taken not in (label, runner.model.reject_class) for taken, label in pairs])
+        files |= dict(zip(ids[valid].tolist(), images[valid], strict=True))
+    return files
+
+
+def _describe(reopened: Reopened, sample: int, threat: Threat, point: Tensor) -> Break:
+    record, model, images = reopened.record, threat_model(threat), reopened.data.images
+    clean, harmless = images.take(torch.tensor([sample]))[0], (int(images.labels[sample]), record.protocol.reject_class)
+    # The best wrong class: a counterexample right at the boundary may round either way in this pass.
+    order = reopened.logits(point[None])[0].argsort(descending=True).tolist()
+    predicted, (change, caption) = next(each for each in order if each not in harmless), model.change(clean, point)
+    pictures = _inline(point), _inline(change), caption
+    return Break(threat, record.data.class_name(predicted), model.describe(clean, point), *pictures)
+
+
+def add_breaks(reopened: Reopened, cards: list[Card], folder: Path) -> None:
+    """Under each threat that fooled a card's sample. The image files go into `folder`."""
+    for entry in reopened.record.headline.values():
+        fooled = [card for card in cards if entry.fooled >> card.sample & 1]
+        found = _counterexamples(reopened, entry.threat, {card.sample for card in fooled})
+        with reopened.evaluation.prepared() as (runner, *_):
+            files = _at_8_bits(reopened, runner, entry.threat, found)
+        for card in fooled:
+            point = files.get(card.sample, found.get(card.sample))
+            own = Break(entry.threat) if point is None else _describe(reopened, card.sample, entry.threat, point)
+            if card.sample in files:
+                own.file = f"{IMAGES}/{card.sample}-{slug(Path(card.name).stem)}-{slug(entry.norm)}.png"
+                write_atomic(folder / Path(own.file).name, _png(files[card.sample]))
+            card.breaks.append(own)
+
+
+def example_at(reopened: Reopened, threat: Threat, fallen: list[int]) -> Break | None:
+    """A counterexample of the first of these samples for which one is found within the threat."""
+    for _, places, points in reopened.attack(threat, torch.tensor(fallen), attacks=["race"], save_adversarial=True)[
+        1
+    ].counterexamples():
+        return _describe(reopened, fallen[int(places[0])], threat, points[0])
+    return None
+
+
+def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:
+    for average in reopened.record.averages:
+        parts, examples = reopened.evaluation.versions[average.threat].parts, []
+        wrong = sorted(
+            (name for name, mask in average.parts.items() if not mask >> sample & 1), key=lambda name: name[-1]
+        )
+        for name in wrong[:2]:
+            image = parts[name].take(torch.tensor([sample]))
+            taken = reopened.record.data.class_name(int(reopened.logits(image).argmax()))
+            examples.append((f"{name.replace('/', ', severity ')}: {taken}", _inline(image[0])))
+        if wrong:
+            yield Corrupted(average.title, len(wrong), len(parts), examples)
+
+
+def card_of(reopened: Reopened, sample: int, is_new: bool) -> Card:
+    data, images = reopened.record.data, reopened.data.images
+    clean, name = images.take(torch.tensor([sample])), images.names[sample] if images.names else f"sample {sample}"
+    truth, predicted = (data.class_name(int(each)) for each in (images.labels[sample], reopened.logits(clean).argmax()))
+    misclassified, corrupted = not reopened.record.correct >> sample & 1, list(_corrupted(reopened, sample))
+    return Card(sample, name, truth, predicted, is_new, misclassified, _inline(clean[0]), corrupted=corrupted)

@@ -1,0 +1,136 @@
+"""What the page about one model says, for a reader who has not run the attacks."""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from muonbench.formats.masks import within
+from muonbench.formats.metrics import Metric
+from muonbench.formats.record import Record
+from muonbench.formats.threat import Threat
+from muonbench.reporting.classes import balanced, by_class, class_tables
+from muonbench.reporting.corruptions import corruption_tables
+from muonbench.reporting.figures import accuracy, draw_all
+from muonbench.reporting.leaderboard import protocol_label
+from muonbench.reporting.report import Report
+from muonbench.reporting.sources import Sources
+from muonbench.reporting.stats import ALPHA, Change
+from muonbench.reporting.summary import accuracy_table, commonest_share, meaning, rungs, shown_metrics
+from muonbench.reporting.table import NONE, Number, Table, percent
+
+_KINDS = {
+    "linf": "a small change to every pixel",
+    "l2": "a change of small total energy",
+    "l1": "a change of small total size, often in few pixels",
+    "l0": "any change to a few pixels",
+    "patch": "a square patch of any colours",
+    "spatial": "rotations and shifts",
+    "corruptions": "noise, blur, weather and compression",
+}
+
+
+def fooled_by_radius(record: Record, norm: str) -> dict[Threat, int]:
+    """Along this norm's curve. Empty if the record has only one radius."""
+    if norm in record.distance:
+        return {each: record.correct & within(record.distance[norm], each.radius) for each in rungs(record, norm)}
+    found = {entry.threat: entry.fooled for entry in record.outcomes if entry.norm == norm}
+    return found if len(found) > 1 else {}
+
+
+@dataclass
+class ModelPage:
+    record: Record
+    baseline: Record | None
+
+    def verdict(self) -> Iterator[str]:
+        """Sentences, of which the first is the answer."""
+        record, score = self.record, self.record.score
+        if record.unreliable or not record.complete:
+            yield "These figures can't be trusted, and may be too high. The warning below says why."
+        if self.baseline:
+            yield self._change(self.baseline.score)
+        how = "Under attack" if record.outcomes else "On corrupted images"
+        yield f"{how}, the model gets {score.share:.1%} of {record.samples:,} images right."
+        yield f"On the images as they are, it gets {record.clean_accuracy:.1%} right."
+        if commonest_share(record):
+            yield f"With the classes weighed evenly, it gets {balanced(record, score):.1%} right."
+        if (proved := record.certified.get("union")) is not None:
+            yield f"For {proved.bit_count() / record.samples:.1%} of them, it is proved that no such attack succeeds."
+        if record.data.labels and len(classes := by_class(record, score)) > 1:
+            worst = min(classes.values())
+            yield f"Its weakest class is {worst.name}, at {worst.share:.1%} of {worst.images:,} images."
+
+    def _change(self, before: Metric) -> str:
+        points, change = 100 * (self.record.score.share - before.share), Change.of(before, self.record.score)
+        if not points:
+            return "The model is as robust as its baseline."
+        gap = f"{abs(points):.1f} points {'more' if points > 0 else 'less'} robust than its baseline"
+        return f"The model is {gap}, which {'is more than chance' if change.p_differ < ALPHA else 'may be chance'}."
+
+    def figures(self) -> Table:
+        table = accuracy_table(self.record)
+        if self.baseline:
+            before = {metric.title: metric for metric, _ in shown_metrics(self.baseline)}
+            table.columns += ["Baseline", "Change"]
+            for row, (metric, _) in zip(table.rows, shown_metrics(self.record), strict=True):
+                old = before.get(metric.title)
+                points = 100 * (metric.share - old.share) if old else 0
+                row += [percent(old.share), Number(f"{points:+.2f}", points)] if old else [NONE, NONE]
+        table.notes = [meaning(self.record), *table.notes]
+        return table
+
+    def _report(self) -> Report:
+        return Report(Sources(records={Path("record"): self.record}))
+
+    def details(self) -> dict[str, Table]:
+        """By heading."""
+        (board,), found = self._report().boards, {}
+        if self.record.data.labels:
+            found["By class"] = next(class_tables(board))
+        return found | dict(zip((each.title for each in self.record.averages), corruption_tables(board), strict=True))
+
+    def curves(self) -> Iterator[tuple[str, dict[Threat, float]]]:
+        """For each norm that has one: the figure as base64, and the accuracy at each of its radii."""
+        record = self.record
+        for norm in record.headline:
+            if fooled := fooled_by_radius(record, norm):
+                alone = record.model_copy(update={"outcomes": [each for each in record.outcomes if each.norm == norm]})
+                drawn = draw_all(Report(Sources(records={Path("record"): alone})), only=[accuracy.against_radius])
+                shares = {each: (record.correct & ~mask).bit_count() / record.samples for each, mask in fooled.items()}
+                yield base64.b64encode(drawn[0].content).decode(), shares
+
+    def tested(self) -> Iterator[str]:
+        record = self.record
+        yield f"The first {record.samples:,} images of {record.data.name}, with {protocol_label(record)}."
+        for threat in record.threats:
+            yield f"{threat}: {_KINDS[threat.name]}." if threat.name in _KINDS else f"{threat}."
+        if record.tested_for_masking:
+            yield "Attacks with and without gradients were compared, which shows a model that only hides its gradients."
+
+    def not_tested(self) -> Iterator[str]:
+        record = self.record
+        if others := [text for name, text in _KINDS.items() if name not in {each.name for each in record.threats}]:
+            yield f"Other kinds of change: {'; '.join(others)}."
+        yield "Larger changes than those above, and images unlike these."
+        if record.outcomes and not record.tested_for_masking:
+            yield "Whether the model hides its gradients from the attacks."
+        if not record.certified:
+            yield "Nothing was proved: a stronger attack may break more images."
+        yield "Attacks on the training data, on the camera, or on the code that resizes the images."
+
+    def provenance(self) -> dict[str, str]:
+        record, environment = self.record, self.record.environment
+        versions = (f"{name} {environment[name]}" for name in ("muonbench", "torch", "python") if name in environment)
+        found = {
+            "Model": f"{record.model.architecture}, {record.model.parameters:,} parameters",
+            "SHA-256 of the weights": record.model.weights_sha256,
+            "SHA-256 of the baseline's": self.baseline.model.weights_sha256 if self.baseline else "",
+            "SHA-256 of the images": record.data.sha256,
+            "Attacks": f"revision {record.protocol.revision}, seed {record.protocol.seed}",
+            "Versions": ", ".join(versions),
+            "Attacked on": str(environment.get("date", "")),
+            "Page made on": date.today().isoformat(),
+        }
+        return {name: value for name, value in found.items() if value}
