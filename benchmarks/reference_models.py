@@ -1,6 +1,6 @@
 """Seven small published networks, and the images that go with them.
 
-Their weights are not part of this project: docs/testing.md names their sources and says where they go.
+Their weights are not part of this project: docs/contributing.md names their sources and says where they go.
 """
 
 from collections import OrderedDict

@@ -5,18 +5,25 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from leaderboard import published_models, single_models, tuning
+from leaderboard import published_models, single_models
 from leaderboard.track import Track
 from muonbench.reporting.formats.markdown import grid
 from muonbench.reporting.published import paper_tables
+from muonbench.reporting.report import Report
+from muonbench.reporting.sources import collect
 from muonbench.reporting.table import Table
 
 HOME = Path(__file__).parent
-TRACKS = ("cpu-track", "cpu-short")
+TRACKS = ("cpu-track", "cpu-short", "certified", "certified-equal-time")
 
 
 def load() -> dict[str, Track]:
     return {name: Track(HOME / name) for name in TRACKS}
+
+
+def other_threats() -> Table:
+    (table,) = Report(collect([HOME / "threats"]), ["leaderboard"]).tables
+    return table.with_columns(["Method", "Clean", "L0", "Patch", "Spatial", "Corruptions"])
 
 
 def render(tracks: dict[str, Track]) -> str:
@@ -30,7 +37,9 @@ def render(tracks: dict[str, Track]) -> str:
     return environment.get_template("page.md.j2").render(
         cpu=tracks["cpu-track"],
         short=tracks["cpu-short"],
-        trials_table=tuning.trials_table,
+        certified=tracks["certified"],
+        equal_time=tracks["certified-equal-time"],
+        other_threats=other_threats(),
         paper=replace(paper, rows=[row for row in paper.rows if row[0] == "L∞+L1"]),
         single_models=single_models.table(paper),
         second_opinions=single_models.second_opinions(),

@@ -1,4 +1,4 @@
-"""Attack other people's robust models with `fast`, and write the records that leaderboard/published/ lacks."""
+"""Attack and certify other people's robust models, and write the records that leaderboard/published/ lacks."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -30,9 +30,9 @@ MODELS = [
     Published("cifar10_mmr", "linf=2/255,l2=0.1,l1=2", 1000, "35.4", "36.2", _MMR),
     Published("fashion_mmr", "linf=0.1,l2=0.3,l1=1", 1000, "47.1", "56.5", _MMR),
     Published("fashion_wong_kolter", "linf=0.1", 1000, "67.6", "67.6", "Croce et al., arXiv:1810.07481, Table 1"),
-    Published("cifar10_resnet2b", "linf=2/255", 10_000, NONE, "54.82, by PGD", _CROWN),
-    Published("cifar10_resnet4b", "linf=2/255", 10_000, NONE, "61.41, by PGD", _CROWN),
-    Published("mnist_trades", "linf=0.3", 1000, NONE, "92.46, on 10,000 images", "yaodongyu/TRADES"),
+    Published("cifar10_resnet2b", "linf=2/255", 500, "26.88, on 10,000 images", "54.82, on 10,000 images", _CROWN),
+    Published("cifar10_resnet4b", "linf=2/255", 200, "0.24, on 10,000 images", "61.41, on 10,000 images", _CROWN),
+    Published("mnist_trades", "linf=0.3", 200, NONE, "92.46, on 10,000 images", "yaodongyu/TRADES"),
 ]
 
 
@@ -40,11 +40,23 @@ def table() -> Table:
     rows = []
     for entry in MODELS:
         record = Record.load(entry.record)
-        clean, ours = (percent(record.masks[name].bit_count() / record.samples) for name in ("clean", "union"))
+        clean, proved, ours = (percent(record.metrics[name].share) for name in ("clean", "certified", "union"))
         threats, reported = ", ".join(map(str, record.threats)), (entry.certified, entry.best_attack, entry.source)
-        rows.append([entry.model, threats, f"{record.samples:,}", clean, ours, *reported])
+        rows.append([entry.model, threats, f"{record.samples:,}", clean, proved, ours, *reported])
     return Table(
-        "", ["Model", "Threat", "Images", "Clean", "Ours", "Certified", "Best published attack", "Source"], rows
+        "",
+        [
+            "Model",
+            "Threat",
+            "Images",
+            "Clean",
+            "Our certificate",
+            "Our attack",
+            "Their certificate",
+            "Their attack",
+            "Source",
+        ],
+        rows,
     )
 
 
@@ -56,7 +68,7 @@ def attack(entry: Published) -> Record:
     keep_freed_memory()
     model, (x, y) = reference_models.load(entry.model), reference_models.images(entry.model, entry.samples)
     dataset = Path(reference_models.PUBLISHED[entry.model][1]).stem
-    return evaluate(model, x, y, entry.radii, name=entry.model, dataset=dataset).record
+    return evaluate(model, x, y, entry.radii, name=entry.model, dataset=dataset, certify=True).record
 
 
 if __name__ == "__main__":

@@ -4,19 +4,18 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from leaderboard import tuning
 from muonbench.formats.threat import label
-from muonbench.reporting import grids
 from muonbench.reporting.figures import draw_all
-from muonbench.reporting.leaderboard import Board, leaderboard_table
+from muonbench.reporting.leaderboard import Board
+from muonbench.reporting.methods import optimizer_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.seeds import methods, seeds_table
 from muonbench.reporting.sources import collect
-from muonbench.reporting.stats import p_methods_differ
+from muonbench.reporting.stats import Gap
 from muonbench.reporting.table import Number, Table, percent, whole
 
-_LEFT_OUT = {"Training", "Architecture", "Training norms", "Extra data", "Best known"}
-"""The runs shared their machine, so their whole times mislead. The other columns are the same in every row."""
+_LEFT_OUT = {"Training", "Architecture", "Training norms", "Extra data", "Best known", "To settle"}
+"""The runs shared their machine, so their whole times mislead. The other columns say little here."""
 
 
 def _shown(table: Table) -> Table:
@@ -25,7 +24,8 @@ def _shown(table: Table) -> Table:
 
 class Track:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.report, self.tuning = folder, Report(collect([folder])), tuning.load(folder)
+        self.folder, self.report = folder, Report(collect([folder]))
+        self.tuning = {optimizer_label(result.recipe): result for result in self.report.sources.tuning.values()}
         self.fast = self._board("fast")
         self.rivals = {method.label: method for method in sorted(methods(self.fast), key=lambda method: method.label)}
 
@@ -54,15 +54,21 @@ class Track:
     def over_seeds(self) -> Table:
         return _shown(seeds_table(self.fast, "best"))
 
-    def runs(self) -> Table:
-        return _shown(leaderboard_table(self.fast))
-
     def gap(self, other: str, track: "Track | None" = None) -> str:
-        """Muon's lead in union over an optimizer of this track, or of another with the same images."""
+        """Muon's lead over an optimizer of this track, or of another with the same images, with its 95% interval."""
         pair = self.rivals["Muon"], (track or self).rivals[other]
-        ours, theirs = (fmean(method.shares("best", "union")) for method in pair)
-        p_value = p_methods_differ(*(method.metrics("best", "union") for method in pair))
-        return f"{100 * (ours - theirs):+.1f} points ({'p < 0.001' if p_value < 0.001 else f'p = {p_value:.2g}'})"
+        gap = Gap.between(*(method.metrics("best", self.fast.score) for method in pair))
+        return "{:+.1f} points ({:.1f} to {:.1f})".format(*(100 * each for each in (gap.size, *gap.interval)))
+
+    def chosen(self, option: str) -> str:
+        return ", ".join(f"{result.chosen[option]:g} for {name}" for name, result in self.tuning.items())
+
+    def spectra(self) -> Table:
+        rows = [
+            [name, self.conditions(name), percent(fmean(self.rivals[name].shares("best", self.fast.score)))]
+            for name in self.rivals
+        ]
+        return Table("", ["Optimizer", "Mean condition number", label(self.fast.score)], rows)
 
     def passes(self, other: str) -> int:
         """The first epoch at which Muon's validation union is at least the other's highest."""
@@ -71,10 +77,6 @@ class Track:
     def conditions(self, name: str) -> str:
         values = [history[-1] for history in self._histories(name, "condition_mean")]
         return f"{fmean(values):.0f}" + f" ({min(values):.0f} to {max(values):.0f})" * (len(values) > 1)
-
-    def by_epoch(self) -> Table:
-        epochs = enumerate(zip(*map(self._unions, self.rivals), strict=True), 1)
-        return Table("", ["Epoch", *self.rivals], [[whole(epoch), *map(percent, row)] for epoch, row in epochs])
 
     def at_equal_time(self) -> Table:
         """Each optimizer's best validation union by the time that Muon has finished."""
@@ -85,11 +87,6 @@ class Track:
             epochs = min(len(unions), round(len(unions) * seconds["Muon"] / own))
             rows.append([name, Number(f"{own:.0f}", own), whole(epochs), percent(max(unions[:epochs]))])
         return Table("", ["Optimizer", "Seconds an epoch", "Epochs in that time", "Validation union"], rows)
-
-    def full(self) -> list[Table]:
-        """The whole suite, and then AutoAttack, PGD and CW, and transfer alone."""
-        board, shapes = self._board("full"), (grids.autoattack_tables, grids.white_box_tables, grids.transfer_tables)
-        return [_shown(table) for table in (leaderboard_table(board), *(t for shape in shapes for t in shape(board)))]
 
     def fast_against_autoattack(self) -> Table:
         """Both suites take the first test images, so the longer record's masks cover the shorter one's."""
@@ -105,6 +102,5 @@ class Track:
     def draw(self, figures: Path) -> None:
         figures.mkdir(parents=True, exist_ok=True)
         for drawn in draw_all(self.report):
-            if drawn.name in ("accuracy", "condition", "radius"):
+            if drawn.name in ("accuracy", "radius", "tuning"):
                 (figures / f"{drawn.name}.png").write_bytes(drawn.content)
-        tuning.draw_rates(self.tuning, figures / "rates.png")

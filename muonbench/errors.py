@@ -67,7 +67,9 @@ def from_extra(module: str, extra: str, what: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise MuonbenchError(f"{what} the extra `{extra}`: pip install '.[{extra}]' ({brief(error)})") from error
+        raise MuonbenchError(
+            f"{what} the extra `{extra}`: pip install 'muonbench[{extra}]' ({brief(error)})"
+        ) from error
 
 
 def is_library(module: str | None) -> bool:

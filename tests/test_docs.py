@@ -17,10 +17,11 @@ from PIL import Image
 
 import muonbench
 from muonbench.cli import main
+from muonbench.models.classifier import build_network
 from tests.toys import RADII, ROOT, exactly_robust, labelled, linear, seeded
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cl]*/README.md")])
-JOBS = ("own-optimizer", "own-objective", "own-model", "gate", "submitting", "accepting", "publishing")
+JOBS = ("compare", "measure", "harden", "reports")
 """These pages need files of the user's, and have tests of their own."""
 
 
@@ -28,8 +29,15 @@ def title(page):
     return str(page.relative_to(ROOT))
 
 
+def text_of(page):
+    """`docs/measure.md#Gate it in CI` is that section of the page."""
+    path, _, heading = str(page).partition("#")
+    text = (ROOT / path).read_text("utf-8")
+    return text.split(f"\n## {heading}\n")[1].split("\n## ")[0] if heading else text
+
+
 def blocks(page, language):
-    return [token.content for token in MarkdownIt().parse((ROOT / page).read_text("utf-8")) if token.info == language]
+    return [token.content for token in MarkdownIt().parse(text_of(page)) if token.info == language]
 
 
 def commands(page):
@@ -42,29 +50,29 @@ def run_page(page, cli, samples="1000"):
 
 def write_files(page):
     """Each block that follows a line such as `net.py`: is that file."""
-    for name, content in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S):
+    for name, content in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)^```", text_of(page), re.M | re.S):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
 
 
 @pytest.mark.parametrize("size", ["cut down", pytest.param("as written", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("page", "row"), [("own-optimizer", "signum"), ("own-objective", r"Muon \(objective=paired, weight=0.5\)")]
+    ("page", "row"), [("Your own optimizer", "signum"), ("Your own loss", r"Muon \(objective=paired, weight=0.5\)")]
 )
 def test_from_a_plug_in_to_a_table_with_seeds(page, row, size, cli, registries):
-    write_files(f"docs/{page}.md")
+    write_files(f"docs/compare.md#{page}")
     if size == "cut down":
         (path,) = Path().glob("*.toml")
         study = path.read_text().replace("[0, 1, 2]", "[0, 1]")
         study = study.replace("epochs = 4", "epochs = 1\ntrain_samples = 128\nval_samples = 4\ndiagnostics_every = 0")
         path.write_text(study.replace("samples = 500", 'samples = 4\nattack = "pgd:steps=2"'))
-    assert re.search(rf"\| {row} .* ± ", run_page(f"docs/{page}.md", cli)[-1])
+    assert re.search(rf"\| {row} .* ± ", run_page(f"docs/compare.md#{page}", cli)[-1])
 
 
 @pytest.fixture
 def network():
-    """The network of own-model.md with its weights.pt, and six photos of which it gets the dogs right."""
-    write_files("docs/own-model.md")
+    """The network of measure.md with its weights.pt, and six photos of which it gets the dogs right."""
+    write_files("docs/measure.md#Import and attack")
     network = seeded(runpy.run_path("net.py")["build"]).eval()
     network[-1].bias.data[1] = 9
     torch.save(network.state_dict(), "weights.pt")
@@ -88,9 +96,9 @@ def test_evaluate_your_model(network, cli, brief, monkeypatch):
     seeded(lambda: transformers.ResNetForImageClassification(config)).save_pretrained("my-classifier")
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("my-classifier")
     np.savez("arrays.npz", x=np.full((2, 32, 32, 3), 99, np.uint8), y=[0, 1])
-    outputs = run_page("docs/own-model.md", cli)
+    outputs = run_page("docs/measure.md#Import and attack", cli)
     assert sum("(3 of 6)" in text for text in outputs) >= 4
-    assert sum(bool(re.search(r"L∞ 4/255 +\| +50.00", text)) for text in outputs) >= 6
+    assert sum(bool(re.search(r"L∞ 4/255 +50.00", text)) for text in outputs) >= 6
     assert "photos, 6 images" in Path("report.html").read_text("utf-8")
     monkeypatch.syspath_prepend(".")
     assert runpy.run_path("measure.py")["result"].robust_accuracy["linf"] == 0.5
@@ -100,19 +108,19 @@ def test_evaluate_your_model(network, cli, brief, monkeypatch):
 @pytest.mark.parametrize("samples", ["16", pytest.param("1000", marks=pytest.mark.slow)])
 def test_gate_your_model(samples, cli):
     shutil.copytree(ROOT / "checkpoints" / "reference", "model")
-    write_files("docs/gate.md")
-    *_, check, _ = run_page("docs/gate.md", cli, samples)
+    write_files("docs/measure.md#Gate it in CI")
+    *_, check, _ = run_page("docs/measure.md#Gate it in CI", cli, samples)
     assert "Union went from" in check and Path("results/junit.xml").is_file()
     assert "As a PNG file" in Path("broken/index.html").read_text("utf-8")
     runpy.run_path("test_robustness.py")["test_the_model_is_robust"]()
 
 
 def test_the_workflow_runs_from_a_weights_file_twice_in_a_row(network, cli, brief):
-    write_files("docs/gate.md")
+    write_files("docs/measure.md#Gate it in CI")
     Path("pyproject.toml").write_text(Path("pyproject.toml").read_text().replace("clean = 70", "clean = 50"))
     workflow = Path(".github/workflows/robustness.yml").read_text()
-    imports, attack, check = (
-        shlex.split(step) for step in re.findall(r"muonbench ([^:]+?(?::build.+?)?)(?=- run|\Z)", workflow, re.S)
+    imports, attack, check, show = (
+        shlex.split(step) for step in re.findall(r"muonbench ([^:]+?(?::build.+?)?)(?=- run|- if)", workflow, re.S)
     )
     cli(*imports)
     cli(*attack, "--out", "baseline.json")
@@ -123,19 +131,67 @@ def test_the_workflow_runs_from_a_weights_file_twice_in_a_row(network, cli, brie
         cli(*imports)
         cli(*attack)
         assert "Union went from" in cli(*check, code=code).stdout
+    cli(*show)
+    assert "less robust than its baseline" in Path("page/index.html").read_text("utf-8")
+
+
+def test_harden_and_export(cli):
+    """With a small network in place of the pretrained one."""
+    pytest.importorskip("onnxscript")
+    colours = np.random.default_rng(0)
+    for split, unit in (("train", 16), ("test", 4)):
+        for channel, share in enumerate((10, 2, 1)):
+            (folder := Path("photos", split, f"class-{channel}")).mkdir(parents=True)
+            for number in range(share * unit):
+                pixels = colours.integers(0, 100, (32, 32, 3)) + 150 * np.eye(3)[channel]
+                Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+    torch.save(seeded(lambda: build_network("small-cnn", {"width": 8}, 10, (3, 32, 32))).state_dict(), "weights.pt")
+    cli(
+        "import",
+        "small-cnn",
+        "--arch-opt",
+        "width=8",
+        "--weights",
+        "weights.pt",
+        "--image-size",
+        32,
+        "--classes",
+        10,
+        "--out",
+        "pretrained",
+    )
+    train, *rest = (words for _, *words in commands("docs/harden.md"))
+    cli(
+        *("pretrained" if word.startswith("timm:") else word for word in train),
+        "--epochs",
+        5,
+        "--workers",
+        0,
+    )
+    attacked, *_ = [cli(*words).stdout for words in rest]
+    assert "Balanced" in attacked
+    assert torch.export.load("hardened.pt2").module()(torch.rand(4, 3, 32, 32)).shape == (4, 3)
+    assert '"class-2"' in Path("hardened.onnx.json").read_text() and Path("page/index.html").is_file()
+
+
+def test_the_readme_shows_what_attack_prints(cli):
+    shutil.copytree(ROOT / "checkpoints" / "reference", "checkpoints/reference")
+    printed, (shown,) = cli(*commands("README.md")[2][1:], "--precision", "fp32").stdout, blocks("README.md", "text")
+    assert [line.split()[0] for line in printed.splitlines()] == [line.split()[0] for line in shown.splitlines()[:-2]]
+    assert printed.splitlines()[2] in shown
 
 
 @pytest.mark.parametrize("samples", ["16", pytest.param("1000", marks=pytest.mark.slow)])
 def test_submit_a_model_and_accept_it(samples, cli):
     shutil.copytree(ROOT / "checkpoints" / "reference", "checkpoints/reference")
-    run_page("docs/submitting.md", cli, samples)
-    assert run_page("docs/accepting.md", cli)[0].endswith("model: pass\n")
+    run_page("docs/reports.md#Submitting a model", cli, samples)
+    assert run_page("docs/reports.md#Accepting a model", cli)[0].endswith("model: pass\n")
     assert 'href="https://example.org"' in Path("index.html").read_text("utf-8")
 
 
 def test_tables_and_figures_for_a_paper(cli):
     shutil.copytree(ROOT / "leaderboard", "leaderboard")
-    run_page("docs/publishing.md", cli)
+    run_page("docs/reports.md#Publishing", cli)
     ours = next(
         line for line in Path("paper/tables.tex").read_text("utf-8").splitlines() if line.startswith("Muon (ours)")
     )
@@ -149,7 +205,10 @@ def test_tables_and_figures_for_a_paper(cli):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page.stem not in JOBS], ids=title)
 def test_a_pages_commands_run_as_written(page, shared):
     """In a copy of the checkout that has CIFAR-10 in place. `import timm:...` downloads the weights."""
-    for folder in ("checkpoints/reference", "checkpoints/cifar10-quick", "leaderboard"):
+    for folder in (
+        *(f"checkpoints/{name}" for name in ("reference", "cifar10-quick", "cifar10-certified")),
+        "leaderboard",
+    ):
         shutil.copytree(ROOT / folder, folder)
     Path("data").mkdir()
     Path("data/cifar-10-batches-bin").symlink_to(shared / "data" / "cifar-10-batches-bin")
@@ -161,12 +220,15 @@ def test_a_pages_commands_run_as_written(page, shared):
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_the_workflow_passes_actionlint():
-    write_files("docs/gate.md")
-    assert subprocess.run(["actionlint", ".github/workflows/robustness.yml"]).returncode == 0
+    write_files("docs/measure.md#Gate it in CI")
+    assert (
+        subprocess.run(["actionlint", ".github/workflows/robustness.yml", ROOT / ".github/workflows/ci.yml"]).returncode
+        == 0
+    )
 
 
 def test_the_example_plug_ins(train, registries):
-    for block in blocks("docs/plug-ins.md", "python"):
+    for block in blocks("docs/python.md#Plug-ins", "python"):
         exec(block, {"__name__": "example"})
     assert train("run", arch="linear", arch_opt={}, opt={"matrices": "all"}).metrics[-1]["val_clean"] > 0.5
     model = linear(2)

@@ -1,4 +1,4 @@
-"""An installed copy, far from the checkout, runs the README's commands. pip needs a package index for this."""
+"""An installed copy, far from the checkout, does a user's whole job. pip needs a package index for this."""
 
 import os
 import subprocess
@@ -7,8 +7,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_docs import blocks
-from tests.toys import ROOT
+from tests.toys import ROOT, image_folder
+
+NET = """
+from torch import nn
+def build():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 4))
+"""
+JOB = """
+python -c "import net, torch; torch.manual_seed(0); torch.save(net.build().state_dict(), 'weights.pt')"
+muonbench import net.py:build --weights weights.pt --trust-code --image-size 8 --channels 1 --out start
+options="--recipe harden --dataset photos --eps linf=0.1 --no-augment --batch-size 8 --trust-code"
+muonbench train $options --init start --norms none --out mine
+muonbench attack mine --trust-code --out baseline.json
+muonbench train $options --init mine --norms linf --out hard
+muonbench attack hard --trust-code --out hard.json
+muonbench check hard.json --baseline baseline.json --min balanced=40
+muonbench export hard --trust-code --out hard.pt2
+muonbench show hard.json --baseline baseline.json --trust-code --out page
+"""
 
 
 def run(*words, **options):
@@ -28,7 +45,7 @@ def git_url():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_runs_the_readmes_commands(source, shared):
+def test_an_installed_copy_takes_an_own_model_from_import_to_export(source):
     programs = Path("venv", "bin").absolute()
     run(sys.executable, "-m", "venv", programs.parent)
     run(programs / "pip", "install", "--no-compile", source())
@@ -36,9 +53,7 @@ def test_an_installed_copy_runs_the_readmes_commands(source, shared):
     imported = run("python", "-c", "import muonbench; print(muonbench.__file__)", env=environment)
     assert Path(imported).is_relative_to(programs.parent)
 
-    Path("data").mkdir()
-    Path("data/cifar-10-batches-bin").symlink_to(shared / "data" / "cifar-10-batches-bin")
-    for block in blocks("README.md", "sh"):
-        if not block.startswith("make"):
-            run("bash", "-ex", "-c", block, env=environment)
-    assert "Union" in Path("report.html").read_text("utf-8")
+    image_folder("photos")
+    Path("net.py").write_text(NET)
+    run("bash", "-ex", "-c", JOB, env=environment)
+    assert "robust than its baseline" in Path("page/index.html").read_text("utf-8") and Path("hard.pt2.json").is_file()

@@ -9,7 +9,6 @@ from leaderboard import page, published_models, single_models
 from muonbench import Record, load_model
 from muonbench.checkpoint import module_digest
 from muonbench.reporting.formats.markdown import grid
-from muonbench.reporting.table import NONE
 from tests.toys import ROOT
 
 
@@ -61,7 +60,7 @@ def test_the_committed_model_is_the_one_that_its_record_and_the_readme_describe(
 @pytest.mark.parametrize("entry", published_models.MODELS, ids=lambda entry: entry.model)
 def test_no_published_model_falls_below_its_certificate(entry):
     record = Record.load(entry.record)
-    assert record.samples == entry.samples and not record.flags
-    assert entry.certified == NONE or record.masks["union"].bit_count() >= round(
-        float(entry.certified) * entry.samples / 100
-    )
+    assert record.samples == entry.samples and not record.flags and record.certified
+    if entry.certified.replace(".", "").isdigit():  # It is for the same images.
+        assert record.score.count >= round(float(entry.certified) * entry.samples / 100)
+        assert record.metrics["certified"].count <= round(float(entry.best_attack) * entry.samples / 100)

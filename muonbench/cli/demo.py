@@ -11,6 +11,7 @@ from muonbench.cli.flags import PATH
 
 log = logging.getLogger(__name__)
 
+SHORTENED: dict[str, Any] = {"epochs": 4, "adversary": "apgd-dense-l1", "val_samples": 100, "diagnostics_every": 2}
 RUNS: dict[str, dict[str, Any]] = {
     "muon": {"optimizer": "muon"},
     "sgd": {"optimizer": "sgd"},
@@ -36,7 +37,8 @@ def command(out: Path, **options: Any) -> None:
 
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
-    models = [train("demo", out=out / name, **runtime.keywords(), **settings).best for name, settings in RUNS.items()]
+    shared_options = runtime.keywords() | SHORTENED
+    models = [train("demo", out=out / name, **shared_options, **settings).best for name, settings in RUNS.items()]
     log.info("Attacking the four models.")
     attack_all(Request(AttackOptions(samples=200, save_adversarial=True), runtime), models, out / "results")
     sources = collect([out / "results"])

@@ -16,7 +16,7 @@ from muonbench.errors import printable
     groups={
         "Start from": "recipe init arch arch-opt seed",
         "Images": "dataset data-dir columns image-size train-samples balance extra-data extra-share",
-        "Augmentation": "augment flip crop-padding",
+        "Augmentation": "augment flip crop-padding crop-area",
         "Optimizer": "optimizer lr opt schedule warmup epochs batch-size accumulate clip-norm decay-vectors ema",
         "Training attack": "norms eps radius-warmup adversary adversary-opt attack-steps apgd-epochs norm-choice",
         "Loss": "objective objective-opt label-smoothing trades logit-pairing awp gradient-projection",

@@ -13,6 +13,8 @@ class Augmentation(NamedTuple):
     seed: int
     padding: int = PADDING
     flip: bool = True
+    least_area: float = 0.08
+    """Of an image file."""
 
 
 def crop_and_flip(pixels: Tensor, dice: Tensor, padding: int = PADDING, flip: bool = True) -> Tensor:

@@ -104,7 +104,7 @@ class Files(Images):
         if augment is None:
             return prepared(image, spec)
         with forked(torch.device("cpu"), augment.seed, index):
-            box = RandomResizedCrop.get_params(image, [0.08, 1.0], [3 / 4, 4 / 3])
+            box = RandomResizedCrop.get_params(image, [augment.least_area, 1.0], [3 / 4, 4 / 3])
             image = transform.resized_crop(image, *box, size, InterpolationMode(spec.interpolation))
             return transform.to_tensor(transform.hflip(image) if augment.flip and torch.rand(()) < 0.5 else image)
 

@@ -226,9 +226,8 @@ class Evaluation:
             *(len(correct) * len(v.parts) for v in self.versions.values()),
         ]
         parts += [100 * len(correct)] if self.protocol.certifiers else []
-        runner.meter.passes = lambda: (
-            ranks.count() * (runner.model.forwards + runner.model.backwards) // (runner.model.eot or 1)
-        )
+        model = runner.model
+        runner.meter.passes = lambda: ranks.count() * (model.forwards + model.backwards) // (model.eot or 1)
         runner.meter.next_part()
         runner.meter.parts, curves = [*parts], {}
         for threat in searched:

@@ -25,6 +25,7 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "clip_norm": None,
     "radius_warmup": 0.0,
     "balance": False,
+    "crop_area": 0.08,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 

@@ -90,6 +90,8 @@ class Recipe(Options):
     """Without, no image is mirrored. Turn it off if one class is the mirror image of another."""
     crop_padding: int = Field(4, ge=0, le=64)
     """The pixels by which a crop may shift an image that is held in memory."""
+    crop_area: float = Field(0.08, gt=0, le=1)
+    """The least share of an image file that a random crop keeps."""
     extra_data: Annotated[str | None, Flag("DATA")] = None
     """More training images, such as generated ones: an .npz of `image` and `label`, a folder or a .csv."""
     extra_share: float = Field(0.7, gt=0, lt=1)

@@ -85,4 +85,5 @@ def compares_methods(runs: Iterable[Training]) -> bool:
     runs = list(runs)
     starts = {(run.init_sha256, run.data_sha256) for run in runs}
     varied = len({(method_key(run), run.seed) for run in runs}) > 1
-    return len({run.optimizer for run in runs}) > 1 if len(starts) > 1 else varied
+    has_seeds = any(len({run.seed for run in same}) > 1 for same in grouped(runs, method_key).values())
+    return has_seeds or len({run.optimizer for run in runs}) > 1 or (varied and len(starts) == 1)

@@ -107,8 +107,8 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
     columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics)]
     columns += ["Gap", "Test", "To settle", "Best − last", "Training"]
     gap = (
-        f"Gap: the points in {ranking_label(board)} behind the leader, with 95% intervals that hold for all rows at once"
-        " and allow for both the seeds and the choice of images. “Behind”: the interval lies above 0."
+        f"Gap: the points in {ranking_label(board)} behind the leader, with 95% intervals that hold for all rows at"
+        " once and allow for both the seeds and the choice of images. “Behind”: the interval lies above 0."
     )
     notes = [
         "Mean ± standard deviation over seeds.",

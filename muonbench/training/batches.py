@@ -19,7 +19,7 @@ def epoch_batches(plan: Plan, epoch: int, steps: slice, device: torch.device, wo
         order = torch.randperm(len(labels), generator=random)
     mine = order[: shape[0] * shape[1]].view(shape)[steps].chunk(ranks.count(), 1)[ranks.rank()]
     seed = derive_seed(recipe.seed, "augment", epoch)
-    augment = Augmentation(seed, recipe.crop_padding, recipe.flip) if recipe.augment else None
+    augment = Augmentation(seed, recipe.crop_padding, recipe.flip, recipe.crop_area) if recipe.augment else None
     size = mine.shape[1]
     count = min(size - 1, max(1, round(recipe.extra_share * size))) if plan.extra else 0
     real = plan.training.stream(mine[:, : size - count], augment, device, workers)

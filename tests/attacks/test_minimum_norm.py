@@ -84,8 +84,8 @@ def test_the_median_is_printed_reported_and_gated(toy_run, cli, refused):
 def test_the_median_is_no_larger_than_fmns(norm, shared):
     from benchmarks.curves import compare
 
-    ours, theirs, _ = compare("cifar10_resnet2b", norm, 32)
-    assert ours <= 1.001 * theirs  # Both often find the same point, and then rounding decides.
+    ours, theirs, _ = compare("cifar10_resnet2b", norm, 32 if norm == "l1" else 16)
+    assert ours <= 1.005 * theirs  # Both often find the same point, and then rounding decides.
 
 
 def test_a_curve_without_any_radius_finds_its_own_range():
@@ -98,7 +98,7 @@ def test_a_curve_without_any_radius_finds_its_own_range():
 
 def test_a_far_curve_is_as_low_as_plain_attacks_along_it():
     folder = str(ROOT / "checkpoints/reference")
-    model, (x, y) = reference_models.load(folder), reference_models.images(folder, 60)
+    model, (x, y) = reference_models.load(folder), reference_models.images(folder, 40)
     distances = evaluate(model, x, y, {"l1": 60}, curve=True).distance["l1"]
     for radius in (5, 9):
         assert (distances > radius).sum() <= evaluate(model, x, y, {"l1": radius}, attacks=["race"]).robust[

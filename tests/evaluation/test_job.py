@@ -22,7 +22,7 @@ QUICK = ["--attack", "pgd:steps=5", "--norms", "linf,l2"]
 
 
 def test_the_record_on_stdout(toy_run, cli):
-    result = cli("attack", toy_run.best, "--json", "--samples", "20", "--out", "r.json")
+    result = cli("-v", "attack", toy_run.best, "--json", "--samples", "20", "--out", "r.json")
     record = json.loads(result.stdout)
     assert record == json.loads(Path("r.json").read_text()) and "new breaks" in result.stderr
     assert (record["samples"], record["warnings"], record["protocol"]["suite"]) == (20, [], "fast")

@@ -11,15 +11,19 @@ import torch
 
 from muonbench import Record, load_model
 from muonbench.data.catalog import open_split
+from muonbench.formats.masks import to_mask
 from muonbench.formats.tuning import TuningResult
 from muonbench.training.folder import Run
 from tests.toys import ROOT
 from tools.write_schemas import DOCUMENTS
 
-V1, V2 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2"))
+V1, V2, V3 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2", "v3"))
 RECIPE = """--dataset fashion-mini --arch small-cnn --arch-opt width=4 --optimizer muon --epochs 2 --train-samples 1024
 --batch-size 32 --attack-steps 1 --val-samples 64 --val-steps 1 --ema 0.5"""
 RECIPE_V2 = RECIPE.replace("--attack-steps 1", "--adversary single-step --objective mart --no-decay-vectors")
+RECIPE_V3 = """--dataset fashion-mini --arch lipschitz-cnn --arch-opt width=8 --optimizer muon --objective certified
+--norms l2 --eps l2=0.3 --epochs 2 --train-samples 1024 --batch-size 32 --val-samples 64
+--radius-warmup 0.25 --balance --opt aux_lr=0.03"""
 FILES = {"manifest": "run/best/manifest.json", "run": "run/run.json", "record": "record.json", "tuning": "tuning.json"}
 
 
@@ -80,7 +84,7 @@ def test_a_version_2_run_resumes(cli):
 
 @pytest.mark.parametrize(
     ("folder", "name"),
-    [(folder, name) for folder in (V1, V2) for name, file in FILES.items() if (folder / file).exists()],
+    [(folder, name) for folder in (V1, V2, V3) for name, file in FILES.items() if (folder / file).exists()],
     ids=lambda value: Path(value).name,
 )
 def test_stored_and_rewritten_files_fit_their_schema(folder, name):
@@ -97,7 +101,26 @@ def test_stored_and_new_states_fit_their_schema(cli):
     shutil.copytree(V1 / "run", "run")
     cli("train", *RECIPE.split(), "--out", "run")
     own = schema("state")
-    for folder in (V1 / "run", V2 / "run", Path("run")):
+    for folder in (V1 / "run", V2 / "run", V3 / "run", Path("run")):
         with safetensors.safe_open(folder / "state.safetensors", "pt") as file:
             jsonschema.validate(file.metadata(), own)
             jsonschema.validate(json.loads(file.metadata()["tree"]), {"$ref": "#/$defs/node", "$defs": own["$defs"]})
+
+
+def test_version_3_files_open(cli):
+    record = Record.load(V3 / "record.json")
+    assert {name: metric.count for name, metric in record.metrics.items()} == pytest.approx(
+        {"clean": 5.0, "l2": 5.0, "patch": 5.0, "union": 5.0, "certified": 5.0, "corruptions": 4.466667}
+    )
+    assert record.headline["l2"].curve_end.radius > record.headline["l2"].threat.radius
+    assert "Corruptions (generated)" in cli("report", V3 / "record.json").stdout
+    assert TuningResult.load(V3 / "tuning.json").samples == 2000
+    images = open_split("fashion-mini", None, "test").images
+    right = load_model(V3 / "run" / "best")(images.take(torch.arange(12))).argmax(1) == images.labels[:12]
+    assert to_mask(right.tolist()) == record.correct
+
+
+def test_a_version_3_run_resumes(cli):
+    shutil.copytree(V3 / "run", "run")
+    assert "Resuming at step 32 of 64" in cli("train", *RECIPE_V3.split(), "--out", "run").stderr
+    assert [row["train_loss"] for row in Run(Path("run")).metrics] == pytest.approx([2.2206, 1.6858], abs=0.01)

@@ -8,5 +8,5 @@ def test_the_figures(toy_run, cli):
     cli("report", "--figures", "site/my figures", "--out", "site/report.md")
     names = {path.stem for path in Path("site/my figures").iterdir()}
     curves = {"accuracy", "condition", "condition-robustness", "spectral-norm", "loss", "nuclear-norm"}
-    assert names == curves | {"radius", "cost", "counterexamples-1"}
+    assert names == curves | {"radius", "overfitting", "cost", "counterexamples-1"}
     assert "](my%20figures/radius.png)" in Path("site/report.md").read_text()

@@ -60,7 +60,7 @@ def test_a_folder_whose_name_is_not_utf_8_goes_through_every_command(train, cli,
     # pytest would put the name in its report, which a parallel worker can't send.
     monkeypatch.setattr(logging.getLogger("muonbench"), "propagate", False)
     run = train("caf\udce9\n", epochs=1, train_samples=32)
-    assert cli("attack", run.last, "--attack", "pgd:steps=1").stdout.startswith("## caf")
+    assert cli("attack", run.last, "--attack", "pgd:steps=1").stdout.startswith("caf")
     assert (
         "caf" in cli("inspect", run.last).stdout
         and "caf" in cli("report", run.path, "results", "--format", "html").stdout

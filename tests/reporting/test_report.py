@@ -136,3 +136,13 @@ def test_a_report_replaces_an_earlier_report_and_nothing_else(name, cli, refused
         Path(name).write_text(content)
         refused("so it is kept", "report", "r.json", "--out", name)
         assert Path(name).read_text() == content
+
+
+def test_one_engineers_models_get_no_columns_or_names_of_a_study(cli):
+    saved("results/a.json", "imported", 100, notes=["A note about the search."])
+    saved("results/b.json", "hardened", 400, optimizer="adamw")
+    text = cli("report").stdout
+    assert "Best known" not in text and "Extra data" not in text and "Best and last" not in text
+    assert "imported: A note about the search." in text
+    assert "Optimizer" not in cli("report", "results/a.json").stdout
+    assert "Best known" in cli("report", "--columns", "method,best-known").stdout

@@ -248,7 +248,7 @@ def test_a_study_stored_in_version_1_is_done(with_data, request, cli):
 
 
 def test_an_incomplete_record_ends_the_study_with_an_error(study, refused, monkeypatch):
-    monkeypatch.setattr("muonbench.attacks.fast.race.Race.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("muonbench.attacks.fast.rugged.SmoothedAscent.run", lambda *_: 1 / 0)
     refused("records are incomplete", "sweep", study("[0, 1]", "[0]"))
 
 
@@ -256,3 +256,41 @@ def test_a_search_counts_as_its_budget_towards_the_limit():
     values = [number / 100 for number in range(1, 11)]
     trials = {"muon": dict.fromkeys(("lr", "momentum", "weight_decay", "aux_lr"), values)}
     assert Study.model_validate({"tuning": {"budget": 8, "trials": trials}}).tuning.budget == 8
+
+
+@pytest.mark.parametrize("axis", ['"opt.momentum"', "opt.momentum"])
+def test_a_grid_over_one_option_gets_a_figure(axis, study, cli):
+    path = Path(study('["muon", "sgd"]', f'["sgd"]\n{axis} = [0.0, 0.9]'))
+    text = path.read_text().replace("epochs = 2", "epochs = 1").replace("[0, 1]", "[0]")
+    path.write_text(
+        text[: text.index("[tuning]")] + '[[attack]]\nsamples = 4\nattack = "pgd:steps=1"\ncheckpoints = ["best"]'
+    )
+    assert "run 2 of 2" in cli("sweep", path).stderr
+    assert sorted(
+        Record.load(each).training.recipe["opt"]["momentum"] for each in Path("results/s").glob("*.json")
+    ) == [0, 0.9]
+    assert "Starting" not in cli("sweep", path).stderr
+    cli("report", "results/s", "--figures", "figures")
+    assert {"option.png", "overfitting.png"} <= {each.name for each in Path("figures").iterdir()}
+
+
+def test_trials_that_cannot_be_told_apart_are_said_to_be_so_before_the_runs(study, cli):
+    path = Path(study("[1e-6, 0.1]", "[1e-9, 2e-9]"))
+    path.write_text(
+        path.read_text().replace(', "sgd"', "").replace("sgd = { lr = [0.1, 1e30] }", "").replace("[0, 1]", "[0]")
+    )
+    said = cli("sweep", path, "--no-attack").stderr
+    assert said.index("can't be told apart") < said.index("run 1 of 1") and "optimum may lie" not in said
+
+
+def test_a_study_takes_other_threats_and_both_checkpoints(study, cli):
+    path = Path(
+        study(
+            'checkpoints = ["best"]',
+            'threat = ["spatial:pixels=1,angles=3", "l0:pixels=1"]\nattack = ["grid", "l0-race:caution=0.01"]',
+        )
+    )
+    text = path.read_text().replace(', "sgd"', "").replace("samples = 8", "samples = 3")
+    path.write_text(text[: text.index("[tuning]")] + text[text.index("[[attack]]") :])
+    printed = cli("sweep", path).stdout
+    assert "Spatial" in printed and "Best − last" in printed and cli("sweep", path).stdout == printed

@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import tarfile
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,13 @@ import torch
 from PIL import Image
 
 from muonbench import MuonbenchError, Record, evaluate
+from muonbench.architectures.zoo import _robustbench
 from muonbench.data import corrupted
 from muonbench.data.cifar import CIFAR10
 from muonbench.data.images import Arrays
 from muonbench.formats.corruptions import ALEXNET_ERRORS, COMMON, SEVERITIES, THREE_D
 from muonbench.formats.metrics import Metric
+from muonbench.models.folder import load_model
 from muonbench.reporting.stats import interval
 from tests.data.test_download import server  # noqa: F401
 from tests.toys import labelled, linear
@@ -165,3 +169,20 @@ def test_an_interval_counts_images_and_not_their_copies():
     half = (1 << 50) - 1
     copies, single = (Metric("", "", "average", 100, (half,) * count) for count in (75, 1))
     assert interval(copies) == pytest.approx(interval(single), abs=0.005)
+
+
+def test_the_score_is_robustbenchs_own_on_the_same_files(cifar, cli):
+    if not find_spec("robustbench"):
+        pytest.skip("needs the extra zoo")
+    load_cifar10c, clean_accuracy = _robustbench("data").load_cifar10c, _robustbench("utils").clean_accuracy
+
+    for path in Path("data/CIFAR-10-C").iterdir():  # Its loader takes 10,000 rows for each severity.
+        small = np.load(path)
+        whole = np.lib.format.open_memmap(path, "w+", small.dtype, (50_000, *small.shape[1:]))
+        whole.reshape(5, 10_000, -1)[:, :12] = small.reshape(5, 12, -1)
+        whole.flush()
+    cli(*model_for(cli, "cifar10", 10), "--threat", "corruptions", "--samples", 9)
+    model, parts = load_model("m", trust_code=True), Record.load("r.json").averages[0].parts
+    for name, severity in product(COMMON, SEVERITIES):
+        theirs = clean_accuracy(model, *load_cifar10c(9, severity, "data", corruptions=[name]))
+        assert parts[f"{name}/{severity}"].bit_count() / 9 == pytest.approx(theirs)

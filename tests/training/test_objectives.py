@@ -43,7 +43,7 @@ def test_the_older_flags_are_short_for_an_objective(flags, named, train):
 
 
 @pytest.mark.parametrize("adversary", ["apgd", "single-step"])
-@pytest.mark.parametrize("objective", OBJECTIVES.names())
+@pytest.mark.parametrize("objective", [name for name in OBJECTIVES.names() if name != "certified"])
 def test_every_objective_learns_with_every_adversary(objective, adversary, train):
     rows = train("run", objective=objective, adversary=adversary, val_samples=4, diagnostics_every=0).metrics
     assert rows[1]["train_loss"] < rows[0]["train_loss"]

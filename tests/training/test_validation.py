@@ -22,10 +22,12 @@ def test_nan_logits_are_never_right_in_validation(broken, plan):
     assert found["val_clean"] == (own.validation.labels == 0).sum() / 32 * (broken != "everywhere")
 
 
-def test_validation_of_a_small_model_finds_what_fast_does(plan, toy_run):
+def test_validation_of_a_small_model_finds_what_the_whole_race_does(plan, toy_run):
     own, model = plan(val_steps=10), load_model(toy_run)
     found = validate(model, own, CPU)
-    fast = evaluate(model, own.validation.take(torch.arange(32)), own.validation.labels, own.recipe.eps)
+    fast = evaluate(
+        model, own.validation.take(torch.arange(32)), own.validation.labels, own.recipe.eps, attacks=["race"]
+    )
     for name, accuracy in fast.robust_accuracy.items():
         assert found[f"val_{name}"] == pytest.approx(accuracy, abs=1.01 / 32)
 

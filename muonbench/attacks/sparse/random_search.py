@@ -16,6 +16,8 @@ from muonbench.attacks.pairs import Pairs
 Mutation = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From clean images, the best points so far, the steepest pixels there and `DICE` uniform numbers, to new points."""
 DICE, _STEEPEST = 32, 48
+_WITHOUT_GRADIENTS = 10
+"""Multiplies the limits, when this is the only search that can work."""
 
 
 class Round(NamedTuple):
@@ -70,6 +72,7 @@ def random_search(arena: Arena, pairs: Pairs, mutate: Mutation, caution: float) 
 
     It goes on for as long as its own progress says that it may succeed, however little the gradients achieved.
     """
+    caution *= 1 if arena.model.usable_gradients else _WITHOUT_GRADIENTS
     rows, best, loss = pairs.rows, pairs.point.clone(), -arena.lowest_margin[pairs.rows]
     clean, removed = arena.ledger.clean_margin[rows], torch.zeros_like(loss)
     for number, (queries, limit, patience) in enumerate(_ROUNDS):

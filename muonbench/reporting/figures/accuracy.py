@@ -109,7 +109,7 @@ def _scatter(report: Report, boards: list[Board], across: str, place: Callable[[
         ranked = set(map(id, board.ranked))
         for name, records in _series(board).items():
             if own := [record for record in records if id(record) in ranked and place(record) is not None]:
-                robust, look = [100 * record.score.share for record in own], palette[name]
+                robust, look = [100 * record.metrics[board.score].share for record in own], palette[name]
                 places = np.array([*map(place, own)])
                 handles[name] = axes.scatter(places, robust, s=18, color=look.color, marker=look.marker, alpha=0.8)
         axes.set(xlabel=across, ylabel=f"{label(board.score)} accuracy (%)")

@@ -13,11 +13,13 @@ _ESCAPES = str.maketrans(
     | {character: "{" + character + "}" for character in "[]*"}  # After \\ they would be its argument.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "∞": r"$\infty$", "±": r"$\pm$", "–": "--", "“": "``", "”": "''"}
+    | {"−": "$-$"}
 )
 
 
 def escape(text: str) -> str:
-    return " ".join(printable(text).split()).translate(_ESCAPES)
+    """Two colons at the start of a line would be a command to a CI runner."""
+    return " ".join(printable(text).split()).translate(_ESCAPES).replace("::", "{:}:")
 
 
 def _float(table: Table, name: str) -> str:
