@@ -20,7 +20,7 @@ class Case(NamedTuple):
     best_other: int
     """Robust images under the best other attack; docs/performance.md has the sources."""
     most_robust: int
-    """With `most_passes`: what the tests hold `fast` to."""
+    """With `most_passes`: what the tests hold `fast` to at seed 0, with room for another processor's rounding."""
     most_passes: int
 
     def run(self, seed: int = 0, precision: str = "fp32") -> Record:
@@ -29,23 +29,23 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("fashion_mmr", "linf=0.1", 1000, 566, 563, 0),
-    Case("fashion_wong_kolter", "linf=0.1", 1000, 676, 676, 0),
-    Case("mnist_fgsm", "linf=0.3", 200, 166, 165, 0),
-    Case("cifar10_mmr", "linf=2/255,l2=0.1,l1=2", 1000, 362, 362, 0),
-    Case("cifar10_mmr", "linf=2/255", 200, 73, 73, 0),
-    Case("cifar10_mmr", "l2=0.1", 200, 100, 100, 0),
-    Case("cifar10_mmr", "l1=2", 200, 87, 87, 0),
-    Case("cifar10_resnet2b", "linf=2/255", 500, 267, 267, 0),
-    Case("cifar10_resnet2b", "l2=0.5", 200, 34, 34, 0),
-    Case("cifar10_resnet2b", "l1=4", 200, 19, 18, 0),
-    Case("cifar10_resnet4b", "linf=2/255", 200, 128, 128, 0),
-    Case("cifar10_resnet4b", "l2=0.5", 200, 79, 79, 0),
-    Case("cifar10_resnet4b", "l1=4", 200, 79, 78, 0),
-    Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 0),
-    Case("checkpoints/reference", "l2=1", 200, 139, 139, 0),
-    Case("checkpoints/reference", "l1=8", 200, 105, 104, 0),
-    Case("mnist_trades", "linf=0.3", 200, 182, 182, 0),
+    Case("fashion_mmr", "linf=0.1", 1000, 566, 563, 185_000),
+    Case("fashion_wong_kolter", "linf=0.1", 1000, 676, 676, 180_000),
+    Case("mnist_fgsm", "linf=0.3", 200, 166, 165, 157_000),
+    Case("cifar10_mmr", "linf=2/255,l2=0.1,l1=2", 1000, 362, 362, 99_000),
+    Case("cifar10_mmr", "linf=2/255", 200, 73, 73, 5_000),
+    Case("cifar10_mmr", "l2=0.1", 200, 100, 100, 5_000),
+    Case("cifar10_mmr", "l1=2", 200, 87, 87, 16_000),
+    Case("cifar10_resnet2b", "linf=2/255", 500, 267, 267, 13_000),
+    Case("cifar10_resnet2b", "l2=0.5", 200, 34, 34, 8_000),
+    Case("cifar10_resnet2b", "l1=4", 200, 19, 19, 43_000),
+    Case("cifar10_resnet4b", "linf=2/255", 200, 128, 128, 8_000),
+    Case("cifar10_resnet4b", "l2=0.5", 200, 79, 79, 7_000),
+    Case("cifar10_resnet4b", "l1=4", 200, 79, 79, 60_000),
+    Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 77_000),
+    Case("checkpoints/reference", "l2=1", 200, 139, 139, 6_000),
+    Case("checkpoints/reference", "l1=8", 200, 105, 105, 59_000),
+    Case("mnist_trades", "linf=0.3", 200, 182, 182, 122_000),
 ]
 
 

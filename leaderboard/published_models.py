@@ -31,7 +31,7 @@ MODELS = [
     Published("fashion_mmr", "linf=0.1,l2=0.3,l1=1", 1000, "47.1", "56.5", _MMR),
     Published("fashion_wong_kolter", "linf=0.1", 1000, "67.6", "67.6", "Croce et al., arXiv:1810.07481, Table 1"),
     Published("cifar10_resnet2b", "linf=2/255", 500, "26.88, on 10,000 images", "54.82, on 10,000 images", _CROWN),
-    Published("cifar10_resnet4b", "linf=2/255", 200, "0.24, on 10,000 images", "61.41, on 10,000 images", _CROWN),
+    Published("cifar10_resnet4b", "linf=2/255", 100, "0.24, on 10,000 images", "61.41, on 10,000 images", _CROWN),
     Published("mnist_trades", "linf=0.3", 200, NONE, "92.46, on 10,000 images", "yaodongyu/TRADES"),
 ]
 

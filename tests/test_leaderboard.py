@@ -64,3 +64,18 @@ def test_no_published_model_falls_below_its_certificate(entry):
     if entry.certified.replace(".", "").isdigit():  # It is for the same images.
         assert record.score.count >= round(float(entry.certified) * entry.samples / 100)
         assert record.metrics["certified"].count <= round(float(entry.best_attack) * entry.samples / 100)
+
+
+def test_the_certified_track_shows_what_its_text_says(tracks):
+    track, table = tracks["certified"], tracks["certified"].over_seeds()
+    verdicts = {row[0]: row[table.columns.index("Test")] for row in table.rows}
+    assert verdicts == {"Muon": "leader", "SOAP": "tied", "AdamW": "behind", "SGD": "behind"}
+    assert max(track.rivals, key=lambda name: int(track.conditions(name).split()[0])) == "Muon"
+
+
+def test_the_certified_model_is_the_one_that_its_record_and_the_manual_describe():
+    record, folder = Record.load(page.HOME / "certified-model.json"), ROOT / "checkpoints" / "cifar10-certified"
+    assert record.model.weights_sha256 == module_digest(load_model(folder)) and record.samples == 10_000
+    for path in ("README.md", "docs/certificates.md"):
+        assert f"{record.metrics['certified'].share:.2%} certified" in (ROOT / path).read_text("utf-8")
+    assert sum(file.stat().st_size for file in folder.iterdir()) <= 5e6

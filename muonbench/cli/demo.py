@@ -11,7 +11,7 @@ from muonbench.cli.flags import PATH
 
 log = logging.getLogger(__name__)
 
-SHORTENED: dict[str, Any] = {"epochs": 4, "adversary": "apgd-dense-l1", "val_samples": 100, "diagnostics_every": 2}
+SHORTENED: dict[str, Any] = {"norms": "linf", "epochs": 3, "train_samples": 2560, "val_samples": 48}
 RUNS: dict[str, dict[str, Any]] = {
     "muon": {"optimizer": "muon"},
     "sgd": {"optimizer": "sgd"},
@@ -24,7 +24,7 @@ RUNS: dict[str, dict[str, Any]] = {
 @click.option("--out", type=PATH, default="muonbench-demo", show_default=True)
 @shared.device
 def command(out: Path, **options: Any) -> None:
-    """Train, attack and rank four small models, offline, in about a minute."""
+    """Train, attack and rank four small models, offline, in under two minutes."""
     from muonbench.evaluation.job import attack_all
     from muonbench.evaluation.options import AttackOptions
     from muonbench.evaluation.request import Request
@@ -38,11 +38,13 @@ def command(out: Path, **options: Any) -> None:
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
     shared_options = runtime.keywords() | SHORTENED
-    models = [train("demo", out=out / name, **shared_options, **settings).best for name, settings in RUNS.items()]
+    models = [train("demo", out=out / name, **shared_options | settings).best for name, settings in RUNS.items()]
     log.info("Attacking the four models.")
-    attack_all(Request(AttackOptions(samples=200, save_adversarial=True), runtime), models, out / "results")
+    attack_all(
+        Request(AttackOptions(samples=200, norms="linf,l2", save_adversarial=True), runtime), models, out / "results"
+    )
     sources = collect([out / "results"])
-    columns = ["Rank", "Method", "Clean", "L∞", "L2", "L1", "Union", "Union 95%", "Paired test"]
+    columns = ["Rank", "Method", "Clean", "L∞", "L2", "Union", "Union 95%", "Paired test"]
     (table,) = Report(sources, ["leaderboard"], columns=columns).tables
     print_table(replace(table, notes=table.notes[:2]))
     write_atomic(out / "report.html", html.render(Report(sources)))

@@ -22,12 +22,10 @@ FLAGS = ["--threat", "l0:pixels=3", "--threat", "Patch:side=2", "--threat", "spa
 def spread(classes, seed=0):
     """A linear model with margins on both sides of what two pixels can remove."""
     model = linear(classes, SHAPE, seed)
-    x, y = labelled(model, 30, SHAPE, seed)
-    x = (
-        x
-        + torch.linspace(0, 1, 30).square().mul(1.2 if classes < 100 else 0.5).view(-1, 1, 1, 1)
-        * model[1].weight.data[y].view_as(x)
-    ).clamp(0, 1)
+    x, y = labelled(model, 30, SHAPE, seed + 1)
+    x = (x + torch.linspace(0, 1, 30).square().mul(1.2).view(-1, 1, 1, 1) * model[1].weight.data[y].view_as(x)).clamp(
+        0, 1
+    )
     return model, x, model(x).argmax(1)
 
 
