@@ -29,9 +29,9 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("fashion_mmr", "linf=0.1", 1000, 566, 563, 185_000),
-    Case("fashion_wong_kolter", "linf=0.1", 1000, 676, 676, 180_000),
-    Case("mnist_fgsm", "linf=0.3", 200, 166, 165, 157_000),
+    Case("fashion_mmr", "linf=0.1", 1000, 566, 563, 237_000),
+    Case("fashion_wong_kolter", "linf=0.1", 1000, 676, 676, 231_000),
+    Case("mnist_fgsm", "linf=0.3", 200, 166, 165, 170_000),
     Case("cifar10_mmr", "linf=2/255,l2=0.1,l1=2", 1000, 362, 362, 99_000),
     Case("cifar10_mmr", "linf=2/255", 200, 73, 73, 5_000),
     Case("cifar10_mmr", "l2=0.1", 200, 100, 100, 5_000),
@@ -42,10 +42,10 @@ CASES = [
     Case("cifar10_resnet4b", "linf=2/255", 200, 128, 128, 8_000),
     Case("cifar10_resnet4b", "l2=0.5", 200, 79, 79, 7_000),
     Case("cifar10_resnet4b", "l1=4", 200, 79, 79, 60_000),
-    Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 77_000),
+    Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 89_000),
     Case("checkpoints/reference", "l2=1", 200, 139, 139, 6_000),
     Case("checkpoints/reference", "l1=8", 200, 105, 105, 59_000),
-    Case("mnist_trades", "linf=0.3", 200, 182, 182, 122_000),
+    Case("mnist_trades", "linf=0.3", 200, 182, 182, 127_000),
 ]
 
 

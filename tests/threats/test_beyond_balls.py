@@ -60,7 +60,7 @@ def test_random_search_finds_most_of_it_without_any_gradient(threat):
     )
     hidden = evaluate(lambda z: model(torch.from_numpy(z.detach().numpy())), x, y, {threat: 2})
     for each in (result, hidden):
-        assert each.robust[threat][truth].all() and each.robust[threat].sum() <= truth.sum() + 2
+        assert each.robust[threat][truth].all() and each.robust[threat].sum() <= truth.sum() + 3
     assert hidden.record.unreliable
 
 

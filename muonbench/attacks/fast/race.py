@@ -1,5 +1,6 @@
 """The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -112,7 +113,7 @@ class Race(Attack):
 
     pooled: ClassVar[bool] = True
     tolerates_bf16: ClassVar[bool] = True
-    ranked: ClassVar[int] = RANKED_CLASSES
+    screens: ClassVar[bool] = True
     targets: Count = 9
     caution: float = Field(1.0, gt=0)
     """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
@@ -122,8 +123,8 @@ class Race(Attack):
 
     def run(self, arena: Arena) -> None:
         course, close_call = _SPARSE if arena.norm.sparse else _DENSE, arena.model.close_call
-        screen = max(1.0, course.screen * self.caution**0.5)
-        pairs = opening(arena, self.targets, max(self.ranked, self.targets), screen)
+        screen = max(1.0, course.screen * self.caution**0.5) if self.screens else math.inf
+        pairs = opening(arena, self.targets, max(RANKED_CLASSES, self.targets), screen)
         results = pairs.loss.new_full((len(pairs.rows), sum(each.starts for each in course.rounds)), torch.nan)
         spread, done = torch.zeros_like(pairs.loss), 0
         for number, (limit, search, steps, starts, fp32) in enumerate(self._rounds(arena, course)):
@@ -141,6 +142,15 @@ class Race(Attack):
             done, close_call = done + starts, 0.0 if fp32 else close_call
             pairs = pairs._replace(loss=pairs.loss.maximum(results.nan_to_num(-torch.inf).amax(1)))
             spread = (pairs.loss - results[:, :done].nanmedian(1).values).nan_to_num(0.0, 0.0, 0.0)
+
+
+class UnscreenedRace(Race):
+    """For a rugged model, on which a linear forecast says little about which class is nearest."""
+
+    screens: ClassVar[bool] = False
+
+    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
+        return islice(course.rounds, 3)
 
 
 class ShortRace(Race):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from muonbench.arena.gradient_checks import ADVICE, MASKING_SHARE
 from muonbench.attacks.base import Attack
+from muonbench.attacks.fast.race import UnscreenedRace
 from muonbench.attacks.fast.rugged import LinearStep, PolishedSquare, SmoothedAscent
 from muonbench.attacks.square import Square
 
@@ -160,6 +161,7 @@ def widen(ledger: "ThreatLedger") -> None:
     before, count = int(ledger.standing.sum()), len(ledger.correct)
     if not (ledger.runner.model.usable_gradients and _needs_wide_search(ledger)):
         return
+    ledger.attack("wide race", UnscreenedRace(caution=2), ledger.standing & ~ledger.samples.errored, watched=False)
     yields_much = before - int(ledger.standing.sum()) >= _RICH * count
     last = _search(ledger, WIDE if yields_much else replace(WIDE, breadth=1)).breaks
     for degree in DEEP:
