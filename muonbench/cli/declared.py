@@ -55,7 +55,8 @@ class Command(click.Command):
         self._options, self._groups = options, groups
         self._declared: list[click.Parameter] = []
         lines = "".join(f"\n  muonbench {line}" for line in example.splitlines())
-        super().__init__(*args, **kwargs | {"epilog": f"\b\nExample:{lines}"})
+        super().__init__(*args, **kwargs)
+        self.epilog = f"\b\nExample:{lines}"
         self._params += [*verbosity_flags(), plugin_flag()]
 
     @property
