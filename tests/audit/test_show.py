@@ -71,7 +71,7 @@ def test_a_failed_check_leads_to_a_page_with_the_newly_broken_first(flags, attac
         new.model.weights_sha256,
         "that broke",
     ]
-    assert sorted(order, key=page.index) == order
+    assert sorted(order, key=page.index) == order and page.count("<table>") == 2
 
 
 def pixels(path):

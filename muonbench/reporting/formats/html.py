@@ -11,13 +11,19 @@ from muonbench.reporting.report import Report
 SIGNATURE = r'<link rel="icon" href="data:,">'
 
 
+def _inert(value: object) -> object:
+    """What a macro returns is markup already, and its own insertions have come through here."""
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return printable(str(value)) if is_text and printable(str(value)) != value else value
+
+
 def templates() -> Environment:
     """Whatever a template inserts is escaped, and loses its control characters."""
     return Environment(
         loader=PackageLoader("muonbench.reporting"),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: printable(value) if isinstance(value, str) and printable(value) != value else value,
+        finalize=_inert,
     )
 
 
