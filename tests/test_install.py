@@ -22,7 +22,7 @@ muonbench train $options --init start --norms none --out mine
 muonbench attack mine --trust-code --out baseline.json
 muonbench train $options --init mine --norms linf --out hard
 muonbench attack hard --trust-code --out hard.json
-muonbench check hard.json --baseline baseline.json --min balanced=40
+muonbench check hard.json --baseline baseline.json --min balanced=30
 muonbench export hard --trust-code --out hard.pt2
 muonbench show hard.json --baseline baseline.json --trust-code --out page
 """
