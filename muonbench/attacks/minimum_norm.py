@@ -198,6 +198,7 @@ class MinimumNorm(Attack):
             inner = arena.narrowed(rows, _INSIDE * known)
             inner.seed = derive_seed(arena.seed, "curve", attempt)
             CurveRace().run(inner)
+            arena.errored[rows] |= inner.errored
             if not len(places := inner.fooled.nonzero()[:, 0]):
                 return
             rows, points = rows[places], inner.counterexamples[places]

@@ -104,3 +104,14 @@ def test_a_far_curve_is_as_low_as_plain_attacks_along_it():
         assert (distances > radius).sum() <= evaluate(model, x, y, {"l1": radius}, attacks=["race"]).robust[
             "l1"
         ].sum() + 1
+
+
+def test_a_nan_that_only_the_curves_race_meets_leaves_no_image_robust(monkeypatch):
+    def proposes_nan(self, arena):
+        arena.submit(arena.rows, torch.full_like(arena.x, torch.nan))
+
+    monkeypatch.setattr("muonbench.attacks.minimum_norm.CurveRace.run", proposes_nan)
+    folder = str(ROOT / "checkpoints/reference")
+    record = evaluate(folder, *reference_models.images(folder, 8), {"l2": None}, attacks=["race"], curve=True).record
+    (entry,) = record.outcomes
+    assert entry.curve_radius and entry.errored and not entry.survived and not record.complete
