@@ -51,3 +51,7 @@ class Options(BaseModel):
             if key not in exact and _plain(key) not in spelt:
                 raise unknown("option", _plain(key), exact)
         return {key if key in exact else spelt[_plain(key)]: value for key, value in content.items()}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -11,7 +11,7 @@ from muonbench.evaluation.options import AttackOptions
 from muonbench.formats.documents import read_toml, validate
 from muonbench.formats.recipe import normalise
 from muonbench.formats.threat import format_radius, parse_norms, parse_threats
-from muonbench.options import Options, listed, lower_keys
+from muonbench.options import Options, is_number, listed, lower_keys
 
 MAX_RUNS = 10_000
 DECAY = "weight_decay"
@@ -40,10 +40,6 @@ Axes = Annotated[dict[str, Values], BeforeValidator(_dotted)]
 
 def combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 class Tuning(Options):

@@ -9,9 +9,9 @@ from typing import Any
 from muonbench.errors import MuonbenchError
 from muonbench.formats.places import hidden
 from muonbench.formats.tuning import Trial, TuningResult
+from muonbench.options import is_number
 from muonbench.study.grid import Cell
 from muonbench.study.search import next_trial
-from muonbench.study.spec import is_number
 from muonbench.training.folder import Run
 from muonbench.training.progress import epoch_score
 

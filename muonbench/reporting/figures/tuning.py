@@ -6,6 +6,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from muonbench.formats.threat import label
+from muonbench.options import is_number
 from muonbench.reporting.figures.style import MAX_PANELS, Figures, legend, looks, panels, set_title
 from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.methods import flat_options, grouped, optimizer_label
@@ -36,17 +37,13 @@ def _plot(report: Report, wanted: list[tuple[str, str, str, Lines]]) -> Figure:
     return figure
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
 def _trial_panels(report: Report) -> Iterator[tuple[str, str, str, Lines]]:
     results = report.sources.tuning
     shared = len({optimizer_label(result.recipe) for result in results.values()}) < len(results)
     for option in dict.fromkeys(name for result in results.values() for name in result.trials[0].options):
         lines = {}
         for cell, result in results.items():
-            own = (each for each in result.trials if each.score is not None and _is_number(each.options.get(option)))
+            own = (each for each in result.trials if each.score is not None and is_number(each.options.get(option)))
             by_value = grouped(own, lambda trial, option=option: trial.options[option])  # type: ignore[misc]
             if len(by_value) > 1:
                 best = {value: [max(trial.score or 0 for trial in same)] for value, same in by_value.items()}
@@ -61,7 +58,7 @@ def _grid_panels(board: Board) -> Iterator[tuple[str, str, str, Lines]]:
     for name, own in grouped(methods(board), lambda method: optimizer_label(method.recipe)).items():
         options = [flat_options(method.recipe) for method in own]
         varied = [key for key in options[0] if any(each.get(key) != options[0][key] for each in options)]
-        if len(varied) == 1 and all(_is_number(each.get(varied[0])) for each in options):
+        if len(varied) == 1 and all(is_number(each.get(varied[0])) for each in options):
             lines.setdefault(varied[0], {})[name] = {
                 each[varied[0]]: method.shares("best", board.score) or method.shares("last", board.score)
                 for each, method in zip(options, own, strict=True)
