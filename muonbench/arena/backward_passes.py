@@ -1,7 +1,8 @@
 """Contexts that change a model's gradients for the search, and none of its values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +43,12 @@ class SoftReLU(TorchFunctionMode):
         scale = value.abs().mean(tuple(range(1, x.ndim)), keepdim=True).clamp_min(1e-20) * self.width
         result = torch.addcmul(value.relu(), x - value, torch.sigmoid(value / scale))
         return x.copy_(result) if func.__name__ == "relu_" or (kwargs or {}).get("inplace") else result
+
+
+def fading_soft_relu(first_width: float, progress: float, until: float = 0.75) -> Callable[[], SoftReLU] | None:
+    """For a run that has taken the share `progress` of its steps. After the share `until`, gradients are true."""
+    width = first_width * max(0.0, 1 - progress / until) ** 2
+    return partial(SoftReLU, width) if width else None
 
 
 @contextmanager

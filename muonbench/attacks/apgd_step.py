@@ -9,7 +9,7 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import Loss
-from muonbench.attacks.ascent import StepRule, ascend, choose
+from muonbench.attacks.ascent import Best, StepRule, ascend, choose
 from muonbench.threats.norm import Norm, Radius
 
 
@@ -127,8 +127,8 @@ class Stepper(StepRule[State]):
 
 def restart_apgd(
     arena: Arena, rows: Tensor, loss: Loss, targets: Tensor, steps: int, *key: int | str, salt: Tensor | None = None
-) -> Tensor:
-    """The highest loss from a random start. In a sparse norm the radius goes 3ε, 2ε, ε, so other pixels can win."""
+) -> Best:
+    """APGD from a random start. In a sparse norm the radius goes 3ε, 2ε, ε, so other pixels can win."""
     early = 3 * steps // 10
     phases = [(3, early), (2, early), (1, steps - 2 * early)] if arena.norm.sparse and early else [(1, steps)]
     x, point = arena.x[rows], arena.random_start(rows, *key, salt=targets if salt is None else salt, reach=phases[0][0])
@@ -137,10 +137,11 @@ def restart_apgd(
         rule = Stepper(arena.norm, reach * arena.radii(rows), count, share=share, inside=reach == 1)
         state = ascend(arena, rule, rule.begin(x, arena.norm.project(x, point, rule.radius)), rows, loss, targets)
         point = state.best
-    return state.best_loss[:, 0]
+    return Best(state.best_loss[:, 0], point)
 
 
-def continue_apgd(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Tensor:
-    """The highest loss from a `point` that another search has found, with steps of half the usual length."""
+def continue_apgd(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Best:
+    """APGD from a `point` that another search has found, with steps of half the usual length."""
     rule = Stepper(arena.norm, arena.radii(rows), steps, first_step=0.5, share=None)
-    return ascend(arena, rule, rule.begin(arena.x[rows], point), rows, loss, targets).best_loss[:, 0]
+    state = ascend(arena, rule, rule.begin(arena.x[rows], point), rows, loss, targets)
+    return Best(state.best_loss[:, 0], state.best)

@@ -6,7 +6,7 @@ A rule maps a state to a state. Every tensor of a state is batch-first, and no r
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ from muonbench.arena.losses import Loss
 
 State = TypeVar("State", bound=tuple[Tensor, ...])
 """A named tuple of tensors, among them `point`."""
+
+
+class Best(NamedTuple):
+    """For each row, the highest loss that a search found inside the ball, and where."""
+
+    loss: Tensor
+    point: Tensor
 
 
 class StepRule(ABC, Generic[State]):

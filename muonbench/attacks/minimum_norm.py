@@ -8,7 +8,6 @@ Each point is submitted, so every distance is that of a verified counterexample.
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
-from muonbench.arena.backward_passes import SoftReLU
+from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import rivals, targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend, joined, select
 from muonbench.attacks.base import Attack, Count
@@ -123,8 +122,7 @@ class _ShrinkingBall(StepRule[_Descent]):
         return False
 
     def smoothing(self, step: int) -> Context | None:
-        width = _SOFT_WIDTH * max(0.0, 1 - step / (_SOFT_SHARE * (self.steps + 1))) ** 2
-        return partial(SoftReLU, width) if self.soft and width else None
+        return fading_soft_relu(_SOFT_WIDTH, step / (self.steps + 1), _SOFT_SHARE) if self.soft else None
 
     def wants_gradient(self, step: int) -> bool:
         return True

@@ -9,9 +9,9 @@ from muonbench import Arena, Threat, evaluate, load_model
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.losses import cross_entropy
 from muonbench.attacks.apgd_step import restart_apgd
-from muonbench.attacks.fast.race import _anneal
 from muonbench.attacks.fast.rugged import SmoothedAscent
 from muonbench.attacks.fast.screening import opening
+from muonbench.attacks.fast.searches import anneal
 from muonbench.attacks.frank_wolfe import towards
 from muonbench.attacks.pgd import PGD
 from muonbench.attacks.square import random_search
@@ -33,7 +33,7 @@ def counts():
 
 SEARCHES = {
     "apgd": lambda arena, steps: restart_apgd(arena, arena.rows, cross_entropy, arena.labels, steps),
-    "annealed": lambda arena, steps: _anneal(arena, opening(arena, 1, 1, 1), steps, 0, arena.rows, momentum=0.6),
+    "annealed": lambda arena, steps: anneal(arena, opening(arena, 1, 1, 1), steps, 0, arena.rows, momentum=0.6),
     "opening": lambda arena, steps: list(towards(arena, arena.rows, arena.likely_targets(1), steps)),
     "pgd": lambda arena, steps: PGD(steps=steps).run(arena),
     "smoothed": lambda arena, steps: SmoothedAscent(starts=1, steps=steps).run(arena),

@@ -1,7 +1,7 @@
 """The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
@@ -12,47 +12,16 @@ from pydantic import Field
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
-from muonbench.arena.losses import targeted_margin
-from muonbench.attacks.anneal import FIRST_REACH, Anneal
-from muonbench.attacks.apgd_step import continue_apgd, restart_apgd
-from muonbench.attacks.ascent import ascend, select
+from muonbench.attacks.ascent import Best, select
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.fast.rugged import soft_ascent
 from muonbench.attacks.fast.screening import opening
+from muonbench.attacks.fast.searches import Search, anneal, go_on, rebuild, restart, soften
 from muonbench.attacks.frank_wolfe import RANKED_CLASSES
 from muonbench.attacks.pairs import Pairs
 from muonbench.formats.manifest import MAX_CLASSES
 from muonbench.plugins import register_attack
 
 LONG_STEPS, SHORT_STEPS = 100, 30
-
-Search = Callable[[Arena, Pairs, int, int, Tensor], Tensor]
-"""From the arena, pairs, steps, the round's number and a salt for each pair's noise, to the highest losses."""
-
-
-def _continue_apgd(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Tensor:
-    return continue_apgd(arena, pairs.rows, pairs.point, targeted_margin, pairs.targets, steps)
-
-
-def _restart(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Tensor:
-    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", number, salt=salt)
-
-
-def _soften(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Tensor:
-    return soft_ascent(arena, pairs, steps)
-
-
-def _anneal(
-    arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor, polish: int = 0, **options: float
-) -> Tensor:
-    """The last `polish` of the steps are APGD's."""
-    x = arena.x[pairs.rows]
-    start = arena.random_start(pairs.rows, "race", number, salt=salt, reach=FIRST_REACH) if number else x
-    rule = Anneal(steps - polish, arena.norm, arena.radii(pairs.rows), **options)
-    end = ascend(arena, rule, rule.begin(x, start), pairs.rows, targeted_margin, pairs.targets)
-    if not polish or arena.fooled[pairs.rows].all():
-        return end.best_loss
-    return continue_apgd(arena, pairs.rows, end.best, targeted_margin, pairs.targets, polish)
 
 
 class Round(NamedTuple):
@@ -63,6 +32,8 @@ class Round(NamedTuple):
     starts: int = 1
     fp32: bool = False
     """It runs in fp32 even when the others run in bf16, and so settles the close calls."""
+    local: bool = False
+    """It starts near the best point, so its results say nothing about how far restarts lie apart."""
 
 
 class Course(NamedTuple):
@@ -72,24 +43,46 @@ class Course(NamedTuple):
     rounds: list[Round]
 
 
-def _sparse_restarts() -> Iterator[Round]:
+_FAR = partial(anneal, first_reach=6, first_length=15, last_length=1, shrinking=0.8, momentum=0.4, softness=0.5)
+"""About one pair in 100 has an optimum that removes more than twice the margin, and that no path from the image leads
+to. A start in a much larger ball finds it most often."""
+_POLISHED = partial(anneal, polish=10, last_length=1, shrinking=0.9)
+_SOFT = partial(anneal, first_length=8, last_length=0.5, momentum=0.6, softness=0.3)
+_FINE = partial(rebuild, undone=0.1, first_length=1.5, last_length=0.02, first_reach=1.1, momentum=0.7)
+_MEDIUM = partial(rebuild, undone=0.3, first_length=3, last_length=0.05, first_reach=1.3, momentum=0.6, softness=0.15)
+_COARSE = partial(rebuild, undone=0.5, first_length=4, last_length=0.1, first_reach=1.5)
+
+
+def _sparse_rounds() -> Iterator[Round]:
     """A few pixels that move far give many local optima. Each kind of search is the best on some model."""
-    polished = partial(_anneal, polish=10, last_length=1, shrinking=0.9)
-    soft = partial(_anneal, first_length=8, last_length=0.5, momentum=0.6, softness=0.3)
     first: list[Search] = [
-        polished,
-        soft,
-        _anneal,
-        _restart,
-        partial(_anneal, softness=0.7),
-        polished,
-        _anneal,
-        _restart,
+        _POLISHED,
+        _SOFT,
+        anneal,
+        restart,
+        _COARSE,
+        _FAR,
+        _POLISHED,
+        _MEDIUM,
     ]
-    later: list[Search] = [polished, _anneal, _restart, polished, soft, _anneal] * 2
+    later: list[Search] = [
+        restart,
+        anneal,
+        _COARSE,
+        _FINE,
+        _POLISHED,
+        _MEDIUM,
+        _SOFT,
+        _COARSE,
+        anneal,
+        _MEDIUM,
+        _COARSE,
+        _FINE,
+    ]
     done = 0
     for search, starts in zip([*first, *later], [1] * 8 + [2] * 4 + [3] * 8, strict=True):
-        yield Round(1.1 / (done + 1), search, SHORT_STEPS, starts, fp32=done >= 4)
+        local = search in (_FINE, _MEDIUM, _COARSE)
+        yield Round(1 / (done + 1.15), search, SHORT_STEPS, starts, fp32=done >= 4, local=local)
         done += starts
 
 
@@ -97,14 +90,29 @@ _DENSE = Course(
     2.5,
     2.0,
     [
-        Round(0.4, _continue_apgd, 8),
-        Round(0.16, _soften, 20),
-        Round(0.1, _restart, SHORT_STEPS),
-        Round(0.03, _restart, LONG_STEPS, fp32=True),
-        Round(0.01, _restart, LONG_STEPS, fp32=True),
+        Round(0.4, go_on, 8),
+        Round(0.16, soften, 20),
+        Round(0.1, restart, SHORT_STEPS),
+        Round(0.03, restart, LONG_STEPS, fp32=True),
+        Round(0.01, restart, LONG_STEPS, fp32=True),
     ],
 )
-_SPARSE = Course(4.5, 0.5, [Round(2.5, partial(_anneal, first_length=6, last_length=0.7), 10), *_sparse_restarts()])
+_SPARSE = Course(4.5, 0.5, [Round(3.5, _FAR, 12), *_sparse_rounds()])
+
+
+def _play(this: Round, number: int, arena: Arena, pairs: Pairs) -> tuple[Pairs, Tensor]:
+    """The pairs at their best points after the round, and the loss of each start; NaN where its sample fell before."""
+    count = len(pairs.rows)
+    places = torch.arange(this.starts * count, device=pairs.rows.device)
+    found = Best(pairs.loss.new_full(places.shape, torch.nan), pairs.point.repeat(this.starts, 1))
+    for batch in arena.batches(pairs.rows.repeat(this.starts)):
+        own = select(pairs, batch % count)
+        salt = own.targets + MAX_CLASSES * (batch // count)
+        found.loss[batch], found.point[batch] = this.search(arena, own, this.steps, number, salt)
+    losses = found.loss.view(this.starts, count).T
+    highest, start = losses.nan_to_num(-torch.inf).max(1)
+    point = found.point[start * count + places[:count]].where((highest > pairs.loss)[:, None], pairs.point)
+    return pairs._replace(loss=pairs.loss.maximum(highest), point=point), losses
 
 
 @register_attack("race")
@@ -125,23 +133,19 @@ class Race(Attack):
         course, close_call = _SPARSE if arena.norm.sparse else _DENSE, arena.model.close_call
         screen = max(1.0, course.screen * self.caution**0.5) if self.screens else math.inf
         pairs = opening(arena, self.targets, max(RANKED_CLASSES, self.targets), screen)
-        results = pairs.loss.new_full((len(pairs.rows), sum(each.starts for each in course.rounds)), torch.nan)
-        spread, done = torch.zeros_like(pairs.loss), 0
-        for number, (limit, search, steps, starts, fp32) in enumerate(self._rounds(arena, course)):
-            allowed = self.caution * (limit * pairs.removed + course.spreads * spread)
+        results, spread = pairs.loss.new_empty(len(pairs.rows), 0), torch.zeros_like(pairs.loss)
+        for number, this in enumerate(self._rounds(arena, course)):
+            allowed = self.caution * (this.limit * pairs.removed + course.spreads * spread)
             kept = ((-pairs.loss < allowed.clamp_min(close_call)) & ~arena.fooled[pairs.rows]).nonzero()[:, 0]
             if not len(kept):
                 return
-            pairs, results = select(pairs, kept), results[kept]
-            places = torch.arange(len(kept) * starts, device=kept.device)
-            with arena.model.in_fp32() if fp32 else nullcontext():
-                for batch in arena.batches(pairs.rows.repeat(starts)):
-                    place, start = places[batch] % len(kept), places[batch] // len(kept)
-                    own = select(pairs, place)
-                    results[place, done + start] = search(arena, own, steps, number, own.targets + MAX_CLASSES * start)
-            done, close_call = done + starts, 0.0 if fp32 else close_call
-            pairs = pairs._replace(loss=pairs.loss.maximum(results.nan_to_num(-torch.inf).amax(1)))
-            spread = (pairs.loss - results[:, :done].nanmedian(1).values).nan_to_num(0.0, 0.0, 0.0)
+            pairs, results, spread = select(pairs, kept), results[kept], spread[kept]
+            with arena.model.in_fp32() if this.fp32 else nullcontext():
+                pairs, losses = _play(this, number, arena, pairs)
+            close_call = 0.0 if this.fp32 else close_call
+            if not this.local:
+                results = torch.cat([results, losses], 1)
+                spread = (pairs.loss - results.nanmedian(1).values).nan_to_num(0.0, 0.0, 0.0)
 
 
 class UnscreenedRace(Race):

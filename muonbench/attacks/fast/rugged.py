@@ -5,7 +5,6 @@
 
 from collections import deque
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
-from muonbench.arena.backward_passes import SoftReLU
+from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import carlini_wagner, cross_entropy, targeted_margin
 from muonbench.attacks.apgd_step import continue_apgd
 from muonbench.attacks.ascent import StepRule, ascend
@@ -77,8 +76,7 @@ class _SmoothedSteps(StepRule[_Smoothed]):
         return self.soft_relu or not self._strength(step)
 
     def smoothing(self, step: int) -> Context | None:
-        strength = self._strength(step)
-        return partial(SoftReLU, _FIRST_WIDTH * strength**2) if self.soft_relu and strength else None
+        return fading_soft_relu(_FIRST_WIDTH, step / (self.steps + 1)) if self.soft_relu else None
 
     def query(self, state: _Smoothed, step: int) -> Tensor:
         if self.is_inside(step):

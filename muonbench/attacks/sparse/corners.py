@@ -1,7 +1,6 @@
 """Gradient steps that choose both the pixels and their colours, and the pairs that a race of such steps keeps."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
-from muonbench.arena.backward_passes import SoftReLU
+from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend, choose, joined, select
 from muonbench.attacks.frank_wolfe import RANKED_CLASSES
@@ -61,8 +60,7 @@ class CornerSteps(StepRule[_State]):
         return not self._excess(step)
 
     def smoothing(self, step: int) -> Context | None:
-        width = _SOFT_WIDTH * max(0.0, 1 - step / (0.75 * self.steps)) ** 2
-        return partial(SoftReLU, width) if self.soft and width else None
+        return fading_soft_relu(_SOFT_WIDTH, step / self.steps) if self.soft else None
 
     def accept(self, state: _State, step: int, loss: Tensor, gradient: Tensor) -> _State:
         loss = loss if self.is_inside(step) else state.best_loss
