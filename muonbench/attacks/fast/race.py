@@ -15,7 +15,7 @@ from muonbench.arena.arena import Arena
 from muonbench.attacks.ascent import Best, select
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.fast.screening import opening
-from muonbench.attacks.fast.searches import Search, anneal, go_on, rebuild, restart, soften
+from muonbench.attacks.fast.searches import Search, anneal, go_on, rebuild, restart, soft_restart, soften
 from muonbench.attacks.frank_wolfe import RANKED_CLASSES
 from muonbench.attacks.pairs import Pairs
 from muonbench.formats.manifest import MAX_CLASSES
@@ -93,8 +93,8 @@ _DENSE = Course(
         Round(0.4, go_on, 8),
         Round(0.16, soften, 20),
         Round(0.1, restart, SHORT_STEPS),
-        Round(0.03, restart, LONG_STEPS, fp32=True),
-        Round(0.01, restart, LONG_STEPS, fp32=True),
+        Round(0.03, soft_restart, 2 * SHORT_STEPS, fp32=True),
+        Round(0.01, soft_restart, LONG_STEPS, fp32=True),
     ],
 )
 _SPARSE = Course(4.5, 0.5, [Round(3.5, _FAR, 12), *_sparse_rounds()])
@@ -166,7 +166,7 @@ class ShortRace(Race):
 
     def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
         falls = [int(arena.fooled.sum())]
-        for each in (each for each in course.rounds if each.steps < LONG_STEPS):
+        for each in (each for each in course.rounds if each.steps <= SHORT_STEPS):
             yield each._replace(fp32=False)
             falls.append(int(arena.fooled.sum()))
             if len(falls) > 3 and falls[-1] - falls[-3] <= 0.01 * len(arena.rows):

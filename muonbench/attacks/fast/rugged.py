@@ -95,10 +95,10 @@ class _SmoothedSteps(StepRule[_Smoothed]):
         return state._replace(point=torch.lerp(state.point, corner, length))
 
 
-def soft_ascent(arena: Arena, pairs: Pairs, steps: int) -> Tensor:
-    """The highest losses of a run from the images, in which ReLUs start with the gradient of a softplus."""
+def soft_ascent(arena: Arena, pairs: Pairs, start: Tensor, steps: int) -> Tensor:
+    """The highest losses of a run with momentum, in which ReLUs start with the gradient of a softplus."""
     x, rule = arena.x[pairs.rows], _SmoothedSteps(arena.norm, arena.radii(pairs.rows), steps, soft_relu=True)
-    return ascend(arena, rule, rule.begin(x, x, x[:, :0]), pairs.rows, targeted_margin, pairs.targets).best_loss
+    return ascend(arena, rule, rule.begin(x, start, x[:, :0]), pairs.rows, targeted_margin, pairs.targets).best_loss
 
 
 class SmoothedAscent(Attack):

@@ -25,7 +25,13 @@ def restart(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -
 
 
 def soften(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Best:
-    return Best(soft_ascent(arena, pairs, steps), pairs.point)
+    return Best(soft_ascent(arena, pairs, arena.x[pairs.rows], steps), pairs.point)
+
+
+def soft_restart(arena: Arena, pairs: Pairs, steps: int, number: int, salt: Tensor) -> Best:
+    """In a dense norm, a long run of this gains more than twice as much as one of APGD."""
+    start = arena.random_start(pairs.rows, "race", number, salt=salt)
+    return Best(soft_ascent(arena, pairs, start, steps), pairs.point)
 
 
 def _anneal_from(start: Tensor, arena: Arena, pairs: Pairs, steps: int, **options: float) -> Best:
