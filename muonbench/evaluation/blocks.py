@@ -23,6 +23,7 @@ from muonbench.evaluation.meter import Meter
 from muonbench.evaluation.shards import Shard, ShardStore
 from muonbench.formats.threat import Threat
 from muonbench.runtime import ranks
+from muonbench.runtime.device import return_free_memory
 from muonbench.runtime.randomness import forked
 
 POOLED_BATCHES = 4
@@ -116,9 +117,11 @@ class BlockRunner:
         blocks = self._blocks(ids, pooled)[ranks.rank() :: ranks.count()] if len(ids) else ()
         self.meter.title, self.meter.blocks_done = title, 0.0
         fresh: list[Shard] = []
-        for block in blocks:
+        for number, block in enumerate(blocks):
             if self.time_limit.passed:
                 break
+            if number and (pooled or number % POOLED_BATCHES == 0):
+                return_free_memory()
             shard = self._run_block(work, block)
             self.meter.blocks_done = (len(fresh) + 1) / len(blocks)
             # A failure may not recur, so a resume tries it again.

@@ -109,3 +109,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 2**30)
         mallopt(trim_threshold, 2**30)
+
+
+def return_free_memory() -> None:
+    """Small results that are kept leave holes in glibc's heap that no activation fits, so it grows with each batch."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
