@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
@@ -43,9 +44,19 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     )
 
 
+def _refuse_stack(image: Image.Image) -> None:
+    """The pages of a TIFF file may be channels, slices or scans. Smaller ones are previews of the first."""
+    if isinstance(image, TiffImageFile) and image.is_animated:
+        sizes = [page.size for page in ImageSequence.Iterator(image)]
+        if any(size >= sizes[0] for size in sizes[1:]):
+            raise ValueError(f"it has {len(sizes)} pages; save each as a file, or stack them as channels in an .npz")
+        image.seek(0)
+
+
 def _decode(path: Path, channels: int) -> Image.Image:
     try:
         with Image.open(path) as image:
+            _refuse_stack(image)
             ImageOps.exif_transpose(image, in_place=True)
             return _to_eight_bits(image).convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

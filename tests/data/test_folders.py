@@ -124,6 +124,15 @@ def test_a_file_without_a_white_level_is_refused_by_name(pixels):
         everything(open_split("d", None, "test", SMALL))
 
 
+def test_a_tiff_with_a_preview_is_read_and_one_with_more_pages_is_refused():
+    page, path = Image.fromarray(GREY), file("d/a/1.tif")
+    page.save(path, save_all=True, append_images=[Image.new("L", (2, 2))])
+    torch.testing.assert_close(everything(open_split("d", None, "test", SMALL))[0, 0], torch.tensor(GREY) / 255)
+    page.save(path, save_all=True, append_images=[page, page])
+    with pytest.raises(MuonbenchError, match=r"1.tif.*3 pages"):
+        everything(open_split("d", None, "test", SMALL))
+
+
 def test_links_are_followed_litter_is_passed_over_and_the_rest_is_counted():
     for name in ("d/a/1.png", "store/2.png", "d/@eaDir/3.png", "d/a/@eaDir/1.png/thumb.jpg", "d/loose.png"):
         Image.fromarray(GREY).save(file(name))
