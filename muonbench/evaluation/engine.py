@@ -217,19 +217,20 @@ class Evaluation:
             self.suite.run(ledger)
         return ledger
 
+    def _set_meter(self, runner: BlockRunner, correct: Tensor, has_curve: dict[Threat, bool]) -> None:
+        """A part for each threat that is searched, for each average, and for the certificates."""
+        each = (expected_passes(self.suite.attacks_under(t), t, curve)[0] for t, curve in has_curve.items())
+        parts = [passes * int(correct.sum()) for passes in each]
+        parts += [len(correct) * len(versions.parts) for versions in self.versions.values()]
+        parts += [100 * len(correct)] if self.protocol.certifiers else []
+        model = runner.model
+        runner.meter.expect(parts, lambda: ranks.count() * (model.forwards + model.backwards) // (model.eot or 1))
+
     def _outcomes(self, runner: BlockRunner, correct: Tensor, findings: Findings) -> list[Outcomes]:
         self._ledgers, searched = [], [threat for threat in self.threats if threat not in self.versions]
         largest = {threat.norm: threat for threat in searched if threat.is_ball and self.options.curve}
-        own = (expected_passes(self.suite.attacks_under(t), t, t in largest.values())[0] for t in searched)
-        parts = [
-            *(each * int(correct.sum()) for each in own),
-            *(len(correct) * len(v.parts) for v in self.versions.values()),
-        ]
-        parts += [100 * len(correct)] if self.protocol.certifiers else []
-        model = runner.model
-        runner.meter.passes = lambda: ranks.count() * (model.forwards + model.backwards) // (model.eot or 1)
-        runner.meter.next_part()
-        runner.meter.parts, curves = [*parts], {}
+        self._set_meter(runner, correct, {threat: threat in largest.values() for threat in searched})
+        curves = {}
         for threat in searched:
             self._ledgers.append(ledger := self._attacked(runner, threat, correct, findings))
             if threat in largest.values():

@@ -53,6 +53,10 @@ class Meter:
     _done: float = 0.0
     _begun_at: int = 0
 
+    def expect(self, parts: Iterable[float], passes: Callable[[], int]) -> None:
+        """From now on. `passes` counts those made so far."""
+        self.passes, self.parts, self._begun_at = passes, list(parts), passes()
+
     def next_part(self) -> None:
         self._done, self._begun_at = self._done + sum(self.parts[:1]), self.passes()
         self.parts = self.parts[1:]
