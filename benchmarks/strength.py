@@ -11,6 +11,7 @@ from muonbench.runtime.device import keep_freed_memory
 
 AUTOATTACK_PASSES = 9800
 """For each robust image, in one norm."""
+QUICK, TRANSFORMER = "checkpoints/cifar10-quick", "checkpoints/cifar10-vit"
 
 
 class Case(NamedTuple):
@@ -45,6 +46,7 @@ CASES = [
     Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 89_000),
     Case("checkpoints/reference", "l2=1", 200, 139, 139, 6_000),
     Case("checkpoints/reference", "l1=8", 200, 105, 105, 59_000),
+    Case(QUICK, "l1=12", 500, 208, 205, 140_000),
     Case("mnist_trades", "linf=0.3", 200, 182, 182, 127_000),
 ]
 

@@ -164,11 +164,10 @@ class AttackedModel:
             with torch.enable_grad():
                 logits = self.counting_rejects_as_right(self._one_pass(points), labels)
                 leads = [targeted_margin(logits, labels, classes) for classes in columns]
-            for lead in leads:
+                sums = [lead.sum() for lead in leads]  # With `grad_outputs`, torch would take a second to import SymPy.
+            for lead, total in zip(leads, sums, strict=True):
                 try:
-                    (slope,) = torch.autograd.grad(
-                        lead, points, torch.ones_like(lead), retain_graph=True, materialize_grads=True
-                    )
+                    (slope,) = torch.autograd.grad(total, points, retain_graph=True, materialize_grads=True)
                 except Exception as error:  # A user's backward pass may be good for only one call.
                     if is_out_of_memory(error):
                         raise

@@ -12,6 +12,11 @@ _ALLOWANCE = 2.0
 """So many directions give less than half of a gradient's true length once in 14,000 times."""
 
 
+def likeliest_class(arena: Arena) -> Tensor:
+    """A mask (samples, classes) of the wrong class with the highest logit."""
+    return torch.zeros_like(arena.clean_logits(), dtype=torch.bool).scatter_(1, arena.likely_targets(1), True)
+
+
 def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, length: float | Tensor) -> Tensor:
     """A mask (rows, classes) of the `likeliest` wrong classes, and of any other that may be within this L2 `length`.
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from pyautoattack import AutoAttack
 
-from benchmarks.strength import CASES
+from benchmarks import reference_models
+from benchmarks.strength import CASES, QUICK
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.threats.norm import get_norm
@@ -53,7 +54,7 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
 
 
 def _marked(case):
-    cheap = case.model != "mnist_trades" and case.radii.count("=") == 1
+    cheap = case.model not in ("mnist_trades", QUICK) and case.radii.count("=") == 1
     return pytest.param(case, id=f"{case.model}-{case.radii}", marks=[] if cheap else [pytest.mark.slow])
 
 
@@ -64,6 +65,14 @@ def test_fast_reaches_the_best_known_attack(case, shared, monkeypatch):
     assert CERTIFIED.get(case.model, 0) * (case.samples == 1000) <= record.score.mask.bit_count() <= case.most_robust
     assert record.cost.forwards + record.cost.backwards <= case.most_passes
     assert not record.flags and not record.protocol.autoattack
+
+
+def test_the_race_finds_l1_optima_to_which_no_path_from_the_image_leads(shared, monkeypatch):
+    """APGD's restarts break these images of cifar10-quick. From the image itself, steps leave half of their margin."""
+    monkeypatch.chdir(ROOT)
+    model, (x, y) = reference_models.load(QUICK), reference_models.images(QUICK, 500)
+    result = evaluate(model, x[[196, 454] * 3], y[[196, 454] * 3], {"l1": 12}, attacks=["race"])
+    assert (result.robust["l1"].view(3, 2).sum(0) <= 1).all()
 
 
 @pytest.mark.parametrize("norm", RADII)

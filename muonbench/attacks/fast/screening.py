@@ -5,7 +5,7 @@ import torch
 from muonbench.arena.arena import Arena
 from muonbench.attacks.ascent import joined, select
 from muonbench.attacks.frank_wolfe import after_steps, forecasts
-from muonbench.attacks.linearisation import candidate_classes
+from muonbench.attacks.linearisation import candidate_classes, likeliest_class
 from muonbench.attacks.pairs import Pairs, best_of_each
 
 _STEPS = 2
@@ -19,7 +19,7 @@ def opening(arena: Arena, targets: int, ranked: int, limit: float) -> Pairs:
     taken while that is under `limit`, times the factor by which the steps beat the forecast for the likeliest class.
     Where the network is far from linear, every pair is therefore taken.
     """
-    likeliest = torch.zeros_like(arena.clean_logits(), dtype=torch.bool).scatter_(1, arena.likely_targets(1), True)
+    likeliest = likeliest_class(arena)
     forecast = joined(list(forecasts(arena, arena.rows, likeliest)))
     found = [first := after_steps(arena, forecast, _STEPS)]
     beaten_by = (first.removed / forecast.removed).nan_to_num(torch.inf, torch.inf, torch.inf).clamp_min(1)

@@ -11,8 +11,8 @@ from muonbench.arena.attacked_model import Context
 from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend, choose, joined, select
-from muonbench.attacks.frank_wolfe import RANKED_CLASSES
-from muonbench.attacks.linearisation import candidate_classes, linearised
+from muonbench.attacks.frank_wolfe import RANKED_CLASSES, forecasts
+from muonbench.attacks.linearisation import candidate_classes, likeliest_class
 from muonbench.attacks.pairs import Pairs, best_of_each
 from muonbench.threats.sparse import SparseThreat
 
@@ -97,16 +97,6 @@ def climb(arena: Arena, pairs: Pairs, steps: int, start: Tensor, fixed: Tensor |
     return pairs._replace(point=point, loss=loss)
 
 
-def _linear_points(arena: Arena, rows: Tensor, wanted: Tensor) -> Pairs:
-    """Each pair at the optimum of the network's linear model, with the loss that this model gives it."""
-    threat, found = cast(SparseThreat, arena.threat_model), []
-    for places, classes, value, gradient in linearised(arena, rows, wanted):
-        x = arena.x[rows[places]]
-        point = threat.vertex(x.view(-1, *arena.shape), gradient.view(-1, *arena.shape)).flatten(1)
-        found.append(Pairs(rows[places], classes, value, value + (gradient * (point - x)).sum(1), point))
-    return joined(found)
-
-
 def _tried(arena: Arena, pairs: Pairs) -> Pairs:
     loss = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets, gradient=False)[0]
     return pairs._replace(loss=loss)
@@ -116,12 +106,13 @@ def opening(arena: Arena, targets: int) -> Pairs:
     """The pairs of each sample with its most promising classes, at their linear optima. On a linear model that
     is exact."""
     length = (cast(SparseThreat, arena.threat_model).most_pixels() * arena.shape[0]) ** 0.5
-    likeliest = torch.zeros_like(arena.clean_logits(), dtype=torch.bool).scatter_(1, arena.likely_targets(1), True)
-    found = [_tried(arena, _linear_points(arena, arena.rows, likeliest))]
+    likeliest = likeliest_class(arena)
+    found = [_tried(arena, joined(list(forecasts(arena, arena.rows, likeliest))))]
     # A few samples at a time, as each may have a hundred pairs.
     for rows in arena.rows[~arena.fooled].split(max(1, arena.model.batch_size // 8)) if not arena.fooled.all() else ():
         if (wanted := candidate_classes(arena, rows, max(RANKED_CLASSES, targets), length) & ~likeliest[rows]).any():
-            found.append(_tried(arena, best_of_each(arena, _linear_points(arena, rows, wanted), max(1, targets - 1))))
+            pairs = joined(list(forecasts(arena, rows, wanted)))
+            found.append(_tried(arena, best_of_each(arena, pairs, max(1, targets - 1))))
     return joined(found)
 
 
