@@ -1,6 +1,7 @@
 """Each command on CUDA, beside the same command on the CPU."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from muonbench import Record, evaluate, load_model
+from muonbench.certifiers import tracing
 from muonbench.errors import Interrupted
 from muonbench.training.learner import Learner
 from tests.toys import RADII, THREATS, Wrapped, exactly_robust, labelled, linear, seeded
@@ -56,6 +58,17 @@ def test_curves(cli, toy_run):
     cpu, cuda = records(cli, toy_run.best, "--samples", 6, "--norms", "l2,l1", "--eps", "l2=3,l1=12", "--curve")
     for norm in ("l2", "l1"):
         assert cuda.distance[norm] == pytest.approx(cpu.distance[norm], rel=0.05)
+
+
+def test_other_threats_and_certificates(brief, monkeypatch):
+    model = linear()
+    x, y = labelled(model, 6)
+    if "tests.cuda.simulator" in sys.modules:  # torch.export can't fake a tensor of the simulated device.
+        graph = tracing._exported(model, x[:1])
+        monkeypatch.setattr(tracing, "_exported", lambda _, image: graph.to(image.device))
+    threats = {"l2": RADII["l2"], "l0": {"pixels": 1}, "patch": {"side": 1}, "spatial": {"degrees": 3, "pixels": 0}}
+    cpu, cuda = (evaluate(model, x, y, threats, certify=True, device=device).record for device in ("cpu", "cuda"))
+    assert cpu.masks == cuda.masks and cuda.masks["certified"] == cuda.masks["l2"] > 0
 
 
 def test_a_randomised_model():
