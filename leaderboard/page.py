@@ -1,6 +1,5 @@
 """Write leaderboard/README.md and its figures from the committed records. The prose is in page.md.j2."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -27,7 +26,6 @@ def other_threats() -> Table:
 
 
 def render(tracks: dict[str, Track]) -> str:
-    paper = paper_tables()["1"]
     environment = Environment(
         loader=FileSystemLoader(HOME),
         undefined=StrictUndefined,
@@ -40,10 +38,7 @@ def render(tracks: dict[str, Track]) -> str:
         certified=tracks["certified"],
         equal_time=tracks["certified-equal-time"],
         other_threats=other_threats(),
-        paper=replace(paper, rows=[row for row in paper.rows if row[0] == "L∞+L1"]),
-        single_models=single_models.table(paper),
-        second_opinions=single_models.second_opinions(),
-        best_known_union=single_models.best_known_union(),
+        single_models=single_models.table(paper_tables()["1"]),
         published_models=published_models.table(),
     )
 

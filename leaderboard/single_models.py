@@ -1,14 +1,12 @@
-"""The committed model `cifar10-quick`, beside published results and under stronger attacks."""
+"""The committed model `cifar10-quick`, beside published results."""
 
 from pathlib import Path
 
 from muonbench import Record
 from muonbench.formats.threat import label
-from muonbench.reporting.table import NONE, Table, percent, whole
+from muonbench.reporting.table import NONE, Table, percent
 
 RECORDS = Path(__file__).parent / "single-models"
-OTHER_SUITES = ("apgd-500", "autoattack-100")
-"""Every suite takes the first test images, so the masks of `fast` on 2,000 cover theirs."""
 
 
 def load(attack: str) -> Record:
@@ -29,22 +27,3 @@ def table(paper: Table) -> Table:
     ]
     rows += [["RAMP", "reported", "81.2", *[NONE] * 3, "44.6", "11 M parameters, 80 epochs of APGD in two norms"]]
     return Table("", ["Model", "Figures", *map(label, metrics), "Training"], rows)
-
-
-def best_known_union() -> str:
-    """In percent, without the images that any of the suites broke."""
-    fast = load("fast-2000")
-    survivors = fast.masks["union"]
-    for other in map(load, OTHER_SUITES):
-        survivors &= other.masks["union"] | -1 << other.samples
-    return f"{100 * survivors.bit_count() / fast.samples:.2f}"
-
-
-def second_opinions() -> Table:
-    fast, rows = load("fast-2000"), []
-    for other in map(load, OTHER_SUITES):
-        for metric in (*other.headline, "union"):
-            ours, theirs = fast.masks[metric] & (1 << other.samples) - 1, other.masks[metric]
-            counts = (whole(mask.bit_count()) for mask in (ours, theirs, ours & ~theirs))
-            rows.append([other.protocol.suite, label(metric), whole(other.samples), *counts])
-    return Table("", ["Suite", "Threat", "Images", "Fast", "That suite", "Broken only by that suite"], rows)

@@ -70,7 +70,32 @@ def test_the_certified_track_shows_what_its_text_says(tracks):
     track, table = tracks["certified"], tracks["certified"].over_seeds()
     verdicts = {row[0]: row[table.columns.index("Test")] for row in table.rows}
     assert verdicts == {"Muon": "leader", "SOAP": "tied", "AdamW": "behind", "SGD": "behind"}
-    assert max(track.rivals, key=lambda name: int(track.conditions(name).split()[0])) == "Muon"
+    assert max(track.rivals, key=track.condition) == "Muon"
+    assert track.lead("AdamW").is_settled and track.lead("AdamW").size > 0
+    assert all(track.lead(name, tracks["certified-equal-time"]).interval[0] > 0 for name in ("SOAP", "AdamW", "SGD"))
+
+
+def test_the_cpu_track_shows_what_the_claims_and_its_text_say(tracks):
+    track = tracks["cpu-track"]
+    assert track.lead("SGD").interval[0] > 0
+    for low, high in (each.interval for each in (track.lead("AdamW"), track.lead("SOAP"))):
+        assert low < 0 < high
+    low, high = tracks["cpu-short"].lead("SGD", track).interval
+    assert -0.015 < low < 0 < high
+    assert 3 * track.condition("Muon") < track.condition("AdamW") < track.condition("SOAP")
+    unions = {name: method.shares("best", "union") for name, method in track.rivals.items()}
+    assert min(unions["Muon"] + unions["SOAP"]) > max(unions["SGD"] + unions["SAM"] + unions["AdamW"])
+    assert track.seconds_an_epoch("Muon") <= 1.02 * min(map(track.seconds_an_epoch, track.rivals))
+    for record in track.fast.ranked:
+        *_, before, last = record.training.history["train_loss"]
+        assert last < before
+
+
+@pytest.mark.parametrize("suite", ["apgd-500", "autoattack-100"])
+def test_fast_breaks_every_image_of_the_committed_model_that_another_suite_breaks(suite):
+    fast, other = single_models.load("fast-2000"), single_models.load(suite)
+    for norm in ("linf", "l1"):
+        assert not fast.masks[norm] & ~other.masks[norm] & (1 << other.samples) - 1
 
 
 def test_the_certified_model_is_the_one_that_its_record_and_the_manual_describe():
