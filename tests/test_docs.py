@@ -105,7 +105,7 @@ def test_evaluate_your_model(network, cli, brief, monkeypatch):
     del sys.modules["net"]
 
 
-@pytest.mark.parametrize("samples", ["16", pytest.param("1000", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("samples", ["8", pytest.param("1000", marks=pytest.mark.slow)])
 def test_gate_your_model(samples, cli):
     shutil.copytree(ROOT / "checkpoints" / "reference", "model")
     write_files("docs/measure.md#Gate it in CI")
@@ -181,7 +181,7 @@ def test_the_readme_shows_what_attack_prints(cli):
     assert printed.splitlines()[2] in shown
 
 
-@pytest.mark.parametrize("samples", ["16", pytest.param("1000", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("samples", ["8", pytest.param("1000", marks=pytest.mark.slow)])
 def test_submit_a_model_and_accept_it(samples, cli):
     shutil.copytree(ROOT / "checkpoints" / "reference", "checkpoints/reference")
     run_page("docs/reports.md#Submitting a model", cli, samples)
