@@ -26,6 +26,7 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "radius_warmup": 0.0,
     "balance": False,
     "crop_area": 0.08,
+    "val_every": 1,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 
@@ -87,4 +88,5 @@ def muon_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def training_state(state: dict[str, Any], metric: str | None) -> dict[str, Any]:
     """Version 1 has no `scores` apart from its rows. Neither it nor version 2 names its validation attack."""
-    return {"scores": [row[f"val_{metric}"] for row in state["rows"]], "projection": {}, "validation": None} | state
+    scores = state["scores"] if "scores" in state else [row[f"val_{metric}"] for row in state["rows"]]
+    return {"scores": scores, "projection": {}, "validation": None} | state

@@ -100,6 +100,8 @@ class Recipe(Options):
     """Train on this many images."""
     val_samples: int | None = Field(None, ge=1)
     """Held out of the training set.  [default: a tenth, at most 1000]"""
+    val_every: int = Field(1, ge=1)
+    """Epochs between validations, and so between updates of best/ and last/. The last epoch is always validated."""
     val_steps: Steps = 10
     """The effort of validation: the limits of its race are in proportion to this."""
     select: str | None = None

@@ -28,7 +28,7 @@ from muonbench.training.batches import epoch_batches
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
-from muonbench.training.progress import Progress, epoch_score
+from muonbench.training.progress import NO_SCORE, Progress, epoch_score
 from muonbench.training.projection import project, try_normal_epoch
 from muonbench.training.sampler import NormSampler
 from muonbench.training.validation import validate, validation_name
@@ -85,10 +85,10 @@ class Loop:
     def _begin_epoch(self, stop_requested: Callable[[], bool]) -> None:
         """It changes only what the state at the last epoch's end determines, so a resumed run does the same."""
         recipe, learner, fresh = self.recipe, self.learner, self.progress.step % self.plan.steps_per_epoch == 0
-        collapsed = bool(self.progress.rows and self.progress.rows[-1].get("collapsed"))
+        collapsed = bool(self.progress.validated.get("collapsed"))
         takes_apgd = collapsed or len(self.progress.rows) >= recipe.epochs - recipe.apgd_epochs
         learner.attack = learner.attacks["apgd" if takes_apgd else recipe.adversary]
-        if fresh and collapsed:
+        if fresh and collapsed and self.progress.just_validated:
             learner.restart_from(self._best_weights())
 
         def normal_epoch() -> None:
@@ -135,7 +135,7 @@ class Loop:
 
     def _diverge(self, what: str) -> None:
         self._close("diverged")
-        kept = f"The best model so far is in {self.run.best}. " if self.progress.rows else ""
+        kept = f"The best model so far is in {self.run.best}. " if self.progress.validated else ""
         raise Diverged(
             f"{self.run.path} diverged: its {what} not finite by step {self.progress.step}. {kept}Try a lower --lr"
         )
@@ -170,21 +170,28 @@ class Loop:
             row[f"train_error_{norm}"] = fooled / seen if seen and not self.learner.attack.splits_batches else None
             row[f"share_{norm}"] = seen / (self.plan.steps_per_epoch * self.recipe.batch_size)
         self.progress.epoch_tally.zero_()
-        start = time.monotonic()
-        row |= self._validate(self.learner.published)
-        row["validation_seconds"] = time.monotonic() - start
+        if epoch % self.recipe.val_every == 0 or epoch == self.recipe.epochs:
+            row |= self._validation_columns()
         self.progress.scores.append(epoch_score(row, self.recipe.select))
-        row["best_minus_last"] = max(self.progress.scores) - self.progress.scores[-1]
-        if self.learner.attacks[self.recipe.adversary].may_collapse and self.recipe.norms:
-            # On few images, chance alone moves the score further than that.
-            row["collapsed"] = int(row["best_minus_last"] > max(_COLLAPSE, 2 * len(self.plan.validation) ** -0.5))
         if self.recipe.diagnostics_every and epoch % self.recipe.diagnostics_every == 0 and ranks.rank() == 0:
             row |= self._diagnose()
         self.progress.tick()
         self.progress.rows.append(row | {"seconds": self.progress.seconds})
         # The state goes first: whatever a kill leaves unpublished, a resume publishes from it.
         self._save()
-        ranks.on_first(self._publish)
+        if self.progress.just_validated:
+            ranks.on_first(self._publish)
+
+    def _validation_columns(self) -> dict[str, float]:
+        start = time.monotonic()
+        row = self._validate(self.learner.published)
+        row["validation_seconds"] = time.monotonic() - start
+        score = epoch_score(row, self.recipe.select)
+        row["best_minus_last"] = max([*self.progress.scores, score]) - score
+        if self.learner.attacks[self.recipe.adversary].may_collapse and self.recipe.norms:
+            # On few images, chance alone moves the score further than that.
+            row["collapsed"] = int(row["best_minus_last"] > max(_COLLAPSE, 2 * len(self.plan.validation) ** -0.5))
+        return row
 
     def _diagnose(self) -> dict[str, Any]:
         start = time.monotonic()
@@ -201,8 +208,8 @@ class Loop:
             return validate(model, self.plan, self.runtime)
 
     def _finished(self) -> bool:
-        patience = self.recipe.patience or math.inf
-        return len(self.progress.rows) == self.recipe.epochs or self.progress.epochs_without_gain >= patience
+        stalled = self.progress.epochs_without_gain >= (self.recipe.patience or math.inf)
+        return len(self.progress.rows) == self.recipe.epochs or (stalled and self.progress.just_validated)
 
     def _save(self) -> None:
         state = (
@@ -219,9 +226,9 @@ class Loop:
         self.progress.load_state_dict(state)
         self.sampler.load_state_dict(state)
         log.info("Resuming at step %d of %d.", self.progress.step, self.learner.total_steps)
-        if self.progress.step % self.plan.steps_per_epoch == 0:
+        if self.progress.step % self.plan.steps_per_epoch == 0 and self.progress.just_validated:
             ranks.on_first(self._publish)
-        if self.progress.rows and state["validation"] != validation_name(self.recipe):
+        if self.progress.validated and state["validation"] != validation_name(self.recipe):
             self._rescore_best()
 
     def _rescore_best(self) -> None:
@@ -229,7 +236,7 @@ class Loop:
         model, epoch = copy_of(self.learner.published).eval(), self.progress.best_epoch
         model.network.load_state_dict(self._best_weights())
         score = epoch_score(self._validate(model), self.recipe.select)
-        self.progress.scores = [score if number == epoch else -1.0 for number in range(1, len(self.progress.rows) + 1)]
+        self.progress.scores = [score if row["epoch"] == epoch else NO_SCORE for row in self.progress.rows]
 
     def _publish(self) -> None:
         training = Training(
@@ -271,9 +278,8 @@ class Loop:
         row, epoch = self.progress.rows[-1], len(self.progress.rows)
         scores = "  ".join(f"{label(k[4:])} {100 * v:.1f}" for k, v in row.items() if k.startswith("val_"))
         left = clock(self.progress.seconds / epoch * (self.recipe.epochs - epoch))
-        log.info(
-            "Epoch %d/%d  loss %.3f  validation: %s  ETA %s", epoch, self.recipe.epochs, row["train_loss"], scores, left
-        )
+        scores = scores and f"  validation: {scores}"
+        log.info("Epoch %d/%d  loss %.3f%s  ETA %s", epoch, self.recipe.epochs, row["train_loss"], scores, left)
         if row.get("one_answer"):
             log.warning(
                 "The model gives nearly every image one answer. If that lasts, try --radius-warmup 0.5 or a lower --lr."

@@ -1,6 +1,7 @@
 """What `--dry-run` shows: the resolved recipe, the parameter split, and a time taken from real steps."""
 
 import json
+import math
 import time
 
 import torch
@@ -55,7 +56,8 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
         / passes
         * learner.attack.splits_batches
     )
-    return min(times) * (plan.steps_per_epoch * (recipe.epochs + normal + apgd) + validation * recipe.epochs)
+    validations = math.ceil(recipe.epochs / recipe.val_every)
+    return min(times) * (plan.steps_per_epoch * (recipe.epochs + normal + apgd) + validation * validations)
 
 
 def preview(plan: Plan, run: Run, runtime: Runtime) -> str:

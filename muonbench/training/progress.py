@@ -9,10 +9,18 @@ import torch
 from muonbench.training.projection import Projection
 
 _STORED = ("step", "seconds", "rows", "scores", "recent", "epoch_tally", "projection")
+NO_SCORE = -1.0
+"""Of an epoch that was not validated, or by another attack."""
+
+
+def is_validated(row: Mapping[str, Any]) -> bool:
+    return "val_clean" in row
 
 
 def epoch_score(row: Mapping[str, Any], metric: str | None) -> float:
     """By which `best/` is chosen. No attack changes a constant answer, so such an epoch comes under every other."""
+    if not is_validated(row):
+        return NO_SCORE
     return -1e-9 if row.get("one_answer") else row.get("val_balanced", row[f"val_{metric}"])
 
 
@@ -26,6 +34,15 @@ class Progress:
         # Each tally is the summed loss, then the fooled samples in each norm, then the attacked ones.
         self.recent = torch.zeros(1 + 2 * norms, device=device)
         self.epoch_tally = torch.zeros(len(self.recent), dtype=torch.float64)
+
+    @property
+    def validated(self) -> dict[str, Any]:
+        """The row of the latest epoch that was validated, and empty before the first."""
+        return next(filter(is_validated, reversed(self.rows)), {})
+
+    @property
+    def just_validated(self) -> bool:
+        return bool(self.rows) and is_validated(self.rows[-1])
 
     @property
     def best_epoch(self) -> int:

@@ -29,6 +29,7 @@ RIVALS = ["soap", "shampoo", "normuon", "scion", "schedule-free"]
         {"optimizer": "sam", "opt": {"base": "muon"}},
         {"adversary": "single-step", "extra_data": "more.npz"},
         {"gradient_projection": 0.5},
+        {"val_every": 2},
     ],
     ids=lambda choice: "-".join(map(str, next(iter(choice.items())))),
 )

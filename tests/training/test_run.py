@@ -10,6 +10,7 @@ import torch
 from muonbench import evaluate, load_model
 from muonbench.formats.manifest import Manifest
 from muonbench.training.learner import Learner
+from muonbench.training.loop import Loop
 from tests.toys import contents, image_folder
 
 
@@ -47,6 +48,25 @@ def test_adversarial_training_makes_a_model_more_robust(train, images):
 def test_early_stopping(train):
     run = train("run", optimizer="sgd", lr=1e-9, epochs=30, patience=2, train_samples=32)
     assert run.info.status == "finished" and 3 <= run.info.epoch < 30
+
+
+def test_rarer_validation_changes_no_weight_and_always_takes_the_last_epoch(train, cli):
+    often, rarely = (train(f"every-{gap}", epochs=5, val_every=gap, train_samples=64) for gap in (1, 2))
+    torch.testing.assert_close(*(load_model(run.last).state_dict() for run in (often, rarely)), atol=0, rtol=0)
+    scores = {row["epoch"]: row["val_union"] for row in rarely.metrics if "val_union" in row}
+    assert scores == {epoch: often.metrics[epoch - 1]["val_union"] for epoch in (2, 4, 5)}
+    assert scores[Manifest.load(rarely.best / "manifest.json").training.epoch] == max(scores.values())
+    assert len(rarely.metrics) == 5
+    cli("attack", rarely.path, "--norms", "linf", "--samples", "8")
+    cli("report", "--out", "report.html")
+    assert "Validation accuracy by epoch" in Path("report.html").read_text("utf-8")
+
+
+def test_early_stopping_waits_for_a_validation(train, monkeypatch):
+    scores = iter([0.5, 0.4])
+    monkeypatch.setattr(Loop, "_validate", lambda *_: {"val_clean": 1.0, "val_union": next(scores)})
+    run = train("run", epochs=30, patience=1, val_every=3, train_samples=32)
+    assert [Manifest.load(folder / "manifest.json").training.epoch for folder in (run.best, run.last)] == [3, 6]
 
 
 def test_fine_tuning_starts_from_the_model_and_takes_its_settings(toy_run, cli):

@@ -57,6 +57,14 @@ def test_a_collapse_goes_back_to_the_best_weights_for_an_epoch_of_apgd(train, mo
     assert torch.equal(starts[3][1], starts[2][1]) and torch.equal(starts[3][1], load_model(run).network[0].weight)
 
 
+def test_after_a_collapse_apgd_stays_until_the_next_validation(train, monkeypatch):
+    scores, restarts = iter([0.9, 0.1, 0.85, 0.8]), []
+    monkeypatch.setattr(Loop, "_validate", lambda *_: {"val_clean": 1.0, "val_union": next(scores)})
+    monkeypatch.setattr(Learner, "restart_from", lambda self, weights: restarts.append(weights))
+    rows = train("run", adversary="single-step", epochs=7, val_every=2, train_samples=64, norms="linf").metrics
+    assert [row["epoch"] for row in rows if row["train_error_linf"] is not None] == [5, 6] and len(restarts) == 1
+
+
 def test_the_last_epochs_can_take_apgd(train):
     rows = train("run", adversary="single-step", apgd_epochs=1, val_samples=4).metrics
     assert rows[0]["train_error_l1"] is None and rows[0]["share_l1"] == 0.5 and rows[1]["train_error_l1"] > 0
