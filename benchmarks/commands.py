@@ -38,7 +38,7 @@ def write_records(folder: Path, count: int) -> None:
     """One leaderboard of `count` runs, five seeds a method: a real record, with other survivors each time."""
     record, chance = Record.load(Path("leaderboard/cpu-track/muon-s0-best-fast-2000.json")), random.Random(0)
     for number in range(count):
-        record.model.name = record.model.weights_sha256 = f"model-{number}"
+        record.model.name = record.model.weights_sha256 = record.model.identity = f"model-{number}"
         record.training.seed, record.training.recipe["lr"] = number % 5, number // 5
         for outcomes in record.outcomes:
             survivors = chance.sample(members(record.correct), outcomes.survived.bit_count())

@@ -64,7 +64,7 @@ class Board:
     title: str
     rows: list[Row]
 
-    @property
+    @cached_property
     def metrics(self) -> list[str]:
         """Those that every row has. Under one threat, the union is that threat again."""
         record = self.rows[0].record
@@ -73,7 +73,7 @@ class Board:
         )
         return [name for name in shared if name != "union" or len(record.headline) > 1]
 
-    @property
+    @cached_property
     def score(self) -> str:
         """The metric that it is ranked by."""
         record = self.rows[0].record
@@ -81,7 +81,7 @@ class Board:
             return "certified"
         return next(iter(record.headline)) if len(record.headline) == 1 else record.score.name
 
-    @property
+    @cached_property
     def compares_methods(self) -> bool:
         return compares_methods(row.record.training for row in self.rows if row.record.training)
 
