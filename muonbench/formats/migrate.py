@@ -27,6 +27,7 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "balance": False,
     "crop_area": 0.08,
     "val_every": 1,
+    "collapse_guard": True,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 

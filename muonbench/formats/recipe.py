@@ -63,6 +63,8 @@ class Recipe(Options):
     """The attack that makes the training examples."""
     adversary_opt: Pairs = {}
     """An option of the adversary."""
+    collapse_guard: bool = True
+    """Without, a single-step run goes on as it is when its validation score falls far under its best."""
     apgd_epochs: int = Field(0, ge=0)
     """So many last epochs take APGD, whatever the adversary."""
     attack_steps: Annotated[Steps | dict[str, Steps], Flag("N|NORM=N,...")] = {}

@@ -188,7 +188,8 @@ class Loop:
         row["validation_seconds"] = time.monotonic() - start
         score = epoch_score(row, self.recipe.select)
         row["best_minus_last"] = max([*self.progress.scores, score]) - score
-        if self.learner.attacks[self.recipe.adversary].may_collapse and self.recipe.norms:
+        may_collapse = self.learner.attacks[self.recipe.adversary].may_collapse and self.recipe.norms
+        if may_collapse and self.recipe.collapse_guard:
             # On few images, chance alone moves the score further than that.
             row["collapsed"] = int(row["best_minus_last"] > max(_COLLAPSE, 2 * len(self.plan.validation) ** -0.5))
         return row

@@ -65,6 +65,13 @@ def test_after_a_collapse_apgd_stays_until_the_next_validation(train, monkeypatc
     assert [row["epoch"] for row in rows if row["train_error_linf"] is not None] == [5, 6] and len(restarts) == 1
 
 
+def test_without_the_guard_a_run_keeps_its_single_steps(train, monkeypatch):
+    scores = iter([0.9, 0.1, 0.2])
+    monkeypatch.setattr(Loop, "_validate", lambda *_: {"val_clean": 1.0, "val_union": next(scores)})
+    rows = train("run", adversary="single-step", collapse_guard=False, epochs=3, train_samples=64).metrics
+    assert all(row["train_error_linf"] is None for row in rows) and rows[2]["best_minus_last"] == pytest.approx(0.7)
+
+
 def test_the_last_epochs_can_take_apgd(train):
     rows = train("run", adversary="single-step", apgd_epochs=1, val_samples=4).metrics
     assert rows[0]["train_error_l1"] is None and rows[0]["share_l1"] == 0.5 and rows[1]["train_error_l1"] > 0
