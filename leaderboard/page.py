@@ -1,4 +1,4 @@
-"""Write leaderboard/README.md and its figures from the committed records. The prose is in page.md.j2."""
+"""Write the leaderboard's pages and figures from the committed records. Each page's prose is in its .j2 file."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from muonbench.reporting.sources import collect
 from muonbench.reporting.table import Table
 
 HOME = Path(__file__).parent
+PAGES = ("README.md", "models.md")
 TRACKS = ("cpu-track", "cpu-short", "certified", "certified-equal-time")
 
 
@@ -25,14 +26,14 @@ def other_threats() -> Table:
     return table.with_columns(["Method", "Clean", "L0", "Patch", "Spatial", "Corruptions"])
 
 
-def render(tracks: dict[str, Track]) -> str:
+def render(name: str, tracks: dict[str, Track]) -> str:
     environment = Environment(
         loader=FileSystemLoader(HOME),
         undefined=StrictUndefined,
         keep_trailing_newline=True,
         finalize=lambda value: grid(value) if isinstance(value, Table) else value,
     )
-    return environment.get_template("page.md.j2").render(
+    return environment.get_template(f"{name}.j2").render(
         cpu=tracks["cpu-track"],
         short=tracks["cpu-short"],
         certified=tracks["certified"],
@@ -45,5 +46,6 @@ def render(tracks: dict[str, Track]) -> str:
 
 if __name__ == "__main__":
     tracks = load()
-    (HOME / "README.md").write_text(render(tracks), "utf-8")
+    for name in PAGES:
+        (HOME / name).write_text(render(name, tracks), "utf-8")
     tracks["cpu-track"].draw(HOME / "figures" / "cpu-track")

@@ -17,8 +17,9 @@ def tracks():
     return page.load()
 
 
-def test_the_page_is_what_the_records_give(tracks):
-    assert (page.HOME / "README.md").read_text("utf-8") == page.render(tracks), "run `make leaderboard`"
+@pytest.mark.parametrize("name", page.PAGES)
+def test_each_page_is_what_the_records_give(name, tracks):
+    assert (page.HOME / name).read_text("utf-8") == page.render(name, tracks), "run `make leaderboard`"
 
 
 def test_the_readme_shows_the_headline_table(tracks):
