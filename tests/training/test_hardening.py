@@ -51,7 +51,8 @@ def test_the_radius_grows_over_its_share_of_the_steps(seen, train):
 
 
 def test_an_epoch_with_one_answer_comes_under_any_other():
-    assert epoch_score({"val_union": 0.75, "one_answer": 1}, "union") < epoch_score({"val_union": 0.0}, "union")
+    constant, useless = {"val_clean": 0.75, "val_union": 0.75, "one_answer": 1}, {"val_clean": 0.1, "val_union": 0.0}
+    assert epoch_score({}, "union") < epoch_score(constant, "union") < epoch_score(useless, "union")
 
 
 def test_a_run_that_collapses_to_one_answer_keeps_its_earlier_best(imbalanced, registries, train, caplog):
