@@ -14,7 +14,10 @@ from muonbench.reporting.table import Table
 
 HOME = Path(__file__).parent
 PAGES = ("README.md", "models.md")
-TRACKS = ("cpu-track", "cpu-short", "certified", "certified-equal-time")
+TRACKS = (
+    *("cpu-track", "cpu-short", "transformer", "transformer-paper-rate", "table-1-small"),
+    *("certified", "certified-equal-time"),
+)
 
 
 def load() -> dict[str, Track]:
@@ -36,6 +39,9 @@ def render(name: str, tracks: dict[str, Track]) -> str:
     return environment.get_template(f"{name}.j2").render(
         cpu=tracks["cpu-track"],
         short=tracks["cpu-short"],
+        transformer=tracks["transformer"],
+        paper_rate=tracks["transformer-paper-rate"],
+        small=tracks["table-1-small"],
         certified=tracks["certified"],
         equal_time=tracks["certified-equal-time"],
         other_threats=other_threats(),

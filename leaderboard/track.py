@@ -1,16 +1,17 @@
-"""What the page says about one study's records. Every comparison is of the runs' best checkpoints."""
+"""What the page says about one study's records. Comparisons are of the runs' best checkpoints."""
 
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
 from muonbench.reporting.figures import draw_all
-from muonbench.reporting.methods import optimizer_label
+from muonbench.reporting.grids import accuracy_grids
+from muonbench.reporting.methods import norms_label, optimizer_label
 from muonbench.reporting.report import Report
-from muonbench.reporting.seeds import methods, seeds_table
+from muonbench.reporting.seeds import Method, methods, seeds_table
 from muonbench.reporting.sources import collect
 from muonbench.reporting.stats import Gap
-from muonbench.reporting.table import Table
+from muonbench.reporting.table import Table, column_key
 
 _LEFT_OUT = {"Training", "Architecture", "Training norms", "Extra data", "Best known", "To settle"}
 """The runs shared their machine, so their whole times mislead. The other columns say little here."""
@@ -43,6 +44,24 @@ class Track:
 
     def over_seeds(self) -> Table:
         return _shown(seeds_table(self.fast, "best"))
+
+    def best_and_last(self) -> Table:
+        (table,) = accuracy_grids(self.fast)
+        return table
+
+    def run(self, name: str, norms: str) -> Method:
+        """In a study with several sets of training norms."""
+        return next(each for each in methods(self.fast) if (each.label, norms_label(each.recipe)) == (name, norms))
+
+    def union(self, name: str) -> float:
+        """In percent, as the mean over seeds."""
+        return 100 * fmean(self.rivals[name].shares("best", "union"))
+
+    def overfitting(self, name: str, norms: str = "L∞+L1") -> float:
+        """Best minus last in points, in the norm that the run trains against, or in the union if there are several."""
+        metric = "union" if "+" in norms else column_key(norms)
+        best, last = (fmean(self.run(name, norms).shares(checkpoint, metric)) for checkpoint in ("best", "last"))
+        return 100 * (best - last)
 
     def lead(self, other: str, track: "Track | None" = None) -> Gap:
         """Muon's, over an optimizer of this track or of another with the same images."""

@@ -87,9 +87,39 @@ def test_the_cpu_track_shows_what_the_claims_and_its_text_say(tracks):
     unions = {name: method.shares("best", "union") for name, method in track.rivals.items()}
     assert min(unions["Muon"] + unions["SOAP"]) > max(unions["SGD"] + unions["SAM"] + unions["AdamW"])
     assert track.seconds_an_epoch("Muon") <= 1.02 * min(map(track.seconds_an_epoch, track.rivals))
-    for record in track.fast.ranked:
-        *_, before, last = record.training.history["train_loss"]
-        assert last < before
+
+
+@pytest.mark.parametrize("name", ["cpu-track", "transformer", "certified"])
+def test_the_tuned_runs_are_short_and_end_with_their_loss_still_falling(tracks, name):
+    for record in tracks[name].fast.ranked:
+        losses = record.training.history["train_loss"]
+        assert len(losses) <= 8 and losses[-1] < losses[-2]
+
+
+def test_the_transformer_studies_show_what_the_claim_and_their_text_say(tracks):
+    tuned, paper_rate = tracks["transformer"], tracks["transformer-paper-rate"]
+    unions = {name: method.shares("best", "union") for name, method in tuned.rivals.items()}
+    assert max(unions["SGD"]) < min(unions["AdamW"]) <= max(unions["AdamW"]) < min(unions["Muon"])
+    assert [row[-1] for row in tuned.over_seeds().rows] == ["leader", "tied", "behind"]
+    assert [round(100 * tuned.lead(name).size) for name in ("AdamW", "SGD")] == [4, 10], "as the README says"
+    assert all(paper_rate.union(name) < tuned.union(name) - 4 for name in unions)
+    assert paper_rate.union("SGD") < paper_rate.union("AdamW") > paper_rate.union("Muon") - 2
+    for result in tuned.tuning.values():
+        tried = [trial.options["lr"] for trial in result.trials]
+        assert len(tried) == 5 and min(tried) < result.chosen["lr"] < max(tried)
+    sgd = tuned.tuning["SGD"]
+    assert sgd.tied_with_the_best() == [trial for trial in sgd.trials if trial.score is not None]
+
+
+@pytest.mark.parametrize("norms", ["L∞+L1", "L∞", "L1", "L2"])
+def test_table_1_in_small_shows_what_the_claim_and_its_text_say(tracks, norms):
+    track = tracks["table-1-small"]
+    assert track.overfitting("Muon", norms) >= track.overfitting("SGD", norms) > track.overfitting("AdamW", norms)
+    history = {name: track.run(name, norms).records["last"][0].training.history for name in ("Muon", "SGD", "AdamW")}
+    assert history["Muon"]["train_loss"][24] < history["SGD"]["train_loss"][24]
+    validations = [score for score in history["Muon"]["val_linf"] if score is not None]
+    assert validations[0] == max(validations)
+    assert min(history["AdamW"]["train_loss"]) > 1
 
 
 @pytest.mark.parametrize("suite", ["apgd-500", "autoattack-100"])
