@@ -15,8 +15,13 @@ from muonbench.reporting.table import Table
 HOME = Path(__file__).parent
 PAGES = ("README.md", "models.md")
 TRACKS = (
-    *("cpu-track", "cpu-short", "transformer", "transformer-paper-rate", "table-1-small"),
-    *("certified", "certified-equal-time"),
+    "cpu-track",
+    "cpu-short",
+    "transformer",
+    "transformer-paper-rate",
+    "table-1-small",
+    "certified",
+    "certified-equal-time",
 )
 
 

@@ -4,6 +4,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
+from muonbench.formats.threat import norm_name
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.grids import accuracy_grids
 from muonbench.reporting.methods import norms_label, optimizer_label
@@ -11,7 +12,7 @@ from muonbench.reporting.report import Report
 from muonbench.reporting.seeds import Method, methods, seeds_table
 from muonbench.reporting.sources import collect
 from muonbench.reporting.stats import Gap
-from muonbench.reporting.table import Table, column_key
+from muonbench.reporting.table import Table
 
 _LEFT_OUT = {"Training", "Architecture", "Training norms", "Extra data", "Best known", "To settle"}
 """The runs shared their machine, so their whole times mislead. The other columns say little here."""
@@ -59,9 +60,7 @@ class Track:
 
     def overfitting(self, name: str, norms: str = "L∞+L1") -> float:
         """Best minus last in points, in the norm that the run trains against, or in the union if there are several."""
-        metric = "union" if "+" in norms else column_key(norms)
-        best, last = (fmean(self.run(name, norms).shares(checkpoint, metric)) for checkpoint in ("best", "last"))
-        return 100 * (best - last)
+        return 100 * self.run(name, norms).best_minus_last("union" if "+" in norms else norm_name(norms))
 
     def lead(self, other: str, track: "Track | None" = None) -> Gap:
         """Muon's, over an optimizer of this track or of another with the same images."""

@@ -33,6 +33,17 @@ class Method:
     def shares(self, checkpoint: str, metric: str) -> list[float]:
         return [each.share for each in self.metrics(checkpoint, metric)]
 
+    def best_minus_last(self, metric: str) -> float | None:
+        """What robust overfitting costs, over the seeds that have records of both checkpoints."""
+
+        def by_seed(checkpoint: str) -> dict[int, float]:
+            records = self.records.get(checkpoint, [])
+            return {each.training.seed: each.metrics[metric].share for each in records if each.training}
+
+        best, last = by_seed("best"), by_seed("last")
+        lost = [best[seed] - last[seed] for seed in best if seed in last]
+        return fmean(lost) if lost else None
+
 
 def methods(board: Board) -> list[Method]:
     """Of two records of one seed and checkpoint, the lower counts. A method's label shows the flags of all its rows."""
@@ -66,16 +77,8 @@ def _gap_cells(gap: Gap | None) -> list[str]:
     return [size, "behind", NONE] if gap.is_settled else [size, "tied", needed]
 
 
-def _best_minus_last(method: Method, metric: str) -> str:
-    """What robust overfitting costs, over the seeds that have records of both checkpoints."""
-
-    def by_seed(checkpoint: str) -> dict[int, float]:
-        records = method.records.get(checkpoint, [])
-        return {each.training.seed: each.metrics[metric].share for each in records if each.training}
-
-    best, last = by_seed("best"), by_seed("last")
-    lost = [best[seed] - last[seed] for seed in best if seed in last]
-    return Number(f"{100 * fmean(lost):.2f}", fmean(lost)) if lost else NONE
+def _points(share: float | None) -> str:
+    return NONE if share is None else Number(f"{100 * share:.2f}", share)
 
 
 def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ()) -> Table | None:
@@ -100,7 +103,7 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
                 f"{count}; {failed} diverged" if failed else whole(count),
                 *(mean_and_spread(method.shares(checkpoint, metric)) for metric in board.metrics),
                 *test,
-                _best_minus_last(method, board.score) if checkpoint == "best" else NONE,
+                _points(method.best_minus_last(board.score)) if checkpoint == "best" else NONE,
                 duration(fmean(method.seconds.values())),
             ]
         )
