@@ -72,12 +72,14 @@ class Run:
 
     def check_free(self, identity: RunInfo) -> RunInfo | None:
         """What the folder holds of this run, if anything. Any other content is refused."""
+        # Listed first, since another worker may open the run at any moment. The first file that it writes is RUN.
+        occupied = self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*"))
         if (self.path / RUN).is_file():
             stored = self.info
             if differences := run_differences(stored, identity):
                 raise MuonbenchError(f"{self.path} holds another run, with {'; '.join(differences)}. Use another --out")
             return stored
-        if self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*")):
+        if occupied:
             raise MuonbenchError(f"{self.path} is not empty and is not a run; use another --out")
         return None
 

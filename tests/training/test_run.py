@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from muonbench import evaluate, load_model
-from muonbench.formats.manifest import Manifest
+from muonbench.formats.manifest import RUN, Manifest
+from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.loop import Loop
 from tests.toys import contents, image_folder
@@ -103,6 +104,18 @@ def test_a_run_is_never_overwritten(words, cli, refused):
     assert cli(*words, "--lr", "0.1").stdout.strip() != first
     refused("not empty and is not a run", *words, "--out", "checkpoints")
     assert contents(first) == before
+
+
+def test_a_run_that_another_worker_opens_during_the_check_is_not_refused(words, cli, monkeypatch):
+    info, glob = Run(Path(cli(*words).stdout.strip())).info, Path.glob
+
+    def opened_just_before(folder, pattern):
+        info.save(folder / RUN)
+        return glob(folder, pattern)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "glob", opened_just_before)
+        assert Run(Path("shared")).check_free(info) == info
 
 
 @pytest.mark.parametrize(
