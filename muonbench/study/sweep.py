@@ -1,4 +1,4 @@
-"""A study as a list of tasks: tuning trials, then runs, then attacks."""
+"""A study as a list of tasks: tuning trials, and then each run with its attacks."""
 
 import logging
 from dataclasses import dataclass, field
@@ -102,15 +102,17 @@ class Sweep:
                 refuse(path, min((self.expected.run_differences(run, c.options, varied) for c in self.cells), key=len))
 
     def tasks(self, attack: bool = True) -> list[Task]:
-        """Seed by seed, so that a study stopped early has compared every cell alike."""
+        """Seed by seed, so that a study stopped early has compared every cell alike.
+
+        A run is attacked before the next is trained, so a machine that is lost takes few runs without records with it.
+        """
         tuned = {cell.name: self._tuning_tasks(cell) for cell in self.cells}
         tasks = [task for own in tuned.values() for task in own]
         surrogate = self._surrogate_task()
         tasks += surrogate
         for seed in self.study.seeds:
-            runs = [self._run_task(cell, seed, tuned[cell.name]) for cell in self.cells]
-            tasks += runs
-            for cell, run in zip(self.cells, runs, strict=True):
+            for cell in self.cells:
+                tasks.append(run := self._run_task(cell, seed, tuned[cell.name]))
                 for table, checkpoint, record in self._records(cell, seed) if attack else ():
                     action = partial(self._attack, cell, seed, table, checkpoint, record)
                     needs = [run, *(surrogate if table.suite == "full" else ())]

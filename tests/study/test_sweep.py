@@ -145,7 +145,9 @@ def test_a_signal_in_a_runs_last_moments_still_stops_the_study(ending, study, cl
 
 
 def test_a_dry_run_lists_the_tasks_and_writes_nothing(study, cli):
-    assert "14 of 14 tasks to do" in cli("sweep", study(name="mon étude.toml"), "--dry-run").stdout
+    listed = cli("sweep", study(name="mon étude.toml"), "--dry-run").stdout
+    assert "14 of 14 tasks to do" in listed
+    assert listed.index("attack muon-s0") < listed.index("train sgd-s0") < listed.index("train muon-s1")
     assert list(contents(".")) == [Path("mon étude.toml")]
 
 
