@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
@@ -15,6 +17,7 @@ from torch import nn
 import muonbench
 from muonbench.errors import MuonbenchError, brief, unknown
 from muonbench.runtime import ranks
+from muonbench.runtime.amx import FullTiles, has_amx
 
 PRECISIONS = ("auto", "fp32", "bf16")
 
@@ -66,9 +69,13 @@ class Runtime:
         """As messages call it."""
         return f"{'compiled' if self.compile else 'eager'} {self.precision}"
 
-    def autocast(self) -> torch.autocast:
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        bf16 = self.precision == "bf16"
+        tiles = FullTiles() if bf16 and not self.compile and has_amx(self.device) else nullcontext()
         # A cached cast of the weights would be frozen into a CUDA graph.
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False), tiles:
+            yield
 
     def describe(self) -> dict[str, Any]:
         cuda = self.device.type == "cuda"
