@@ -1,5 +1,6 @@
 """One step of Algorithm 1: the objective attacks the batch and gives a loss, on which the optimizer steps."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -67,7 +68,9 @@ class Learner:
         self.attack = self.attacks[plan.recipe.adversary]
         """The loop changes it for an epoch that takes APGD."""
 
-        self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if ranks.count() > 1 else None
+        with warnings.catch_warnings():  # The argument's successor is missing from the oldest torch that we support.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if ranks.count() > 1 else None
         network: Callable[[Tensor], Tensor] = self.parallel or self.model
         self.network = torch.compile(network, dynamic=False) if runtime.compile else network
 
