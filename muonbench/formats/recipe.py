@@ -59,7 +59,7 @@ class Recipe(Options):
     """[default: the data set's]"""
     radius_warmup: float = Field(0.0, ge=0, le=1)
     """The share of the steps over which the attack's changes grow from nothing to the radius."""
-    adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step")] = "apgd"
+    adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step|few-step")] = "apgd"
     """The attack that makes the training examples."""
     adversary_opt: Pairs = {}
     """An option of the adversary."""

@@ -23,7 +23,7 @@ def records(cli, *words):
     return Record.load("cpu.json"), Record.load("cuda.json")
 
 
-@pytest.mark.parametrize("adversary", ["apgd", "single-step"])
+@pytest.mark.parametrize("adversary", ["apgd", "single-step", "few-step"])
 def test_a_run_that_is_stopped_and_resumed_learns_as_on_the_cpu(adversary, train, monkeypatch, caplog):
     options, step = {"adversary": adversary, "train_samples": 128, "val_samples": 8}, Learner.step
 

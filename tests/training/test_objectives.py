@@ -42,7 +42,7 @@ def test_the_older_flags_are_short_for_an_objective(flags, named, train):
     assert weights(train("a", **SHORT, **flags).last) == weights(train("b", **SHORT, **named).last)
 
 
-@pytest.mark.parametrize("adversary", ["apgd", "single-step"])
+@pytest.mark.parametrize("adversary", ["apgd", "single-step", "few-step"])
 @pytest.mark.parametrize("objective", [name for name in OBJECTIVES.names() if name != "certified"])
 def test_every_objective_learns_with_every_adversary(objective, adversary, train):
     rows = train("run", objective=objective, adversary=adversary, val_samples=4, diagnostics_every=0).metrics
@@ -102,6 +102,7 @@ def test_two_ranks_with_a_plug_in_objective_match_one_process(toy_data, cli, reg
         (["--objective", "for-each-image"], "must return one number"),
         (["--objective", "for-each-image", "--label-smoothing", "0.1"], "no label_smoothing"),
         (["--adversary", "single-step", "--adversary-opt", "shares=1,2,3"], "one share above 0"),
+        (["--adversary", "few-step", "--adversary-opt", "l1_steps=0"], "at least 1"),
     ],
 )
 def test_bad_choices_are_refused(flags, cause, words, refused, registries):

@@ -28,6 +28,7 @@ RIVALS = ["soap", "shampoo", "normuon", "scion", "schedule-free"]
         *({"optimizer": name} for name in ("sgd", "adamw", "muon", *RIVALS)),
         {"optimizer": "sam", "opt": {"base": "muon"}},
         {"adversary": "single-step", "extra_data": "more.npz"},
+        {"adversary": "few-step", "ema": 0.9},
         {"gradient_projection": 0.5},
         {"val_every": 2},
     ],

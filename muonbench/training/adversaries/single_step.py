@@ -21,7 +21,7 @@ from muonbench.plugins import ADVERSARIES
 from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
 
-_SPARSE_REACH = 2.0
+SPARSE_REACH = 2.0
 
 
 @ADVERSARIES.register("single-step")
@@ -39,9 +39,9 @@ class SingleStep(TrainingAttack):
         positive = all(isinstance(share, int | float) and share > 0 for share in self.shares)
         if len(self.shares) != len(setting.threats) or not positive:
             names = ", ".join(threat.norm for threat in setting.threats)
-            raise MuonbenchError(f"single-step needs one share above 0 for each of the norms {names}, not {shares}")
+            raise MuonbenchError(f"the adversary needs one share above 0 for each of the norms {names}, not {shares}")
         if not (noise >= 0 and step > 0):
-            raise MuonbenchError("single-step needs a noise of at least 0 and a step above 0")
+            raise MuonbenchError("the adversary needs a noise of at least 0 and a step above 0")
         compiles = setting.runtime.compile
         self.model: Callable[[Tensor], Tensor] = (
             torch.compile(setting.model, dynamic=False) if compiles else setting.model
@@ -59,20 +59,24 @@ class SingleStep(TrainingAttack):
         norm, radius = get_norm(threat.norm), float(threat.radius)
         if not norm.sparse:
             return start.add(norm.ascent(gradient, gradient), alpha=self.step * radius).clamp(0, 1)
-        return dense_step(norm, x, start, gradient, self.step * radius**0.5, _SPARSE_REACH * radius)
+        return dense_step(norm, x, start, gradient, self.step * radius**0.5, SPARSE_REACH * radius)
 
     def _losses(self, points: Tensor, request: Request) -> Tensor:
         with self.setting.runtime.autocast():
             logits = self.model(points.view_as(request.images)).float()
         return request.loss(logits, request.labels, request.extra)
 
+    def _gradient(self, points: Tensor, request: Request) -> Tensor:
+        points = points.detach().requires_grad_()
+        with torch.enable_grad():
+            loss = self._losses(points, request)
+            return finite(loss, torch.autograd.grad(loss.sum(), points)[0])[1]
+
     def _attack(self, request: Request, parts: dict[int, slice]) -> Tensor:
         """Each norm takes its part of the batch, and all share one pass."""
         x, threats = request.images.flatten(1), self.setting.threats
-        start = torch.cat([self._start(x[part], threats[index]) for index, part in parts.items()]).requires_grad_()
-        with torch.enable_grad():
-            loss = self._losses(start, request)
-            _, gradient = finite(loss, torch.autograd.grad(loss.sum(), start)[0])
+        start = torch.cat([self._start(x[part], threats[index]) for index, part in parts.items()])
+        gradient = self._gradient(start, request)
         points = [self._advance(x[part], start[part], gradient[part], threats[index]) for index, part in parts.items()]
         return torch.cat(points).view_as(request.images)
 
