@@ -21,7 +21,7 @@ from muonbench.plugins import ADVERSARIES
 from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
 
-SPARSE_REACH = 2.0
+_SPARSE_REACH = 2.0
 
 
 @ADVERSARIES.register("single-step")
@@ -59,7 +59,7 @@ class SingleStep(TrainingAttack):
         norm, radius = get_norm(threat.norm), float(threat.radius)
         if not norm.sparse:
             return start.add(norm.ascent(gradient, gradient), alpha=self.step * radius).clamp(0, 1)
-        return dense_step(norm, x, start, gradient, self.step * radius**0.5, SPARSE_REACH * radius)
+        return dense_step(norm, x, start, gradient, self.step * radius**0.5, _SPARSE_REACH * radius)
 
     def _losses(self, points: Tensor, request: Request) -> Tensor:
         with self.setting.runtime.autocast():
