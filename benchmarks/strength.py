@@ -11,7 +11,7 @@ from muonbench.runtime.device import keep_freed_memory
 
 AUTOATTACK_PASSES = 9800
 """For each robust image, in one norm."""
-QUICK, TRANSFORMER = "checkpoints/cifar10-quick", "checkpoints/cifar10-vit"
+SINGLE_STEP, TRANSFORMER = "checkpoints/cifar10-single-step", "checkpoints/cifar10-vit"
 
 
 class Case(NamedTuple):
@@ -46,7 +46,7 @@ CASES = [
     Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 89_000),
     Case("checkpoints/reference", "l2=1", 200, 139, 139, 6_000),
     Case("checkpoints/reference", "l1=8", 200, 105, 104, 63_000),
-    Case(QUICK, "l1=12", 500, 208, 202, 113_000),
+    Case(SINGLE_STEP, "l1=12", 500, 208, 202, 113_000),
     Case(TRANSFORMER, "linf=8/255", 200, 49, 49, 5_000),
     Case(TRANSFORMER, "l1=12", 200, 71, 72, 32_000),
     Case("mnist_trades", "linf=0.3", 200, 182, 182, 127_000),

@@ -18,7 +18,7 @@ def table(paper: Table) -> Table:
     ours, metrics = load("fast-2000"), ("clean", "linf", "l2", "l1", "union")
     measured = [percent(ours.masks[metric].bit_count() / ours.samples) for metric in metrics]
     size, epochs, minutes = ours.model.parameters / 1e6, ours.training.recipe["epochs"], ours.training.seconds / 60
-    cost = f"{size:.1f} M parameters, {epochs} epochs of single steps: {minutes:.0f} minutes on two CPU cores"
+    cost = f"{size:.1f} M parameters, {epochs} epochs of one or two steps: {minutes:.0f} minutes on two CPU cores"
     rows = [[ours.model.name, "measured", *measured, cost]]
     rows += [
         [f"The paper's {row[1]}", "reported", *row[2:7], "11 M parameters, 100 epochs of APGD"]

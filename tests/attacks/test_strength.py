@@ -5,7 +5,7 @@ import torch
 from pyautoattack import AutoAttack
 
 from benchmarks import reference_models
-from benchmarks.strength import CASES, QUICK
+from benchmarks.strength import CASES, SINGLE_STEP
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
 from muonbench.threats.norm import get_norm
@@ -54,7 +54,7 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
 
 
 def _marked(case):
-    cheap = case.model not in ("mnist_trades", QUICK) and case.radii.count("=") == 1
+    cheap = case.model not in ("mnist_trades", SINGLE_STEP) and case.radii.count("=") == 1
     return pytest.param(case, id=f"{case.model}-{case.radii}", marks=[] if cheap else [pytest.mark.slow])
 
 
@@ -68,9 +68,9 @@ def test_fast_reaches_the_best_known_attack(case, shared, monkeypatch):
 
 
 def test_the_race_finds_l1_optima_to_which_no_path_from_the_image_leads(shared, monkeypatch):
-    """APGD's restarts break these images of cifar10-quick. From the image itself, steps leave half of their margin."""
+    """APGD's restarts break these images of the model. From the image itself, steps leave half of their margin."""
     monkeypatch.chdir(ROOT)
-    model, (x, y) = reference_models.load(QUICK), reference_models.images(QUICK, 500)
+    model, (x, y) = reference_models.load(SINGLE_STEP), reference_models.images(SINGLE_STEP, 500)
     result = evaluate(model, x[[196, 454] * 3], y[[196, 454] * 3], {"l1": 12}, attacks=["race"])
     assert (result.robust["l1"].view(3, 2).sum(0) <= 1).all()
 
