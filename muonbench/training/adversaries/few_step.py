@@ -28,8 +28,10 @@ class FewStep(SingleStep):
         points = super()._attack(request, parts).flatten(1)
         for index, part in parts.items():
             threat = self.setting.threats[index]
+            if not get_norm(threat.norm).sparse:
+                continue
             own = request._replace(images=request.images[part], labels=request.labels[part], extra=request.extra[part])
-            for _ in range(self.l1_steps - 1 if get_norm(threat.norm).sparse else 0):
+            for _ in range(self.l1_steps - 1):
                 gradient = self._gradient(points[part], own)
                 points[part] = self._advance(own.images.flatten(1), points[part], gradient, threat)
         return points.view_as(request.images)
