@@ -46,7 +46,8 @@ def test_balanced_data_is_left_alone(toy_run):
 
 
 def test_the_radius_grows_over_its_share_of_the_steps(seen, train):
-    train("run", objective="watched", norms="linf", radius_warmup=0.5)
+    # In bf16 the objective would also see the trial steps that prove the precision.
+    train("run", objective="watched", norms="linf", radius_warmup=0.5, precision="fp32")
     assert [size for _, size in seen] == pytest.approx([0.01 * min(8, step) for step in range(1, 17)], abs=1e-6)
 
 
@@ -71,8 +72,9 @@ def test_a_run_that_collapses_to_one_answer_keeps_its_earlier_best(imbalanced, r
 
 def test_a_recipes_options_for_its_own_optimizer_are_dropped_aloud(caplog):
     recipe = resolve_recipe("cifar10-quick", {"optimizer": "SGD"})
-    assert (recipe.lr, recipe.opt, recipe.epochs) == (None, {}, 14) and "aux_lr" in caplog.text
-    assert resolve_recipe("cifar10-quick", {"optimizer": "Muon"}).lr == 0.05
+    whole = resolve_recipe("cifar10-quick", {"optimizer": "Muon"})
+    assert (recipe.lr, recipe.opt, recipe.epochs) == (None, {}, whole.epochs) and "aux_lr" in caplog.text
+    assert whole.lr == 0.05
 
 
 def test_shampoo_moves_from_its_first_step():
