@@ -126,8 +126,12 @@ def test_a_study_goes_on_past_a_diverged_run(study, cli):
 
 
 def test_a_time_limit_stops_the_study_so_that_it_can_go_on(study, cli):
-    assert "the same command goes on" in cli("sweep", study(), "--time-limit", "0.4", code=143).stderr
+    # The whole study comes first, as a stop that fell in an import would leave that module half loaded in this process.
+    cli("sweep", study(name="whole.toml"))
+    assert "the same command goes on" in cli("sweep", study(), "--time-limit", "0.3", code=143).stderr
     assert "Over seeds" in cli("sweep", "s.toml").stdout
+    names = [path.name for path in Path("results/whole").glob("*.json")]
+    assert len(names) == 4 and all(verdicts(f"results/s/{name}") == verdicts(f"results/whole/{name}") for name in names)
 
 
 @pytest.mark.parametrize("ending", ["finished", "diverged"])
