@@ -1,12 +1,14 @@
 """What the page says about one study's records. Comparisons are of the runs' best checkpoints."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 from muonbench.formats.threat import norm_name
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.grids import accuracy_grids
+from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.methods import norms_label, optimizer_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.seeds import Method, methods, seeds_table
@@ -22,29 +24,48 @@ def _shown(table: Table) -> Table:
     return table.with_columns([name for name in table.columns if name not in _LEFT_OUT])
 
 
+def _rivals(board: Board) -> dict[str, Method]:
+    return {method.label: method for method in sorted(methods(board), key=lambda method: method.label)}
+
+
+def _in_points(gap: Gap) -> str:
+    return "{:+.1f} ({:.1f} to {:.1f})".format(*(100 * each for each in (gap.size, *gap.interval))).replace("-", "−")
+
+
 class Track:
     def __init__(self, folder: Path) -> None:
         self.folder, self.report = folder, Report(collect([folder]))
         self.tuning = {optimizer_label(result.recipe): result for result in self.report.sources.tuning.values()}
-        protocols = ((board, board.rows[0].record.protocol) for board in self.report.boards)
-        self.fast = next(board for board, protocol in protocols if protocol.suite == "fast" and not protocol.curve)
-        self.rivals = {method.label: method for method in sorted(methods(self.fast), key=lambda method: method.label)}
+        self.fast = max(self.report.boards, key=lambda board: board.rows[0].record.samples)
+        """The study's main test, which has the most images."""
+        self.rivals = _rivals(self.fast)
+
+    @property
+    def unseen(self) -> Board:
+        """The test under the threats that no run trains against."""
+        return next(board for board in self.report.boards if "patch" in board.metrics)
 
     def _histories(self, name: str, column: str) -> list[list[float]]:
         """For each seed, the column's value in each epoch."""
         return [record.training.history[column] for record in self.rivals[name].records["best"]]
 
     def seconds_an_epoch(self, name: str) -> float:
-        """The median, without validation."""
+        """The fastest, without validation, as the runs shared their machine."""
         runs = zip(self._histories(name, "seconds"), self._histories(name, "validation_seconds"), strict=True)
-        return median(
-            end - start - validating
+        return min(
+            end - start - (validating or 0)
             for clock, validations in runs
             for (start, end), validating in zip(pairwise([0, *clock]), validations, strict=True)
         )
 
     def over_seeds(self) -> Table:
         return _shown(seeds_table(self.fast, "best"))
+
+    def unseen_threats(self) -> Table:
+        """In the order of the main table."""
+        table = seeds_table(self.unseen, "best")
+        table = replace(table, rows=sorted(table.rows, key=lambda row: -self.union(row[0])))
+        return table.with_columns(["Optimizer", "Clean", "L0", "Patch", "Spatial", "Corruptions"])
 
     def best_and_last(self) -> Table:
         (table,) = accuracy_grids(self.fast)
@@ -68,10 +89,14 @@ class Track:
         return Gap.between(*(method.metrics("best", self.fast.score) for method in pair))
 
     def gap(self, other: str, track: "Track | None" = None) -> str:
-        lead = self.lead(other, track)
-        return "{:+.1f} ({:.1f} to {:.1f})".format(*(100 * each for each in (lead.size, *lead.interval))).replace(
-            "-", "−"
-        )
+        return _in_points(self.lead(other, track))
+
+    def unseen_lead(self, other: str, threat: str) -> Gap:
+        rivals = _rivals(self.unseen)
+        return Gap.between(*(rivals[name].metrics("best", threat) for name in ("Muon", other)))
+
+    def unseen_gap(self, other: str, threat: str) -> str:
+        return _in_points(self.unseen_lead(other, threat))
 
     def chosen(self, option: str) -> str:
         return ", ".join(f"{result.chosen[option]:g} for {name}" for name, result in self.tuning.items())

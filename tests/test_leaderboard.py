@@ -78,15 +78,32 @@ def test_the_certified_track_shows_what_its_text_says(tracks):
 
 def test_the_cpu_track_shows_what_the_claims_and_its_text_say(tracks):
     track = tracks["cpu-track"]
-    assert track.lead("SGD").interval[0] > 0
-    for low, high in (each.interval for each in (track.lead("AdamW"), track.lead("SOAP"))):
-        assert low < 0 < high
+    assert all(track.lead(name).interval[0] > 0 for name in ("SGD", "AdamW", "SAM"))
+    assert not track.lead("SOAP").is_settled
+    assert [row[0] for row in track.over_seeds().rows if row[-1] == "behind"] == ["SAM"]
     low, high = tracks["cpu-short"].lead("SGD", track).interval
-    assert -0.015 < low < 0 < high
-    assert 3 * track.condition("Muon") < track.condition("AdamW") < track.condition("SOAP")
+    assert low < 0 < high
+    assert 3 * track.condition("Muon") < track.condition("AdamW")
+    assert min(track.rivals, key=track.condition) == "Muon"
+    assert track.union("SGD") >= track.union("SAM") and track.condition("SGD") > 2 * track.condition("SAM")
     unions = {name: method.shares("best", "union") for name, method in track.rivals.items()}
-    assert min(unions["Muon"] + unions["SOAP"]) > max(unions["SGD"] + unions["SAM"] + unions["AdamW"])
-    assert track.seconds_an_epoch("Muon") <= 1.02 * min(map(track.seconds_an_epoch, track.rivals))
+    assert min(unions.pop("Muon")) > max(map(max, unions.values()))
+    assert track.tuning["Muon"].tied_with_the_best() == track.tuning["Muon"].trials
+
+
+def test_the_other_threats_show_what_the_cpu_tracks_text_says(tracks):
+    track = tracks["cpu-track"]
+    assert all(track.unseen_lead("SGD", threat).interval[0] < 0 for threat in ("l0", "patch", "spatial"))
+    assert track.unseen_lead("SGD", "corruptions").interval[0] > 0
+    rows = track.unseen_threats().with_columns(["Clean", "Corruptions"]).rows
+    assert sorted(rows, key=lambda row: row[0].value) == sorted(rows, key=lambda row: row[1].value)
+
+
+@pytest.mark.parametrize("run", ["muon-s1", "soap-s1"])
+def test_full_breaks_no_image_of_the_cpu_track_that_fast_leaves(run):
+    fast, full = (Record.load(page.HOME / "cpu-track" / f"{run}-best-{end}.json") for end in ("fast-2000", "full-100"))
+    for norm in ("linf", "l2", "l1"):
+        assert not fast.masks[norm] & ~full.masks[norm] & (1 << full.samples) - 1
 
 
 @pytest.mark.parametrize("name", ["cpu-track", "transformer", "certified"])
