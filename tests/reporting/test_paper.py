@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import shutil
 import subprocess
 from pathlib import Path
@@ -128,3 +129,19 @@ def test_a_citation_reaches_the_tables_and_a_link_is_only_ever_on_the_web(cli, r
     Path("entry.json").write_text(json.dumps(entry | {"link": "javascript:alert(1)"}))
     assert "javascript" not in cli("report", "entry.json", "--format", "html").stdout
     refused("http", "import", "small-cnn", "--link", "javascript:alert(1)", "--out", "m")
+
+
+@pytest.mark.parametrize(
+    ("ends", "survivors", "drawn_to"),
+    [(("16/255", "32/255"), 90, 16), (("32/255", "16/255"), 90, 16), (("16/255", "32/255"), 0, 32)],
+)
+def test_a_methods_curve_ends_where_one_of_its_seeds_is_no_longer_known(ends, survivors, drawn_to):
+    """Half of the 1,000 images are correct. The second seed has survivors at its end, and the first may have none."""
+    for seed, (end, left) in enumerate(zip(ends, (survivors, 50), strict=True)):
+        own = record(f"muon-{seed}", 400, correct=500, optimizer="muon", seed=seed)
+        distance = [math.inf] * left + [12 / 255] * (400 - left) + [4 / 255] * 100 + [0.0] * 500
+        own.outcomes[0] = own.outcomes[0].model_copy(update={"distance": distance, "curve_radius": end})
+        own.save(f"results/muon-{seed}.json")
+    figure = next(figure for name, _, figure in accuracy.draw(Report(collect())) if name == "radius")
+    radii, percents = figure.axes[0].lines[0].get_data()
+    assert (255 * radii[-1], percents[-1]) == pytest.approx((drawn_to, (survivors + 50) / 20))

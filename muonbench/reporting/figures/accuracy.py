@@ -54,7 +54,10 @@ def _plot_curves(axes: Axes, records: list[Record], norm: str, look: Look) -> An
     """Of one method: its best checkpoints if it has any, at the radii that all of them have."""
     records = [record for record in records if record.model.checkpoint == "best"] or records
     curves = [_curve(record, norm) for record in records]
-    radii = min((radii for radii, _ in curves), key=lambda own: (len(own), -own[-1]))
+    # Beyond its last radius, a record says nothing of its survivors, so the line ends where the first such curve does.
+    end = min((own[-1] for own, counts in curves if counts[-1]), default=max(own[-1] for own, _ in curves))
+    radii = min((radii for radii, _ in curves), key=lambda own: (len(own), abs(own[-1] - end)))
+    radii = radii[radii <= end * (1 + 1e-6)]
     # Between two attacked radii, the accuracy is known only to be at most that at the smaller one.
     shares = [counts[np.searchsorted(own, radii * (1 + 1e-6), "right") - 1] for own, counts in curves]
     percents = 100 * np.array(shares) / records[0].samples
