@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
+from muonbench.formats.metrics import Metric
 from muonbench.formats.threat import norm_name
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.grids import accuracy_grids
@@ -28,15 +29,12 @@ def _rivals(board: Board) -> dict[str, Method]:
     return {method.label: method for method in sorted(methods(board), key=lambda method: method.label)}
 
 
-def _in_points(gap: Gap) -> str:
-    return "{:+.1f} ({:.1f} to {:.1f})".format(*(100 * each for each in (gap.size, *gap.interval))).replace("-", "−")
-
-
 class Track:
     def __init__(self, folder: Path) -> None:
         self.folder, self.report = folder, Report(collect([folder]))
         self.tuning = {optimizer_label(result.recipe): result for result in self.report.sources.tuning.values()}
-        self.fast = max(self.report.boards, key=lambda board: board.rows[0].record.samples)
+        under_fast = (board for board in self.report.boards if board.rows[0].record.protocol.suite == "fast")
+        self.fast = max(under_fast, key=lambda board: board.rows[0].record.samples)
         """The study's main test, which has the most images."""
         self.rivals = _rivals(self.fast)
 
@@ -83,20 +81,20 @@ class Track:
         """Best minus last in points, in the norm that the run trains against, or in the union if there are several."""
         return 100 * self.run(name, norms).best_minus_last("union" if "+" in norms else norm_name(norms))
 
-    def lead(self, other: str, track: "Track | None" = None) -> Gap:
-        """Muon's, over an optimizer of this track or of another with the same images."""
-        pair = self.rivals["Muon"], (track or self).rivals[other]
-        return Gap.between(*(method.metrics("best", self.fast.score) for method in pair))
+    def _scores(self, name: str, threat: str | None) -> list[Metric]:
+        return _rivals(self.unseen if threat else self.fast)[name].metrics("best", threat or self.fast.score)
 
-    def gap(self, other: str, track: "Track | None" = None) -> str:
-        return _in_points(self.lead(other, track))
+    def lead(self, other: str, track: "Track | None" = None, threat: str | None = None) -> Gap:
+        """Muon's, over an optimizer of this track or of another with the same images.
 
-    def unseen_lead(self, other: str, threat: str) -> Gap:
-        rivals = _rivals(self.unseen)
-        return Gap.between(*(rivals[name].metrics("best", threat) for name in ("Muon", other)))
+        It is in the main test's score, unless `threat` names one of the unseen threats.
+        """
+        return Gap.between(self._scores("Muon", threat), (track or self)._scores(other, threat))
 
-    def unseen_gap(self, other: str, threat: str) -> str:
-        return _in_points(self.unseen_lead(other, threat))
+    def gap(self, other: str, track: "Track | None" = None, threat: str | None = None) -> str:
+        lead = self.lead(other, track, threat)
+        points = (100 * each for each in (lead.size, *lead.interval))
+        return "{:+.1f} ({:.1f} to {:.1f})".format(*points).replace("-", "−")
 
     def chosen(self, option: str) -> str:
         return ", ".join(f"{result.chosen[option]:g} for {name}" for name, result in self.tuning.items())

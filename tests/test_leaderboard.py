@@ -93,8 +93,8 @@ def test_the_cpu_track_shows_what_the_claims_and_its_text_say(tracks):
 
 def test_the_other_threats_show_what_the_cpu_tracks_text_says(tracks):
     track = tracks["cpu-track"]
-    assert all(track.unseen_lead("SGD", threat).interval[0] < 0 for threat in ("l0", "patch", "spatial"))
-    assert track.unseen_lead("SGD", "corruptions").interval[0] > 0
+    assert all(track.lead("SGD", threat=threat).interval[0] < 0 for threat in ("l0", "patch", "spatial"))
+    assert track.lead("SGD", threat="corruptions").interval[0] > 0
     rows = track.unseen_threats().with_columns(["Clean", "Corruptions"]).rows
     assert sorted(rows, key=lambda row: row[0].value) == sorted(rows, key=lambda row: row[1].value)
 
