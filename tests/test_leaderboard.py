@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -9,6 +10,7 @@ from leaderboard import page, published_models, single_models
 from muonbench import Record, load_model
 from muonbench.checkpoint import module_digest
 from muonbench.reporting.formats.markdown import grid
+from muonbench.reporting.seeds import seeds_table
 from tests.toys import ROOT
 
 
@@ -78,16 +80,20 @@ def test_the_certified_track_shows_what_its_text_says(tracks):
 
 def test_the_cpu_track_shows_what_the_claims_and_its_text_say(tracks):
     track = tracks["cpu-track"]
-    assert all(track.lead(name).interval[0] > 0 for name in ("SGD", "AdamW", "SAM"))
-    assert not track.lead("SOAP").is_settled
-    assert [row[0] for row in track.over_seeds().rows if row[-1] == "behind"] == ["SAM"]
+    behind, table = {"SGD", "AdamW", "SAM"}, seeds_table(track.fast, "best")
+    assert all(0.015 < track.lead(name).size < 0.02 and track.lead(name).interval[0] > 0 for name in behind)
+    verdicts = {name: rest for name, *rest in table.with_columns(["Optimizer", "Test", "To settle"]).rows}
+    assert {name for name, (verdict, _) in verdicts.items() if verdict == "behind"} == behind
+    assert verdicts["SOAP"] == ["tied", "more images"] and not track.lead("SOAP").is_settled
+    assert max(track.rivals, key=lambda name: fmean(track.rivals[name].shares("best", "clean"))) == "SOAP"
     low, high = tracks["cpu-short"].lead("SGD", track).interval
-    assert low < 0 < high
+    assert -0.015 < low < 0 < high
     assert 3 * track.condition("Muon") < track.condition("AdamW")
     assert min(track.rivals, key=track.condition) == "Muon"
     assert track.union("SGD") >= track.union("SAM") and track.condition("SGD") > 2 * track.condition("SAM")
     unions = {name: method.shares("best", "union") for name, method in track.rivals.items()}
-    assert min(unions.pop("Muon")) > max(map(max, unions.values()))
+    assert min(unions["Muon"]) > max(max(unions[name]) for name in behind)
+    assert {len(shares) for shares in unions.values()} == {5}
     assert track.tuning["Muon"].tied_with_the_best() == track.tuning["Muon"].trials
 
 
