@@ -192,9 +192,8 @@ def test_submit_a_model_and_accept_it(samples, cli):
 def test_tables_and_figures_for_a_paper(cli):
     shutil.copytree(ROOT / "leaderboard", "leaderboard")
     run_page("docs/reports.md#Publishing", cli)
-    ours = next(
-        line for line in Path("paper/tables.tex").read_text("utf-8").splitlines() if line.startswith("Muon (ours)")
-    )
+    main_table = Path("paper/tables.tex").read_text("utf-8").split("2,000 images")[1]
+    ours = next(line for line in main_table.splitlines() if line.startswith("Muon (ours)"))
     assert ours.split(" & ")[-1].startswith("\\textbf{")
     assert Path("paper/figures/trade-off.pdf").is_file() and 'href="leaderboard/cpu-track/' in Path(
         "index.html"
