@@ -110,7 +110,7 @@ def locked(lock_file: Path, what: object) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise Busy(f"another process is working on {what}; wait for it or use another --out") from None
+            raise Busy(f"another process is working on {what}; wait for it, or point --out at another folder") from None
     try:
         yield
     finally:

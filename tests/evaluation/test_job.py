@@ -37,13 +37,14 @@ def test_a_killed_attack_resumes_and_two_ranks_agree_with_one(toy_run, cli, refu
     process.send_signal(signal.SIGSTOP)
     try:
         refused("another process", *words, "cut/r.json")
+        refused("point --out at another folder", *words, "cut/other.json")  # The two would share their shards.
+        cli(*words, "whole/r.json")
     finally:
         process.kill()
     finish(process, -signal.SIGKILL)
     shards = {path: path.stat().st_mtime_ns for path in Path("cut").rglob("*.safetensors")}
     assert not Path("cut/r.json").exists()
     finish(start(*words, "cut/r.json", ranks=2))
-    cli(*words, "whole/r.json")
     assert verdicts("cut/r.json") == verdicts("whole/r.json")
     assert Record.load("cut/r.json").cost.forwards == Record.load("whole/r.json").cost.forwards
     assert shards == {path: path.stat().st_mtime_ns for path in shards}
