@@ -82,7 +82,8 @@ class Track:
         return 100 * self.run(name, norms).best_minus_last("union" if "+" in norms else norm_name(norms))
 
     def _scores(self, name: str, threat: str | None) -> list[Metric]:
-        return _rivals(self.unseen if threat else self.fast)[name].metrics("best", threat or self.fast.score)
+        rivals = _rivals(self.unseen) if threat else self.rivals
+        return rivals[name].metrics("best", threat or self.fast.score)
 
     def lead(self, other: str, track: "Track | None" = None, threat: str | None = None) -> Gap:
         """Muon's, over an optimizer of this track or of another with the same images.
