@@ -146,7 +146,7 @@ def test_table_1_in_small_shows_what_the_claim_and_its_text_say(tracks, norms):
 
 
 def test_fast_breaks_every_image_of_the_committed_model_that_autoattack_breaks():
-    fast, other = single_models.load("fast-2000"), single_models.load("autoattack-50")
+    fast, other = single_models.load("fast-2000"), single_models.load("autoattack-100")
     for norm in ("linf", "l1"):
         assert not fast.masks[norm] & ~other.masks[norm] & (1 << other.samples) - 1
 
