@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from leaderboard import published_models, single_models
+from leaderboard import published_models, single_models, survivors
 from leaderboard.track import Track
 from muonbench.reporting.formats.markdown import grid
 from muonbench.reporting.published import paper_tables
@@ -51,6 +51,7 @@ def render(name: str, tracks: dict[str, Track]) -> str:
         equal_time=tracks["certified-equal-time"],
         other_threats=other_threats(),
         single_models=single_models.table(paper_tables()["1"]),
+        survivors=survivors.verdicts(),
         published_models=published_models.table(),
     )
 

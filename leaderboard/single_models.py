@@ -13,13 +13,27 @@ def load(attack: str) -> Record:
     return Record.load(RECORDS / f"cifar10-quick-{attack}.json")
 
 
+def apgd_masks() -> dict[str, int]:
+    """The images that stand under the suite `apgd`, whose norms are split over two records."""
+    first, second = load("apgd-linf-l1-2000").masks, load("apgd-l2-2000").masks
+    return first | second | {"union": first["union"] & second["union"]}
+
+
 def table(paper: Table) -> Table:
     """`paper` is its Table 1."""
-    ours, metrics = load("fast-2000"), ("clean", "linf", "l2", "l1", "union")
-    measured = [percent(ours.masks[metric].bit_count() / ours.samples) for metric in metrics]
+    ours, first, metrics = load("fast-10000"), load("fast-2000"), ("clean", "linf", "l2", "l1", "union")
+
+    def measured(suite: str, masks: dict[str, int], samples: int) -> list[str]:
+        shares = (percent(masks[metric].bit_count() / samples) for metric in metrics)
+        return [ours.model.name, f"{suite}, {samples:,} images", *shares]
+
     size, epochs, minutes = ours.model.parameters / 1e6, ours.training.recipe["epochs"], ours.training.seconds / 60
     cost = f"{size:.1f} M parameters, {epochs} epochs of one or two steps: {minutes:.0f} minutes on two CPU cores"
-    rows = [[ours.model.name, "measured", *measured, cost]]
+    rows = [
+        [*measured("fast", ours.masks, ours.samples), cost],
+        [*measured("fast", first.masks, first.samples), "The same model"],
+        [*measured("apgd", apgd_masks(), first.samples), "The same model"],
+    ]
     rows += [
         [f"The paper's {row[1]}", "reported", *row[2:7], "11 M parameters, 100 epochs of APGD"]
         for row in paper.rows

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from leaderboard import page, published_models, single_models
+from leaderboard import page, published_models, single_models, survivors
 from muonbench import Record, load_model
 from muonbench.checkpoint import module_digest
 from muonbench.reporting.formats.markdown import grid
@@ -53,8 +53,8 @@ def test_the_records_are_all_that_their_study_asks_for(name, cli):
 
 
 def test_the_committed_model_is_the_one_that_its_record_and_the_readme_describe():
-    record = single_models.load("fast-2000")
-    weights = {Record.load(path).model.weights_sha256 for path in single_models.RECORDS.glob("*.json")}
+    record = single_models.load("fast-10000")
+    weights = {Record.load(path).model.weights_sha256 for path in single_models.RECORDS.rglob("*.json")}
     assert weights == {module_digest(load_model(ROOT / "checkpoints" / "cifar10-quick"))}
     union, clean = (100 * record.masks[name].bit_count() / record.samples for name in ("union", "clean"))
     assert f"{union:.2f}% union at {clean:.2f}% clean" in (ROOT / "README.md").read_text("utf-8") and not record.flags
@@ -149,6 +149,24 @@ def test_fast_breaks_every_image_of_the_committed_model_that_autoattack_breaks()
     fast, other = single_models.load("fast-2000"), single_models.load("autoattack-100")
     for norm in ("linf", "l1"):
         assert not fast.masks[norm] & ~other.masks[norm] & (1 << other.samples) - 1
+
+
+def test_fast_breaks_every_image_of_the_committed_model_that_apgd_breaks():
+    fast, apgd = single_models.load("fast-2000").masks, single_models.apgd_masks()
+    assert fast["clean"] == apgd["clean"]
+    for norm in ("linf", "l2", "l1"):
+        assert not fast[norm] & ~apgd[norm]
+
+
+def test_each_record_of_survivors_is_a_whole_attack_on_the_images_of_its_block():
+    fast, blocks = single_models.load("fast-2000"), survivors.blocks()
+    done = sorted(survivors.path(0).parent.glob("*.json"))
+    assert done and done == [survivors.path(block) for block in range(len(done))], "the page speaks of the first"
+    for path, images in zip(done, blocks, strict=False):
+        record = Record.load(path)
+        assert record.data.labels == [fast.data.labels[image] for image in images]
+        assert record.threats == fast.threats and record.clean_accuracy == 1
+        assert record.complete and record.protocol.autoattack and not record.flags
 
 
 def test_the_certified_model_is_the_one_that_its_record_and_the_manual_describe():
