@@ -51,7 +51,7 @@ def render(name: str, tracks: dict[str, Track]) -> str:
         equal_time=tracks["certified-equal-time"],
         other_threats=other_threats(),
         single_models=single_models.table(paper_tables()["1"]),
-        survivors=survivors.verdicts(),
+        survivors=survivors.counts(),
         published_models=published_models.table(),
     )
 

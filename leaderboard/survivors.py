@@ -9,31 +9,30 @@ from pathlib import Path
 
 from leaderboard import single_models
 from muonbench import Record
+from muonbench.formats.masks import members
 
 MODEL, SURROGATE = "checkpoints/cifar10-quick", "checkpoints/cifar10-single-step"
+RECORDS = single_models.RECORDS / "survivors"
 BLOCK_SIZE = 15
 
 
 def blocks() -> list[list[int]]:
     """The survivors' places in the test set."""
-    fast = single_models.load("fast-2000")
-    union = fast.masks["union"]
-    survivors = [image for image in range(fast.samples) if union >> image & 1]
+    survivors = members(single_models.load("fast-2000").masks["union"])
     return [survivors[start : start + BLOCK_SIZE] for start in range(0, len(survivors), BLOCK_SIZE)]
 
 
 def path(block: int) -> Path:
-    return single_models.RECORDS / "survivors" / f"{block:02}.json"
+    return RECORDS / f"{block:02}.json"
 
 
-def verdicts() -> dict[int, bool]:
-    """For each image that has a record here, whether it still stands in all three norms."""
-    stands = {}
-    for block, images in enumerate(blocks()):
-        if path(block).exists():
-            union = Record.load(path(block)).masks["union"]
-            stands |= {image: bool(union >> row & 1) for row, image in enumerate(images)}
-    return stands
+def counts() -> dict[str, int]:
+    """How many images have a record here, and how many of those still stand in all three norms."""
+    records = [Record.load(file) for file in RECORDS.glob("*.json")]
+    return {
+        "attacked": sum(record.samples for record in records),
+        "standing": sum(record.masks["union"].bit_count() for record in records),
+    }
 
 
 def attack(images: list[int]) -> Record:
@@ -58,7 +57,7 @@ def attack(images: list[int]) -> Record:
 
 if __name__ == "__main__":
     every = blocks()
-    path(0).parent.mkdir(exist_ok=True)
+    RECORDS.mkdir(exist_ok=True)
     for block in map(int, sys.argv[1:] or range(len(every))):
         if not path(block).exists():
             attack(every[block]).save(path(block))

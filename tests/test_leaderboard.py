@@ -160,13 +160,14 @@ def test_fast_breaks_every_image_of_the_committed_model_that_apgd_breaks():
 
 def test_each_record_of_survivors_is_a_whole_attack_on_the_images_of_its_block():
     fast, blocks = single_models.load("fast-2000"), survivors.blocks()
-    done = sorted(survivors.path(0).parent.glob("*.json"))
+    done = sorted(survivors.RECORDS.glob("*.json"))
     assert done and done == [survivors.path(block) for block in range(len(done))], "the page speaks of the first"
     for path, images in zip(done, blocks, strict=False):
         record = Record.load(path)
         assert record.data.labels == [fast.data.labels[image] for image in images]
         assert record.threats == fast.threats and record.clean_accuracy == 1
         assert record.complete and record.protocol.autoattack and not record.flags
+        assert record.robust_accuracy["union"] == 1, "a survivor fell, so the page and the README state too much"
 
 
 def test_the_certified_model_is_the_one_that_its_record_and_the_manual_describe():
