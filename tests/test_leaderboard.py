@@ -160,9 +160,7 @@ def test_fast_breaks_every_image_of_the_committed_model_that_apgd_breaks():
 
 def test_each_record_of_survivors_is_a_whole_attack_on_the_images_of_its_block():
     fast, blocks = single_models.load("fast-2000"), survivors.blocks()
-    done = sorted(survivors.RECORDS.glob("*.json"))
-    assert done and done == [survivors.path(block) for block in range(len(done))], "the page speaks of the first"
-    for path, images in zip(done, blocks, strict=False):
+    for path, images in zip(sorted(survivors.RECORDS.glob("*.json")), blocks, strict=True):
         record = Record.load(path)
         assert record.data.labels == [fast.data.labels[image] for image in images]
         assert record.threats == fast.threats and record.clean_accuracy == 1
