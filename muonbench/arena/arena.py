@@ -9,7 +9,8 @@ from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel, Look
 from muonbench.arena.ledger import Ledger
-from muonbench.arena.losses import Loss, finite, margin, rivals
+from muonbench.arena.losses import Loss, carlini_wagner, finite, margin, rivals
+from muonbench.arena.lowest_points import LowestPoints
 from muonbench.arena.verifier import READ_ONLY, Verifier
 from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
@@ -56,7 +57,7 @@ class Arena:
         self._verifier = Verifier(model, threat, self.x, labels, self.ledger)
         self.threat_model = self._verifier.threat
         self.counterexamples = self._verifier.counterexamples
-        self._best: dict[int, Tensor] = {}
+        self._lowest_points = LowestPoints(self.x) if model.eot or model.runtime.precision == "bf16" else None
         self._clean_logits: Tensor | None = None
         self.own_radii: Tensor | None = None
         """(samples, 1), in an arena that `narrowed` has made."""
@@ -174,12 +175,15 @@ class Arena:
 
     def _note_lowest(self, rows: Tensor, points: Tensor, look: Look) -> None:
         margins = look.margin.nan_to_num(0.0)
+        if self._lowest_points and self.model.in_bf16:
+            self._lowest_points.note(rows, points, margins)
+            return
         self.lowest_margin.scatter_reduce_(0, rows, margins, "amin")
         lowest, rival = margins <= self.lowest_margin[rows], self.ledger.rival
         nearest = torch.full_like(rival, -1).scatter_reduce_(0, rows, look.rival.where(lowest, -1), "amax")
         rival.copy_(nearest.where(nearest >= 0, rival))
-        if self.model.eot:
-            self._best.update(zip(rows[lowest].tolist(), points[lowest].detach(), strict=True))
+        if self._lowest_points and self.model.eot:
+            self._lowest_points.note(rows, points, margins.where(lowest, torch.inf))
 
     def submit(self, rows: Tensor, points: Tensor, nearer: bool = False) -> Tensor:
         """Propose a point for each row. The verifier makes it admissible, and then judges it.
@@ -191,10 +195,18 @@ class Arena:
         return self._verifier.verify(rows, points, nearer)
 
     def finish(self) -> None:
-        """On a randomised model, `look` ends the attack on a sample only for a clear majority of errors.
+        """After the attack, take a second look at the point where each survivor's margin seemed lowest.
 
-        So after the attack, each survivor's lowest-margin point gets one vote in which any majority counts.
+        On a randomised model, `look` ends the attack on a sample only for a clear majority of errors, so that point
+        gets one vote in which any majority counts. The lowest of many margins in bf16 is lower than the truth, and
+        would hide what a later search gains, so the ledger gets that point's margin in fp32.
         """
-        if self._best:
-            self.submit(self.rows[list(self._best)], torch.stack(list(self._best.values())))
+        if self._lowest_points:
+            rows, points = self._lowest_points.found()
+            with self.model.in_fp32():
+                for batch in self.batches(rows):
+                    if self.model.eot:
+                        self.submit(rows[batch], points[batch])
+                    else:
+                        self.look(rows[batch], points[batch], carlini_wagner, gradient=False)
         self._verifier.require_untouched()

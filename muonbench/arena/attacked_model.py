@@ -78,6 +78,10 @@ class AttackedModel:
         finally:
             source.contexts = before
 
+    @property
+    def in_bf16(self) -> bool:
+        return self.runtime.precision == "bf16" and not self.held_to_fp32
+
     @contextmanager
     def in_fp32(self) -> Iterator[None]:
         """Search without bf16 for a while."""

@@ -28,7 +28,7 @@ class Ledger:
     no_gradient: Tensor = _column(False)
     """A gradient was zero or not finite."""
     lowest_margin: Tensor = _column(torch.inf, torch.minimum)
-    """The smallest lead of the true class's logit over the others that was seen inside the ball."""
+    """The smallest lead of the true class's logit over the others that was seen inside the ball, in fp32."""
     rival: Tensor = _column(-1, lambda old, new: torch.where(new < 0, old, new))
     """The wrong class that came nearest at that point, or −1."""
     clean_margin: Tensor = _column(torch.inf, torch.minimum)

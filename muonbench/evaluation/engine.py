@@ -42,7 +42,7 @@ from muonbench.runtime.randomness import forked
 from muonbench.store import digest
 from muonbench.threats.lookup import threat_model
 
-REVISION = 5
+REVISION = 6
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 

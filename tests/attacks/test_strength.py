@@ -8,6 +8,7 @@ from benchmarks import reference_models
 from benchmarks.strength import CASES, SINGLE_STEP
 from muonbench import evaluate, load_model
 from muonbench.data.npz import read_npz
+from muonbench.runtime.device import has_native_bf16
 from muonbench.threats.norm import get_norm
 from tests.toys import RADII, ROOT, THREATS, exactly_robust, labelled, linear, seeded
 
@@ -65,6 +66,13 @@ def test_fast_reaches_the_best_known_attack(case, shared, monkeypatch):
     assert CERTIFIED.get(case.model, 0) * (case.samples == 1000) <= record.score.mask.bit_count() <= case.most_robust
     assert record.cost.forwards + record.cost.backwards <= case.most_passes
     assert not record.flags and not record.protocol.autoattack
+
+
+@pytest.mark.skipif(not has_native_bf16(torch.device("cpu")), reason="emulated bf16 is too slow")
+def test_fast_reaches_the_best_known_attack_on_a_rugged_model_in_bf16(shared):
+    case = next(case for case in CASES if case.model == "fashion_mmr")
+    record = case.run(precision="bf16")
+    assert record.environment["precision"] == "bf16" and record.score.mask.bit_count() <= case.most_robust
 
 
 def test_the_race_finds_l1_optima_to_which_no_path_from_the_image_leads(shared, monkeypatch):

@@ -54,6 +54,23 @@ def test_what_the_race_cannot_see_is_found_and_settled():
     assert "deep" in stages(fast.record) and not fast.record.flags and "rugged" in fast.record.notes[0]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_model_is_probed_further_when_it_is_linear_only_around_its_closest_survivors(precision):
+    def model(x):
+        flat = x.flatten(1)
+        hidden = 8 * (flat[:, 2:] - 0.595).relu().sum(1) * (flat[:, 1] > 0.5)
+        lead = flat[:, 0] + 0.01 * flat[:, 2:].sum(1) - 0.2 - hidden
+        return torch.stack([lead, 0 * lead], 1)
+
+    x, y = torch.full((40, 1, 4, 4), 0.5), torch.zeros(40, dtype=torch.long)
+    x[:, 0, 0, 0], x[:, 0, 0, 1] = torch.linspace(0.26, 0.5, 40), torch.arange(40) >= 8
+    worst = x + 0.1 * torch.tensor([-1.0] + [1.0] * 15).view(1, 1, 4, 4)
+    assert (model(worst.clamp(0, 1)).argmax(1) == y).tolist() == [True] * 8 + [False] * 32
+    assert (
+        evaluate(model, x, y, {"linf": 0.1}, precision=precision).robust["linf"].tolist() == [True] * 8 + [False] * 32
+    )
+
+
 def test_a_search_that_still_breaks_samples_in_its_last_round_is_flagged(monkeypatch):
     class BreaksTwo(Attack):
         number: int

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from muonbench import Attack, Record, evaluate
+from muonbench.arena.losses import margin
 from muonbench.runtime.device import Runtime
 from tests.toys import RADII, exactly_robust, labelled, linear
 
@@ -37,6 +38,24 @@ def test_close_calls_get_the_exact_verdict_in_bf16(norm, offset):
             low, high = (middle, high) if exactly_robust(model, x[[image]], y[[image]], norm, middle) else (low, middle)
         result = evaluate(model, x, y, {norm: 1.001 * high}, attacks=["race"], precision="bf16")
         assert result.record.environment["precision"] == "bf16" and not result.robust[norm][image]
+
+
+@pytest.mark.parametrize("norm", RADII)
+def test_the_lowest_margins_of_a_search_in_bf16_are_those_of_fp32(norm):
+    """Rounding would put some of them below what any point in the ball has."""
+    model, seen = linear(2), []
+
+    class Reader(Attack):
+        def run(self, arena):
+            away = (model[1].weight[1 - arena.labels] - model[1].weight[arena.labels]).detach()
+            worst = arena.norm.vertex(arena.x, away, arena.radius)
+            seen.append((arena.lowest_margin.clone(), margin(arena.model.true_logits(worst), arena.labels)))
+            return worst
+
+    evaluate(model, *labelled(model, 40), {norm: RADII[norm] / 4}, attacks=["race", Reader()], precision="bf16")
+    lowest, exact = (torch.cat(each) for each in zip(*seen, strict=True))
+    lowest, exact = lowest[exact > 0], exact[exact > 0]
+    assert len(exact) > 10 and (lowest >= exact - 1e-5).all() and (lowest <= exact + 0.01).all()
 
 
 def test_only_an_attack_that_tolerates_bf16_searches_in_it():

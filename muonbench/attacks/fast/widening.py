@@ -129,8 +129,10 @@ def _is_rugged(ledger: "ThreatLedger", probe: Searched, strictness: float = 1.0)
     shares = ((samples.clean_margin - samples.square_margin) / by_race)[searched]
     if ledger.runner.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
         return probe.breaks > len(probe.ids) / 4
-    # Random search also comes close on a linear model of few pixels, but there no other start gains anything.
-    keeps_up = len(shares) and shares.median() >= strictness * _RUGGED_SHARE and gains.max() > _ROUNDING
+    # Random search also comes close on a linear model of few pixels, but there no other start gains anything. A glance
+    # is too short to show that: on a rugged model too, the race may have done all there is for a dozen survivors.
+    may_gain = strictness == _DOUBT or gains.max() > _ROUNDING
+    keeps_up = len(shares) and shares.median() >= strictness * _RUGGED_SHARE and may_gain
     gains_much = gains.quantile(0.75) >= strictness**2 * _RUGGED_GAIN
     return bool(keeps_up or gains_much or probe.breaks > len(probe.ids) / 4)
 
