@@ -31,6 +31,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case("fashion_mmr", "linf=0.1", 1000, 566, 563, 237_000),
+    Case("fashion_mmr", "l2=1.15", 200, 103, 103, 250_000),
     Case("fashion_wong_kolter", "linf=0.1", 1000, 676, 676, 231_000),
     Case("mnist_fgsm", "linf=0.3", 200, 166, 165, 170_000),
     Case("cifar10_mmr", "linf=2/255,l2=0.1,l1=2", 1000, 362, 362, 99_000),
@@ -44,6 +45,7 @@ CASES = [
     Case("cifar10_resnet4b", "l2=0.5", 200, 79, 79, 7_000),
     Case("cifar10_resnet4b", "l1=4", 200, 79, 79, 60_000),
     Case("checkpoints/reference", "linf=0.1", 200, 121, 120, 89_000),
+    Case("checkpoints/reference", "linf=0.18", 500, 87, 88, 150_000),
     Case("checkpoints/reference", "l2=1", 200, 139, 139, 6_000),
     Case("checkpoints/reference", "l1=8", 200, 105, 104, 63_000),
     Case(SINGLE_STEP, "l1=12", 500, 208, 202, 113_000),

@@ -25,7 +25,9 @@ _RUGGED_SHARE = 0.68
 """Fraction of the margin that the race removed. A short random search removes more only on a rugged model."""
 _RUGGED_GAIN = 0.1
 """Fraction of the margin that the race removed. A model is rugged too if other starts remove this much more from a
-quarter of the closest survivors."""
+quarter of the closest survivors, or from half of those that the race gave up early."""
+_GIVEN_UP = 0.25
+"""The race gives up early on a survivor whose margin is at least this fraction of what it removed."""
 _RUGGED_BREAKS = 0.004
 """Fraction of all samples. It is rugged too if the cheap degrees break so many, and at least four."""
 _DOUBT, _AFTER_A_BREAK = 0.75, 0.94
@@ -47,6 +49,8 @@ class Degree:
     """It takes at least so many times the `_window` of closest survivors."""
     reach: float = 1.0
     """It also takes every survivor whose margin is under this many times the most that it has removed from one."""
+    least_ratio: float = 0.0
+    """It passes over the survivors whose margin is under this fraction of what has been removed from them."""
 
 
 def _gradients(soft: int, noisy: int, first_start: int, soft_steps: int = 50) -> list[Attack]:
@@ -57,6 +61,15 @@ def _gradients(soft: int, noisy: int, first_start: int, soft_steps: int = 50) ->
 
 
 RESCORE = Degree("probe", [LinearStep()], breadth=2, reach=0)
+SPOT_CHECK = Degree(
+    "probe",
+    [SmoothedAscent(starts=1, first_start=12, soft_relu=True)],
+    breadth=0.4,
+    reach=0,
+    least_ratio=_GIVEN_UP,
+)
+"""The race has searched the closest survivors hardest, so they gain little even on a rugged model. What it can miss
+shows on those that it gave up early."""
 GLANCE = Degree("probe", _gradients(1, 1, 6, soft_steps=25), breadth=0.4)
 SQUARE = Degree("probe", [PolishedSquare(queries=220, attempt=9)], breadth=0.25, reach=0)
 PROBE = Degree("probe", [*_gradients(3, 2, 0, soft_steps=25), PolishedSquare(queries=220)], breadth=1)
@@ -99,7 +112,10 @@ def _search(ledger: "ThreatLedger", degree: Degree, reach: float = 0.0) -> Searc
     It starts with those whose margin is under `reach`, if they are more than the degree's breadth.
     """
     samples = ledger.samples
-    ids = (ledger.standing & ~samples.errored).nonzero()[:, 0]
+    open_to_it = ledger.standing & ~samples.errored
+    if degree.least_ratio:
+        open_to_it &= samples.lowest_margin >= degree.least_ratio * (samples.clean_margin - samples.lowest_margin)
+    ids = open_to_it.nonzero()[:, 0]
     before, order = samples.lowest_margin[ids].sort(stable=True)
     ids, taken = ids[order], 0
     wanted = max(round(degree.breadth * _window(ledger)), int((before < reach).sum()))
@@ -121,6 +137,10 @@ def _removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> Tensor:
     return (before - left).nan_to_num(0.0, 0.0, 0.0)
 
 
+def _most_removed(ledger: "ThreatLedger", searched: Searched) -> float:
+    return max(_removed(ledger, searched.ids, searched.before).tolist(), default=0.0)
+
+
 def _is_rugged(ledger: "ThreatLedger", probe: Searched, strictness: float = 1.0) -> bool:
     samples = ledger.samples[probe.ids]
     by_race = (samples.clean_margin - probe.before).clamp_min(1e-30)
@@ -133,7 +153,8 @@ def _is_rugged(ledger: "ThreatLedger", probe: Searched, strictness: float = 1.0)
     # is too short to show that: on a rugged model too, the race may have done all there is for a dozen survivors.
     may_gain = strictness == _DOUBT or gains.max() > _ROUNDING
     keeps_up = len(shares) and shares.median() >= strictness * _RUGGED_SHARE and may_gain
-    gains_much = gains.quantile(0.75) >= strictness**2 * _RUGGED_GAIN
+    given_up, much = gains[probe.before >= _GIVEN_UP * by_race], strictness**2 * _RUGGED_GAIN
+    gains_much = gains.quantile(0.75) >= much or (len(given_up) and given_up.quantile(0.5) >= much)
     return bool(keeps_up or gains_much or probe.breaks > len(probe.ids) / 4)
 
 
@@ -148,13 +169,16 @@ def _needs_wide_search(ledger: "ThreatLedger") -> bool:
     """A glance at a few survivors settles a smooth model. Any sign of more leads to the whole probe."""
     if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
         _search(ledger, RESCORE)
-    probe = _both(_search(ledger, GLANCE), _search(ledger, SQUARE))
+    probe = _search(ledger, SPOT_CHECK)
+    probe = _both(probe, _search(ledger, GLANCE, _most_removed(ledger, probe)))
+    probe = _both(probe, _search(ledger, SQUARE))
     if not (len(probe.ids) and (probe.breaks or _is_rugged(ledger, probe, _DOUBT))):
         return False
-    probe, many = _both(probe, _search(ledger, PROBE)), max(4, _RUGGED_BREAKS * len(ledger.correct))
+    probe = _both(probe, _search(ledger, PROBE, _most_removed(ledger, probe)))
+    many = max(4, _RUGGED_BREAKS * len(ledger.correct))
     if probe.breaks >= many or _is_rugged(ledger, probe, _AFTER_A_BREAK if probe.breaks else 1):
         return True
-    reach = NEAR.reach * float(_removed(ledger, probe.ids, probe.before).max())
+    reach = NEAR.reach * _most_removed(ledger, probe)
     return bool(probe.breaks) and probe.breaks + _search(ledger, NEAR, reach).breaks >= many
 
 
