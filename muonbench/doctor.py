@@ -83,7 +83,7 @@ def _attack(plan: Plan, runtime: Runtime) -> str | float:
         threat = replace(plan.threats[0], radius=plan.threats[0].radius / 10)
         ShortRace().run(arena := Arena(attacked, threat, torch.arange(_BATCH), x, labels, 0))
         arena.finish()
-        return float((arena.ledger.clean_margin - arena.lowest_margin.clamp_min(0)).mean())
+        return float((arena.ledger.clean_margin - arena.lowest_margin.clamp_min(0).masked_fill(arena.fooled, 0)).mean())
 
     if cause := search_mismatch(fast, plain, x.flatten(1), labels):
         return cause
