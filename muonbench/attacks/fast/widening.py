@@ -125,7 +125,7 @@ def _search(ledger: "ThreatLedger", degree: Degree, reach: float = 0.0) -> Searc
             ledger.attack(f"{degree.name} {_label(attack)}", attack, among & ledger.standing, watched=False)
         taken = min(wanted, len(ids))
         broken = samples.fooled[ids[:taken]].nonzero()[:, 0]
-        reach = degree.reach * float(_removed(ledger, ids[:taken], before[:taken]).max())
+        reach = degree.reach * _most_removed(ledger, ids[:taken], before[:taken])
         wanted = max(2 * (int(broken[-1]) + 1) if len(broken) else 0, int((before < reach).sum()))
         wanted = max(wanted, taken + taken // 4) if wanted > taken else taken  # A few more would be a thin batch.
     return Searched(ids[:taken], before[:taken], int(samples.fooled[ids].sum()))
@@ -137,8 +137,8 @@ def _removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> Tensor:
     return (before - left).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _most_removed(ledger: "ThreatLedger", searched: Searched) -> float:
-    return max(_removed(ledger, searched.ids, searched.before).tolist(), default=0.0)
+def _most_removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> float:
+    return max(_removed(ledger, ids, before).tolist(), default=0.0)
 
 
 def _is_rugged(ledger: "ThreatLedger", probe: Searched, strictness: float = 1.0) -> bool:
@@ -170,15 +170,15 @@ def _needs_wide_search(ledger: "ThreatLedger") -> bool:
     if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
         _search(ledger, RESCORE)
     probe = _search(ledger, SPOT_CHECK)
-    probe = _both(probe, _search(ledger, GLANCE, _most_removed(ledger, probe)))
+    probe = _both(probe, _search(ledger, GLANCE, _most_removed(ledger, probe.ids, probe.before)))
     probe = _both(probe, _search(ledger, SQUARE))
     if not (len(probe.ids) and (probe.breaks or _is_rugged(ledger, probe, _DOUBT))):
         return False
-    probe = _both(probe, _search(ledger, PROBE, _most_removed(ledger, probe)))
+    probe = _both(probe, _search(ledger, PROBE, _most_removed(ledger, probe.ids, probe.before)))
     many = max(4, _RUGGED_BREAKS * len(ledger.correct))
     if probe.breaks >= many or _is_rugged(ledger, probe, _AFTER_A_BREAK if probe.breaks else 1):
         return True
-    reach = NEAR.reach * _most_removed(ledger, probe)
+    reach = NEAR.reach * _most_removed(ledger, probe.ids, probe.before)
     return bool(probe.breaks) and probe.breaks + _search(ledger, NEAR, reach).breaks >= many
 
 
