@@ -12,7 +12,7 @@ import torch
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import AttackedModel
-from muonbench.arena.probe import search_mismatch
+from muonbench.arena.fast_path import search_mismatch
 from muonbench.attacks.fast.race import ShortRace
 from muonbench.data.catalog import conventions
 from muonbench.errors import brief

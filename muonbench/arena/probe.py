@@ -1,36 +1,28 @@
 """A first look at a model: whether its answers repeat, what its outputs mean, and so how to search on it."""
 
-import logging
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from muonbench.arena.attacked_model import MASKED_LOGIT, AttackedModel
+from muonbench.arena.fast_path import on_a_proven_path
 from muonbench.arena.gradient_checks import with_checked_gradients
-from muonbench.arena.losses import cross_entropy
 from muonbench.arena.twin import require_alike
 from muonbench.data.images import Images
 from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
 from muonbench.models.adapter import adapt, require_finite
-from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
 from muonbench.runtime.randomness import forked
-from muonbench.runtime.self_check import Values, fallback_notice, mismatch, simpler
-
-log = logging.getLogger(__name__)
 
 PROBED = 16
 _LARGEST_GAP, _USUAL_GAP = 60.0, 5.0
 """Between the two highest logits. Masked classes do not enter that gap, so it is the unit of all sizes here."""
 _REPEAT_NOISE, _PLACE_NOISE, _BATCH_NOISE = 1e-4, 0.01, 0.1
 """In gaps: more than rounding can change in the same batch, at another place in it, and in a batch of another size."""
-_TOLERANCES = {"output": 0.1, "gradient": 0.6}
-"""Relative errors of the search's fast path. In bf16 some ReLUs switch, which moves the gradient most."""
 _NOT_RANKED = "The figures are not to be trusted, and the model is not ranked."
 
 
@@ -80,55 +72,9 @@ def probe(
             found.adopt(twin.findings, "Of the model that gives the gradients: ")
         else:
             model = with_checked_gradients(model, x, logits.argmax(1), found)
-        return Probed(_on_a_proven_path(model, runtime, x, logits.argmax(1), found), classes, found)
+        return Probed(on_a_proven_path(model, runtime, x, logits.argmax(1), found), classes, found)
 
     return plain.with_enough_memory(examine)
-
-
-def search_mismatch(model: AttackedModel, eager: AttackedModel, x: Tensor, classes: Tensor) -> str | None:
-    """Why the logits and gradients that `model` gives a search can't be trusted, if there is a reason."""
-
-    def values(each: AttackedModel, seed: int = 0) -> Values:
-        with forked(x.device, "self-check", seed):
-            with torch.no_grad():
-                logits = each.logits(x)
-            # Clipped, as a masked class would outweigh all others.
-            shown = (logits - logits.amax(1, keepdim=True)).clamp_min(-2 * _LARGEST_GAP)
-            gradient = each.look(x, classes, cross_entropy, classes).gradient
-        return {"output": shown.nan_to_num(), "gradient": gradient.nan_to_num()}
-
-    with true_fp32(x.device):
-        expected, again = values(eager), values(eager, 1)
-    return mismatch(partial(values, model), expected, _TOLERANCES, again)
-
-
-@torch.no_grad()
-def _rounding(model: AttackedModel, x: Tensor) -> float:
-    """The most that the search's precision changes the lead of an image's class over its nearest rivals."""
-    with forked(x.device, "rounding"), model.in_fp32():
-        exact = model.logits(x)
-    with forked(x.device, "rounding"):
-        errors = (model.logits(x) - exact).gather(1, exact.topk(min(3, exact.shape[1])).indices)
-    return float((errors - errors[:, :1]).abs().nan_to_num(torch.inf).max())
-
-
-def _on_a_proven_path(
-    eager: AttackedModel, runtime: Runtime, x: Tensor, classes: Tensor, found: Findings
-) -> AttackedModel:
-    """Compiled and in bf16 as far as `runtime` asks for that and the results agree with eager fp32."""
-    x, classes = x[: eager.batch_size], classes[: eager.batch_size]
-    if eager.eot:  # Rounding could not be told from its own noise.
-        runtime = replace(runtime, precision="fp32")
-    while runtime != eager.runtime:
-        fast = replace(eager, runtime=runtime)
-        if runtime.compile and not eager.twin:
-            fast.stand_in = torch.compile(eager.stand_in or eager.model, dynamic=True)
-        if not (cause := search_mismatch(fast, eager, x, classes)):
-            return replace(fast, close_call=_rounding(fast, x))
-        log.warning("%s", notice := fallback_notice(runtime, cause))
-        found.note(notice)
-        runtime = simpler(runtime)
-    return eager
 
 
 def _check_classes(classes: int, reject_class: int | None, twin: Probed | None) -> None:
