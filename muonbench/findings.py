@@ -16,6 +16,8 @@ class Findings:
     flags: list[str] = field(default_factory=list)
     """The kinds of the warnings, for programs."""
     notes: list[str] = field(default_factory=list)
+    effort_notes: list[str] = field(default_factory=list)
+    """Those of the notes that say only how hard the search or the proof was, and nothing about the model."""
 
     def warn(self, flag: str, text: str) -> None:
         self.adopt(Findings([text], [flag]))
@@ -23,10 +25,14 @@ class Findings:
     def note(self, text: str) -> None:
         self.adopt(Findings(notes=[text]))
 
+    def note_effort(self, text: str) -> None:
+        self.adopt(Findings(notes=[text], effort_notes=[text]))
+
     def adopt(self, other: "Findings", prefix: str = "") -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *(prefix + text for text in other.warnings)]))
         self.flags = list(dict.fromkeys([*self.flags, *other.flags]))
         self.notes = list(dict.fromkeys([*self.notes, *(prefix + text for text in other.notes)]))
+        self.effort_notes = list(dict.fromkeys([*self.effort_notes, *(prefix + text for text in other.effort_notes)]))
 
     def check_clean_accuracy(
         self, correct: Sequence[bool], labels: Sequence[int], classes: int, expected: float | None
@@ -55,8 +61,3 @@ def gives_one_answer(correct: Sequence[bool], labels: Sequence[int]) -> bool:
     ((favourite, count),) = hits.most_common(1)
     others = sum(label != favourite for label in labels)
     return min(others, count) >= _FEWEST_OF_EACH and hits.total() - count <= min(others, count) / 10
-
-
-def is_about_effort(note: str) -> bool:
-    """Such a note says how hard the search or the proof was, and nothing about the model or its data."""
-    return "so the search widened" in note or note.startswith("The certifier ")

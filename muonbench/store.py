@@ -19,6 +19,8 @@ CHECKPOINTS = Path("checkpoints")
 RESULTS = Path("results")
 WORK = ".muonbench-work"
 _SIGNATURE_BYTES = 2**25
+_SLUG_BYTES = 180
+"""Most file systems take 255 bytes for a name, and one character may take four."""
 
 
 def digest(value: Any) -> str:
@@ -33,11 +35,13 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 
 def slug(text: str) -> str:
     """`text` as part of a file name on any system."""
-    return re.sub(r"[^\w.+-]+", "-", text).strip("-.")[:100] or "model"
+    plain = re.sub(r"[^\w.+-]+", "-", text).strip("-.")[:100]
+    return plain.encode()[:_SLUG_BYTES].decode(errors="ignore") or "model"
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing_to(path: Path) -> Iterator[None]:
+    """Makes the folder of `path`, and turns a failure of the system into a refusal that names `path`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -45,18 +49,24 @@ def _writing(path: Path) -> Iterator[None]:
         raise MuonbenchError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _sibling(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+def sibling(path: Path, suffix: str) -> Path:
+    """A hidden name beside `path`, which fits the file system however long that of `path` is."""
+    return path.with_name(f".{path.name[:24]}.{digest(path.name)[:8]}.{suffix}")
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_atomic(path: Path, content: bytes | str) -> None:
-    partial = _sibling(path, f"{os.getpid()}.partial")
-    with _writing(path):
+    """For a file in a folder that is wholly ours. A path that the user names goes through `outputs`."""
+    partial = sibling(path, f"{os.getpid()}.partial")
+    with writing_to(path):
         try:
-            with partial.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
+            write_synced(partial, content.encode() if isinstance(content, str) else content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -76,8 +86,8 @@ def atomic_folder(path: Path, replace: bool = True) -> Iterator[Path]:
 
     Without `replace`, that fails if anything has been put at `path` in the meantime.
     """
-    partial, old = _sibling(path, f"{os.getpid()}.partial"), _sibling(path, "old")
-    with _writing(path):
+    partial, old = sibling(path, f"{os.getpid()}.partial"), sibling(path, "old")
+    with writing_to(path):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         try:
@@ -103,10 +113,10 @@ def remove_partials(folder: Path) -> None:
 
 
 @contextmanager
-def locked(lock_file: Path, what: object) -> Iterator[None]:
-    """Refuse a second process on `what`. The system frees the lock when its holder dies."""
-    lock = FileLock(lock_file, timeout=0)
-    with _writing(lock_file):
+def locked(lock_file: Path, what: object, patience: float = 0) -> Iterator[None]:
+    """Refuse a second process on `what`, after `patience` seconds. The system frees the lock when its holder dies."""
+    lock = FileLock(lock_file, timeout=patience)
+    with writing_to(lock_file):
         try:
             lock.acquire()
         except Timeout:

@@ -10,7 +10,6 @@ from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import MuonbenchError, inert_json, printable
-from muonbench.findings import is_about_effort
 
 if TYPE_CHECKING:
     from muonbench.evaluation.options import AttackOptions
@@ -43,7 +42,7 @@ def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options:
             (note, r)
             for _, r in results
             for note in r.notes
-            if log.isEnabledFor(logging.DEBUG) or not is_about_effort(note)
+            if log.isEnabledFor(logging.DEBUG) or note not in r.effort_notes
         )
         notes = grouped(shown, lambda pair: pair[0])
         for note, own in notes.items():

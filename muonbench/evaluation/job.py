@@ -112,7 +112,7 @@ def _counterexample_folder(path: Path) -> Path:
 
 
 def _finished(path: Path, evaluation: Evaluation) -> Record | None:
-    Record.require_free(path)
+    Record.file_kind().require_replaceable(path)
     if evaluation.options.save_adversarial:
         _counterexample_folder(path)
     if not path.exists() or evaluation.options.overwrite:

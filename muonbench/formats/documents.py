@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from muonbench.errors import MuonbenchError
 from muonbench.formats import migrate
-from muonbench.store import require_replaceable, write_atomic
+from muonbench.outputs import FileKind, write
 
 MAX_BYTES = 32 * 2**20
 MAX_STORED_BYTES = 2**30
@@ -101,7 +101,7 @@ class Document(BaseModel):
     """A stored JSON file that names its format and version. An older one is migrated as it is read."""
 
     FORMAT: ClassVar[str]
-    VERSION: ClassVar[int] = 3
+    VERSION: ClassVar[int] = 4
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -122,15 +122,19 @@ class Document(BaseModel):
         return {"format": self.FORMAT, "version": self.VERSION} | self.model_dump(mode="json")
 
     @classmethod
-    def require_free(cls, path: Path) -> None:
-        """Refuses a path that holds any other kind of file."""
-        require_replaceable(path, f'"format": ?"{cls.FORMAT}"', f"a {cls.FORMAT.replace('.', ' ')}")
+    def file_kind(cls) -> FileKind:
+        return FileKind(f"a {cls.FORMAT.replace('.', ' ')}", rf'"format": ?"{cls.FORMAT}"')
+
+    def to_text(self) -> str:
+        text = _layout(self.to_dict()) + "\n"
+        if len(text) > MAX_STORED_BYTES:
+            raise MuonbenchError(
+                f"{self.file_kind().description} can't be larger than the limit of {MAX_STORED_BYTES >> 20} MiB"
+            )
+        return text
 
     def save(self, path: str | Path) -> None:
-        self.require_free(Path(path))
-        if len(text := _layout(self.to_dict()) + "\n") > MAX_STORED_BYTES:
-            raise MuonbenchError(f"{path} would be larger than the limit of {MAX_STORED_BYTES >> 20} MiB")
-        write_atomic(Path(path), text)
+        write(Path(path), self.to_text(), self.file_kind())
 
 
 def _layout(value: Any, indent: str = "") -> str:

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, PlainSerializer
 
 from muonbench.errors import MuonbenchError
+from muonbench.privacy import without_folders
 from muonbench.store import digest, write_atomic
 
 _HIDDEN = re.compile(r"\[([0-9a-f]{8})\]/(.*)")
-_FOLDERS_IN_TEXT = re.compile(r"""(?<![\w.:/~\]-])(?:[A-Za-z]:\\|/)(?:[^\s'"/\\]+[/\\])+""")
 
 
 def _memory(key: str) -> Path:
@@ -24,9 +24,11 @@ def _memory(key: str) -> Path:
 
 
 def hidden(value: Any, remember: bool = False) -> Any:
-    """`value`, or the values of this table, with a hash for the folder of each absolute path."""
+    """`value`, or the values of this table or list, with a hash for the folder of each absolute path."""
     if isinstance(value, dict):
         return {name: hidden(item, remember) for name, item in value.items()}
+    if isinstance(value, list):
+        return [hidden(item, remember) for item in value]
     if not (isinstance(value, str) and os.path.isabs(value)):
         return value
     path = Path(value)
@@ -41,14 +43,11 @@ def revealed(value: Any) -> Any:
     """Undoes `hidden`, for the folders that this user's state remembers."""
     if isinstance(value, dict):
         return {name: revealed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [revealed(item) for item in value]
     if isinstance(value, str) and (match := _HIDDEN.fullmatch(value)) and os.path.isfile(_memory(match[1])):
         return Path(os.fsdecode(_memory(match[1]).read_bytes()), match[2]).as_posix()
     return value
-
-
-def without_folders(text: str) -> str:
-    """A message, with only the last name of each absolute path in it."""
-    return _FOLDERS_IN_TEXT.sub("", text.replace(os.path.expanduser("~").rstrip(os.sep) + os.sep, os.sep))
 
 
 _STORED_HIDDEN = AfterValidator(revealed), PlainSerializer(lambda value: hidden(value, True), when_used="json")

@@ -133,6 +133,8 @@ class Record(Document):
     warnings: list[Message] = []
     flags: list[str] = []
     notes: list[Message] = []
+    effort_notes: list[Message] = []
+    """Those of the notes that say only how hard the search or the proof was."""
     identity: str = ""
     """A hash of all that was asked."""
     model: ModelInfo

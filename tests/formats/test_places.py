@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from muonbench.formats.places import hidden, revealed, without_folders
+from muonbench.formats.places import hidden, revealed
+from muonbench.privacy import without_folders
 from tests.toys import image_folder, saved
 
 NET = "import torch\ndef build(): return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 4))"

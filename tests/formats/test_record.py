@@ -22,7 +22,7 @@ def test_masks(flags):
         ('"union": 0.4', '"union": 0.5', "does not match its per-sample outcomes"),
         ('"errored": ""', '"errored": "AQ=="', "do not add up"),
         ('"samples": 1000,\n  "classes"', '"samples": 10,\n  "classes"', "more samples than it names"),
-        ('"version": 3', '"version": 99', "newer format"),
+        ('"version": 4', '"version": 99', "newer format"),
     ],
 )
 def test_an_edited_record_is_refused(old, new, cause):
