@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from muonbench.optimizers.muon import as_matrix
-from muonbench.runtime.device import with_float64
+from muonbench.runtime.device import in_float64
 
 
 def singular_values(tensor: Tensor) -> Tensor:
     """Largest first. From the smaller Gram matrix, in float64: on a wide conv that is far cheaper than an SVD."""
-    matrix = with_float64(as_matrix(tensor.detach())).double()
+    matrix = in_float64(as_matrix(tensor.detach()))
     gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
     return torch.linalg.eigvalsh(gram).clamp_min(0).sqrt().flip(0)
 

@@ -46,7 +46,7 @@ class Runtime:
             where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
             if where.type == "cuda" and where.index is None:
                 where = torch.device("cuda", ranks.local_rank())
-            torch.empty(1, device=where)
+            where = torch.empty(1, device=where).device  # With its index, as that of a model on it has.
         except (RuntimeError, AssertionError) as error:
             raise MuonbenchError(f"cannot use the device {device}: {brief(error)}") from error
         if precision not in PRECISIONS:
@@ -92,9 +92,14 @@ class Runtime:
         }
 
 
-def with_float64(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` on a device that has float64: its own, or for Apple's the CPU."""
-    return tensor.cpu() if tensor.device.type == "mps" else tensor
+def in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in float64, or complex128, on its own device, or on the CPU if its device is Apple's, which has neither.
+
+    It moves first and widens second. On Apple's device, some versions of torch give zeros for both in one `to`.
+    """
+    if tensor.device.type == "mps":
+        tensor = tensor.cpu()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 def first_float(model: nn.Module) -> torch.Tensor | None:

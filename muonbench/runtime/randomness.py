@@ -49,11 +49,15 @@ def uniform_rows(ids: Tensor, width: int, *key: int | str, device: torch.device 
 @contextmanager
 def forked(device: torch.device, *key: int | str) -> Iterator[None]:
     """For code that draws from the global generators (initialisation, dropout): seeded inside, restored after."""
-    cuda = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=cuda):
-        torch.default_generator.manual_seed(derive_seed(*key))
-        for each in cuda:
-            torch.cuda.default_generators[each.index or 0].manual_seed(derive_seed(*key))
+    seed = derive_seed(*key)
+    accelerator = torch.accelerator.current_accelerator() if device.type not in ("cpu", "meta") else None
+    kind = accelerator.type if accelerator else "cuda"
+    with torch.random.fork_rng(devices=[device] if accelerator else [], device_type=kind):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":  # `torch.cuda.manual_seed` would seed the current GPU, which may be another.
+            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+        elif accelerator:
+            torch.get_device_module(kind).manual_seed(seed)
         yield
 
 

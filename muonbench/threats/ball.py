@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from muonbench.runtime.device import with_float64
+from muonbench.runtime.device import in_float64
 from muonbench.threats.base import ThreatModel
 from muonbench.threats.norm import Norm, get_norm
 
@@ -13,8 +13,10 @@ TOLERANCE = 1e-7
 
 def into_ball(norm: Norm, x: Tensor, points: Tensor, radius: float) -> Tensor:
     """`points` inside ball ∩ box by float64 arithmetic. Those that are inside already stay as they are."""
-    home, x = x.device, with_float64(x)
-    points, centre = with_float64(points).clamp(0, 1), x.double()
+    home = x.device
+    centre = in_float64(x)
+    x = x.to(centre.device)
+    points = points.to(centre.device).clamp(0, 1)
     outside = norm.size(points.double() - centre) > radius + TOLERANCE
     if outside.any():
         x, centre = x[outside], centre[outside]
@@ -33,12 +35,14 @@ class Ball(ThreatModel):
         return into_ball(get_norm(self.norm), x.flatten(1), proposal.flatten(1), self.radius).view_as(x)
 
     def contains(self, x: Tensor, images: Tensor) -> Tensor:
-        size = get_norm(self.norm).size((images.double() - x).flatten(1))
-        return (size <= self.radius + 10 * TOLERANCE) & (images == images.clamp(0, 1)).flatten(1).all(1)
+        in_ball = self._distance(x, images) <= self.radius + 10 * TOLERANCE
+        return in_ball.to(images.device) & (images == images.clamp(0, 1)).flatten(1).all(1)
 
     def describe(self, x: Tensor, image: Tensor) -> str:
         return f"a distance of {float(self.size(x[None], image[None])):.3g}"
 
     def size(self, x: Tensor, images: Tensor) -> Tensor:
-        change = with_float64(images).double() - with_float64(x).double()
-        return get_norm(self.norm).size(change.flatten(1)).clamp_max(self.radius).float().to(x.device)
+        return self._distance(x, images).clamp_max(self.radius).float().to(x.device)
+
+    def _distance(self, x: Tensor, images: Tensor) -> Tensor:
+        return get_norm(self.norm).size((in_float64(images) - in_float64(x)).flatten(1))

@@ -68,7 +68,11 @@ def room(x: Tensor, sign: Tensor) -> Tensor:
 
 
 def gaussian(uniform: Tensor) -> Tensor:
-    return torch.special.ndtri(uniform.clamp(1e-6, 1 - 1e-6))
+    """Standard normal noise, made from noise in [0,1)."""
+    uniform = uniform.clamp(1e-6, 1 - 1e-6)
+    if uniform.device.type == "mps":  # It has no ndtri.
+        return 2**0.5 * torch.erfinv(2 * uniform - 1)
+    return torch.special.ndtri(uniform)
 
 
 def unit_peak(gradient: Tensor) -> Tensor:

@@ -121,7 +121,8 @@ class Loop:
             yield *batch, self._norms(step)
 
     def _read_tally(self) -> None:
-        recent, count = self.progress.recent.to("cpu", torch.float64), len(self.recipe.norms)
+        recent = self.progress.recent.cpu().double()
+        count = len(self.recipe.norms)
         if not math.isfinite(recent[0]):
             self._diverge("loss is")
         if not self.learner.attack.splits_batches:

@@ -1,4 +1,7 @@
-"""A `cuda` device whose data lies on the CPU. It enforces CUDA's rules, records and replays graphs, and rounds to TF32.
+"""An accelerator whose data lies on the CPU. It has two modes, which the variable SIMULATED_DEVICE chooses between.
+
+As `cuda`, the default, it enforces CUDA's rules, records and replays graphs, and rounds to TF32. As `mps`, it enforces
+Apple's rules: no float64, and only the kernels that torch has for that device.
 
 It checks logic, and says nothing of a GPU's speed, its kernels or `torch.compile`. It changes torch for the whole
 process, so it gets one of its own:
@@ -8,19 +11,57 @@ process, so it gets one of its own:
 """
 
 import contextlib
+import copy
+import os
 import sys
 from collections import Counter
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+import torch.onnx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-# C++ sees a dummy backend, as autograd would ask CUDA's driver for streams. Python sees `cuda:0`.
+from tests.cuda import apple
+
+# C++ sees a dummy backend, as autograd would ask the driver for streams. Python sees `cuda:0` or `mps:0`.
 torch.utils.backend_registration._setup_privateuseone_for_python_backend("dummy")
 DUMMY = torch.device("dummy", 0)
-aten, CUDA, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
-GENERATOR, COUNTS = torch.Generator(), Counter()
+CPU = torch.device("cpu")
+DEVICE = torch.device(os.environ.get("SIMULATED_DEVICE", "cuda"), 0)
+IS_APPLE = DEVICE.type == "mps"
+aten = torch.ops.aten
+COUNTS = Counter()
+CONV_BATCHES = set()
+"""The batch sizes at which convs ran. cuDNN plans anew for each."""
 SYNC_MODE = ["default"]
 tape = None  # The operations of the graph that is being captured.
+
+
+class Generator:
+    """As in torch 2.11, a capture that fails leaves its state unusable, until another is swapped in."""
+
+    def __init__(self):
+        self.source = torch.Generator()
+        self.is_capturing = False
+
+    def manual_seed(self, seed):
+        self.source.manual_seed(int(seed))
+
+    def get_state(self, device=None):
+        return self.source.get_state()
+
+    def set_state(self, state, device=None):
+        self.source.set_state(state)
+
+    def clone_state(self):
+        clone = Generator()
+        clone.set_state(self.get_state())
+        return clone
+
+    def graphsafe_set_state(self, other):
+        vars(self).update(vars(other))
+
+
+GENERATOR = Generator()
 
 
 class OnCuda(torch.Tensor):
@@ -45,7 +86,9 @@ class OnCuda(torch.Tensor):
         torch._C.TensorBase.data.__set__(self, new)
         self.real_data = new.real_data
 
-    device, is_cuda = CUDA, True
+    device = DEVICE
+    is_cuda = not IS_APPLE
+    is_mps = IS_APPLE
     data = property(lambda self: self.detach(), _set_data)
 
     def tolist(self):
@@ -54,7 +97,7 @@ class OnCuda(torch.Tensor):
     def numpy(self, force=False):
         if force:
             return self.detach().cpu().numpy()
-        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        raise TypeError(f"can't convert {DEVICE} device type tensor to numpy")
 
     def __repr__(self):
         return f"OnCuda({self.real_data!r})"
@@ -120,13 +163,15 @@ def kernel(func, args, kwargs, rounds):
         return args[0] * (1 / torch.tensor(args[1], dtype=torch.float32))  # As CUDA divides by a number.
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return func(*args, **kwargs)
-    own = torch.get_rng_state()
+    if GENERATOR.is_capturing and tape is None:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
+    host_state = torch.get_rng_state()
     torch.set_rng_state(GENERATOR.get_state())
     try:
         return func(*args, **kwargs)
     finally:
         GENERATOR.set_state(torch.get_rng_state())
-        torch.set_rng_state(own)
+        torch.set_rng_state(host_state)
 
 
 def run(func, args, kwargs):
@@ -145,11 +190,11 @@ def run(func, args, kwargs):
     COUNTS["ops"] += not func.is_view  # A view launches nothing.
     name, stays = func.overloadpacket.__name__, target is None or target.type == "dummy"
     if name == "_assert_tensor_metadata" and not stays:
-        raise RuntimeError(f"Tensor device mismatch! Expected: {target}, Got: cuda:0")
+        raise RuntimeError(f"Tensor device mismatch! Expected: {target}, Got: {DEVICE}")
     if target is not None and stays:
         named["device"] = CPU
     if named.get("generator") is not None:
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+        raise RuntimeError(f"Expected a '{DEVICE.type}' device type for generator but found 'cpu'")
     if name in ("_to_copy", "copy_"):
         if (off and name == "_to_copy") or not stays or (off and not (off[0] is args[1] and off[0].ndim == 0)):
             wait("a copy to or from the host")
@@ -161,15 +206,20 @@ def run(func, args, kwargs):
         if any(i is not None and (i.dtype == torch.bool or not isinstance(i, OnCuda)) for i in args[1]):
             wait("indexing")
     elif on and (any(t.ndim for t in off) or (name.endswith("_") and any(t is args[0] for t in off))):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu ({func})")
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {DEVICE} and cpu ({func})")
     if name in SYNCS:
         wait(name)
     conv = name in ("convolution", "convolution_backward")
-    rounds = conv and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    rounds = conv and not IS_APPLE and torch.backends.cudnn.conv.fp32_precision == "tf32"
     if conv:
         COUNTS[f"conv {'tf32' if rounds and plain[0].dtype == torch.float32 else plain[0].dtype}"] += len(plain[0])
         COUNTS[f"conv, tuned={torch.backends.cudnn.benchmark}"] += 1
+        CONV_BATCHES.add(len(plain[0]))
+    if IS_APPLE:
+        apple.check_kernel(func, plain)
     result = kernel(func, plain, named, rounds)
+    if IS_APPLE:
+        walk(result, apple.check_dtype)
     if tape is not None and not func.is_view:
         tape.append((func, plain, named, rounds, result))
     if not stays or (name == "copy_" and not isinstance(args[0], OnCuda)):
@@ -192,21 +242,23 @@ class Mode(TorchDispatchMode):
 
 
 class Disguise(torch.overrides.TorchFunctionMode):
-    """Turns `cuda` into the dummy device, and does what autocast does to convs and products."""
+    """Turns the simulated device into the dummy device, and does what autocast does to convs and products."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
 
-        def own(v):
-            return DUMMY if isinstance(v, str | torch.device) and str(v).startswith("cuda") else v
+        def disguised(value):
+            return DUMMY if isinstance(value, str | torch.device) and str(value).startswith(DEVICE.type) else value
 
-        if name == "cuda":
+        if name == "pin_memory":
+            return args[0]
+        if name == "cuda" and not IS_APPLE:
             return args[0].to(DUMMY)
         if name in ("to", "_parse_to"):
-            args = tuple(map(own, args))
+            args = tuple(map(disguised, args))
         if "device" in kwargs:
-            kwargs = kwargs | {"device": own(kwargs["device"])}
-        if name in ("conv2d", "linear", "matmul", "__matmul__") and torch.is_autocast_enabled("cuda"):
+            kwargs = kwargs | {"device": disguised(kwargs["device"])}
+        if name in ("conv2d", "linear", "matmul", "__matmul__") and torch.is_autocast_enabled(DEVICE.type):
             args = [a.bfloat16() if isinstance(a, OnCuda) and a.dtype == torch.float32 else a for a in args]
         return func(*args, **kwargs)
 
@@ -223,14 +275,17 @@ class Graph:
 
 
 @contextlib.contextmanager
-def capturing(graph, **_):
+def capturing(graph, pool=None, **_):
     global tape
     tape = graph.tape = []
+    GENERATOR.is_capturing = True
     try:
         yield
     finally:
         tape = None
+    GENERATOR.is_capturing = False
     COUNTS[f"graph, tuned={torch.backends.cudnn.benchmark}"] += 1
+    COUNTS[f"graph in pool {id(pool or graph)}"] += 1
 
 
 class Stream:
@@ -241,47 +296,117 @@ class Stream:
         pass
 
 
+@contextlib.contextmanager
+def suspended():
+    """Plain torch, for work that involves no tensor of the simulated device."""
+    with _disable_current_modes(), contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+def moved(module, device):
+    """`module` with its parameters, its other tensors and the devices that its graphs name all on `device`."""
+    for part in module.to(device).modules():
+        vars(part).update({name: value.to(device) for name, value in vars(part).items() if torch.is_tensor(value)})
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                node.args, node.kwargs = torch.fx.node.map_aggregate(
+                    (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
+                )
+            part.recompile()
+    return module
+
+
+class ProgramOnDevice:
+    """torch.export can't fake a simulated tensor. So it traces a copy on the CPU, whose graph then moves back."""
+
+    def __init__(self, program):
+        self.program = program
+
+    def __getattr__(self, name):
+        return getattr(self.program, name)
+
+    def run_decompositions(self, *args, **kwargs):
+        with suspended():
+            return ProgramOnDevice(self.program.run_decompositions(*args, **kwargs))
+
+    def module(self, **options):
+        with suspended():
+            module = copy.deepcopy(self.program.module(**options))
+        return moved(module, OnCuda.device)
+
+
+def install_export():
+    export = torch.export.export
+
+    def exported(model, args, *more, **options):
+        if not any(isinstance(each, OnCuda) for each in args):
+            return suspended()(export)(model, args, *more, **options)
+        model = moved(copy.deepcopy(model), CPU)
+        args = walk(args, torch.Tensor.cpu)
+        return ProgramOnDevice(suspended()(export)(model, args, *more, **options))
+
+    torch.export.export = exported
+    torch.onnx.export = suspended()(torch.onnx.export)
+
+
+def nothing(*args, **kwargs):
+    pass
+
+
+def install_device_modules():
+    common = {
+        "get_rng_state": GENERATOR.get_state,
+        "set_rng_state": GENERATOR.set_state,
+        "manual_seed": GENERATOR.manual_seed,
+        "synchronize": nothing,
+        "empty_cache": nothing,
+    }
+    vars(torch.mps).update(common, is_available=lambda: IS_APPLE, device_count=lambda: int(IS_APPLE))
+    torch.backends.mps.is_available = torch.mps.is_available
+    torch.accelerator.current_accelerator = lambda **_: torch.device(DEVICE.type)
+    torch.accelerator.synchronize = nothing
+    if IS_APPLE:
+        torch.cuda.is_available = lambda: False
+        torch.backends.mps.is_macos_or_newer = lambda *_: True
+        return
+    vars(torch.cuda).update(
+        common,
+        _lazy_init=nothing,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=nothing,
+        device=lambda _: contextlib.nullcontext(),
+        get_sync_debug_mode=lambda: SYNC_MODE[0],
+        set_sync_debug_mode=lambda mode: SYNC_MODE.__setitem__(0, mode),
+        get_device_capability=lambda *a: (9, 0),
+        get_device_name=lambda *a: "simulated",
+        is_bf16_supported=lambda *a, **k: True,
+        default_generators=(GENERATOR,),
+        manual_seed_all=GENERATOR.manual_seed,
+        is_current_stream_capturing=lambda: tape is not None,
+        Stream=Stream,
+        current_stream=Stream,
+        stream=lambda s: contextlib.nullcontext(),
+        CUDAGraph=Graph,
+        graph=capturing,
+        graph_pool_handle=object,
+    )
+    torch.cuda.random.manual_seed = GENERATOR.manual_seed
+
+
 def install():
     import torch._dynamo
     import torch.optim.optimizer as optimizer
 
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
-    optimizer._foreach_supported_types.append(OnCuda)
-
-    def nothing(*args, **kwargs):
-        pass
-
-    def seed(value):
-        GENERATOR.manual_seed(int(value))
-
-    patches = {
-        "_lazy_init": nothing,
-        "is_available": lambda: True,
-        "device_count": lambda: 1,
-        "current_device": lambda: 0,
-        "set_device": nothing,
-        "set_sync_debug_mode": lambda mode: SYNC_MODE.__setitem__(0, mode),
-        "synchronize": nothing,
-        "get_device_capability": lambda *a: (9, 0),
-        "get_device_name": lambda *a: "simulated",
-        "is_bf16_supported": lambda *a, **k: True,
-        "default_generators": (GENERATOR,),
-        "get_rng_state": lambda *a: GENERATOR.get_state(),
-        "set_rng_state": lambda s, *a: GENERATOR.set_state(s),
-        "manual_seed": seed,
-        "manual_seed_all": seed,
-        "is_current_stream_capturing": lambda: tape is not None,
-        "Stream": Stream,
-        "current_stream": Stream,
-        "stream": lambda s: contextlib.nullcontext(),
-        "CUDAGraph": Graph,
-        "graph": capturing,
-    }
-    for name, value in patches.items():
-        setattr(torch.cuda, name, value)
-    torch.cuda.random.manual_seed = seed
-    torch.accelerator.current_accelerator = lambda **_: torch.device("cuda")
+    if not IS_APPLE:
+        optimizer._foreach_supported_types.append(OnCuda)
+    install_device_modules()
+    install_export()
     torch.dummy.is_available = lambda: False  # Optimizers would ask it for a stream.
     torch._has_compatible_shallow_copy_type = lambda a, b: isinstance(a, OnCuda) == isinstance(b, OnCuda)
     torch.compile = lambda model, **_: model

@@ -1,5 +1,7 @@
 """The CUDA path: what a CPU can check of it, and the tests that need a GPU."""
 
+import json
+
 import pytest
 import torch
 
@@ -91,19 +93,19 @@ def test_bf16_training_learns_as_fp32_does(train, toy_run):
 @pytest.mark.gpu
 @norms
 @pytest.mark.parametrize("suite", ["fast", "apgd", "autoattack"])
-def test_gpu_attacks_reach_the_exact_optimum(norm, suite, request):
+def test_gpu_attacks_reach_the_exact_optimum(norm, suite, device, request):
     if suite != "fast" and request.config.pluginmanager.has_plugin("tests.cuda.simulator"):
         pytest.skip("minutes of work on the simulator")
     model = linear()
     x, y = labelled(model, 40)
-    result = evaluate(model, x, y, {norm: RADII[norm]}, suite, device="cuda")
+    result = evaluate(model, x, y, {norm: RADII[norm]}, suite, device=device)
     truth = exactly_robust(model, x, y, norm, RADII[norm])
     assert result.robust[norm][truth].all() and result.robust[norm].sum() <= truth.sum() + (suite == "autoattack")
 
 
 @pytest.mark.gpu
 @norms
-def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch):
+def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch, cuda_only):
     runtime = Runtime.choose("cuda", "fp32", compile=True)
     model, (x, y) = FrozenCopy(load_model(toy_run).cuda()), (tensor.cuda() for tensor in batch)
     captured, eager = (
@@ -116,7 +118,7 @@ def test_gpu_graph_replays_what_the_eager_attack_does(norm, toy_run, batch):
 
 
 @pytest.mark.gpu
-def test_gpu_step_makes_no_host_sync(toy_data):
+def test_gpu_step_makes_no_host_sync(toy_data, cuda_only):
     plan, runtime = make_plan(resolve_recipe(None, TINY | {"dataset": toy_data})), Runtime.choose("cuda")
     learner, (x, y) = (
         Learner(plan, runtime),
@@ -132,17 +134,16 @@ def test_gpu_step_makes_no_host_sync(toy_data):
 
 
 @pytest.mark.gpu
-def test_gpu_training_learns_and_says_what_ran(train, cli):
-    run = train("run", epochs=8, device="cuda")
+def test_gpu_training_learns_and_says_what_ran(train, cli, device):
+    run = train("run", epochs=8, device=device)
     assert run.metrics[-1]["val_clean"] > 0.7
-    assert (
-        '"precision": "bf16", "tf32": false, "compile": true'
-        in cli("attack", run.best, "--attack", "race", "--norms", "linf", "--json").stdout
-    )
+    printed = cli("attack", run.best, "--attack", "race", "--norms", "linf", "--device", device, "--json").stdout
+    environment = json.loads(printed)["environment"]
+    assert environment["precision"] == Runtime.choose(device).precision and environment["tf32"] is False
 
 
 @pytest.mark.gpu
-def test_gpu_verdicts_are_in_true_fp32():
+def test_gpu_verdicts_are_in_true_fp32(cuda_only):
     matrix = torch.randn(512, 512, device="cuda")
     with without_tf32():  # Undoes the next line after the test.
         torch.backends.cuda.matmul.fp32_precision = "tf32"
@@ -151,8 +152,8 @@ def test_gpu_verdicts_are_in_true_fp32():
 
 
 @pytest.mark.gpu
-def test_gpu_muon_matches_the_cpus():
-    gradient, weights = torch.randn(32, 8, 3, 3), [torch.zeros(32, 8, 3, 3, device=d) for d in ("cpu", "cuda")]
+def test_gpu_muon_matches_the_cpus(device):
+    gradient, weights = torch.randn(32, 8, 3, 3), [torch.zeros(32, 8, 3, 3, device=d) for d in ("cpu", device)]
     for weight in weights:
         weight.grad = gradient.to(weight.device)
         Muon([weight], lr=1).step()

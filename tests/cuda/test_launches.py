@@ -1,7 +1,5 @@
 """What the simulator counts: the operations and the host syncs of a step, and the switches that convs run under."""
 
-import sys
-
 import pytest
 import torch
 
@@ -23,12 +21,8 @@ MOST_OPERATIONS = {"linf": 120, "l2": 120, "l1": 300}
 
 
 @pytest.fixture
-def counts():
-    if "tests.cuda.simulator" not in sys.modules:
-        pytest.skip("only the simulator counts")
-    own = sys.modules["tests.cuda.simulator"].COUNTS
-    own.clear()
-    return own
+def counts(simulator, cuda_only):
+    return simulator.COUNTS
 
 
 SEARCHES = {

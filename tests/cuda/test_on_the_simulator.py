@@ -1,4 +1,4 @@
-"""The tests marked `gpu`, on the simulated device and in a process of their own."""
+"""The tests marked `gpu`, on the simulated device in each of its modes, and in a process of their own."""
 
 import re
 
@@ -6,9 +6,27 @@ import pytest
 
 from tests.toys import ROOT, finish, start
 
+QUICK = [
+    ("cuda", "test_accelerator.py"),
+    ("cuda", "test_commands.py"),
+    ("cuda", "test_launches.py"),
+    ("cuda", "test_everything.py"),
+    ("mps", "test_everything.py"),
+]
 
-@pytest.mark.parametrize("file", ["test_accelerator.py", "test_commands.py", "test_launches.py"])
-def test_the_gpu_tests_pass_on_the_simulator(file, tmp_path):
-    words = ["-p", "tests.cuda.simulator", "-p", "no:cacheprovider", "-m", "gpu", "--basetemp", tmp_path / "inner"]
-    output = finish(start(*words, f"tests/cuda/{file}", module="pytest", cwd=ROOT), seconds=1200)
-    assert re.search(r"\d+ passed", output), output
+
+def passes(mode, marks, path, scratch):
+    words = ["-p", "tests.cuda.simulator", "-p", "no:cacheprovider", "-m", marks, "--basetemp", scratch / "inner"]
+    process = start(*words, path, module="pytest", cwd=ROOT, env={"SIMULATED_DEVICE": mode})
+    return re.search(r"\d+ passed", finish(process, seconds=3600))
+
+
+@pytest.mark.parametrize(("mode", "file"), QUICK)
+def test_the_gpu_tests_pass_on_the_simulator(mode, file, tmp_path):
+    assert passes(mode, "gpu and not slow", f"tests/cuda/{file}", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "marks"), [("cuda", "gpu and slow"), ("mps", "gpu")])
+def test_the_other_gpu_tests_pass_on_the_simulator(mode, marks, tmp_path):
+    assert passes(mode, marks, "tests/cuda", tmp_path)
