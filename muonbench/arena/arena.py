@@ -127,6 +127,13 @@ class Arena:
             return self.norm.project(x, self.norm.random_start(x, float(radii.max()), noise), radii)
         return self.norm.random_start(x, radii, noise)
 
+    def vertex(self, rows: Tensor, gradient: Tensor) -> Tensor:
+        """For each row, the admissible point at which a linear function with this flat gradient is largest."""
+        x = self.x[rows]
+        if self.threat.is_ball:
+            return self.norm.vertex(x, gradient, self.radii(rows))
+        return self.threat_model.vertex(x.view(-1, *self.shape), gradient.reshape(-1, *self.shape)).flatten(1)
+
     def batches(self, rows: Tensor) -> Iterator[Tensor]:
         """Positions in `rows`, a full batch at a time, leaving out the samples that are fooled by then."""
         waiting = torch.arange(len(rows), device=rows.device)

@@ -110,6 +110,13 @@ def with_checked_gradients(model: AttackedModel, x: Tensor, classes: Tensor, fou
     elif error := gradient_error(model, x, classes):
         helps = _missing(through, x, classes) == 0 and gradient_error(through, x, classes) is None
         model = through if helps else replace(model, gradient_error=error)
+        if not helps:
+            found.warn(
+                "masking",
+                f"Gradient masking: the model's gradients differ from finite differences by {error:.0%}. Part of it may"
+                " run under torch.no_grad(), or its output may ripple. Gradient-free search was added, but the true"
+                f" robustness may be lower. {ADVICE}",
+            )
     else:
         helps = False
         if _clamps_at_the_walls(model, x, classes):

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
 from muonbench.arena.arena import Arena
+from muonbench.errors import MuonbenchError
+from muonbench.formats.documents import parse_pairs, validate
 from muonbench.options import Options
+from muonbench.plugins import ATTACKS
 
 Count = Annotated[int, Field(ge=1, le=10**6)]
 EVERY_THREAT = ("*",)
@@ -55,3 +58,12 @@ class Attack(Options):
 
     def stages(self) -> list[Stage]:
         return [Stage("", self.run, self.black_box, pooled=self.pooled, tolerates_bf16=self.tolerates_bf16)]
+
+
+def attack_from_spec(spec: str) -> Attack:
+    """The registered attack that a text such as `pgd` or `pgd:steps=50,restarts=2` describes."""
+    name, _, text = spec.strip().partition(":")
+    kind: Any = ATTACKS.get(name)[0]
+    if not (isinstance(kind, type) and issubclass(kind, Attack)):
+        raise MuonbenchError(f"the attack {name} must be a subclass of muonbench.Attack")
+    return validate(kind, parse_pairs(text.split(",")) if text else {}, f"the attack {name}")

@@ -13,7 +13,6 @@ from muonbench.attacks.ascent import ascend
 from muonbench.attacks.linearisation import candidate_classes, linearised
 from muonbench.attacks.pairs import Pairs
 from muonbench.attacks.projected import Climb, Climber
-from muonbench.threats.sparse import SparseThreat
 
 RANKED_CLASSES = 100
 
@@ -56,14 +55,10 @@ class _FrankWolfe(Climber):
 
 def forecasts(arena: Arena, rows: Tensor, wanted: Tensor) -> Iterator[Pairs]:
     """Each pair in the mask `wanted` at the optimum of the network's linear model, with the loss of that model."""
-    threat = arena.threat_model
     for places, classes, value, gradient in linearised(arena, rows, wanted):
-        x = arena.x[own := rows[places]]
-        if isinstance(threat, SparseThreat):
-            point = threat.vertex(x.view(-1, *arena.shape), gradient.view(-1, *arena.shape)).flatten(1)
-        else:
-            point = arena.norm.vertex(x, gradient, arena.radii(own))
-        yield Pairs(own, classes, value, value + (gradient * (point - x)).sum(1), point)
+        paired = rows[places]
+        point = arena.vertex(paired, gradient)
+        yield Pairs(paired, classes, value, value + (gradient * (point - arena.x[paired])).sum(1), point)
 
 
 def after_steps(arena: Arena, forecast: Pairs, steps: int) -> Pairs:

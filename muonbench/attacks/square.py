@@ -1,7 +1,7 @@
 """Random search with square patches, after Andriushchenko et al. (arXiv:1912.00049). It needs no gradient.
 
-It searches over a direction and lets the norm turn that into a corner of ball ∩ box, so one search serves every
-norm and any image shape. In L∞ that is the Square attack itself.
+It searches over a direction and lets the threat turn that into an admissible image, so one search serves every
+threat and any image shape. In L∞ that is the Square attack itself.
 """
 
 from bisect import bisect_left
@@ -14,9 +14,8 @@ from torch import Tensor
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.ascent import StepRule, ascend, choose
-from muonbench.attacks.base import Attack, Count
+from muonbench.attacks.base import EVERY_THREAT, Attack, Count
 from muonbench.plugins import register_attack
-from muonbench.threats.norm import Norm
 
 _FIRST_AREA = 0.8
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
@@ -40,7 +39,7 @@ def _patched(direction: Tensor, dice: Tensor, area: float) -> Tensor:
 
 
 class _Search(NamedTuple):
-    x: Tensor
+    rows: Tensor
     dice: Tensor
     """(rows, steps, patches tried together, 3 + channels)."""
     direction: Tensor
@@ -54,8 +53,7 @@ class _Search(NamedTuple):
 
 @dataclass(frozen=True)
 class _Patches(StepRule[_Search]):
-    norm: Norm
-    radius: float
+    arena: Arena
     steps: int
     together: int
 
@@ -66,11 +64,12 @@ class _Patches(StepRule[_Search]):
         return state.point.flatten(0, 1)
 
     def move(self, state: _Search, step: int) -> _Search:
-        x, candidates = (each.repeat_interleave(self.together, 0) for each in (state.x, state.direction))
+        rows, candidates = (each.repeat_interleave(self.together, 0) for each in (state.rows, state.direction))
         if step:
             area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / (self.steps + 1))
             candidates = _patched(candidates, state.dice[:, step].flatten(0, 1), area)
-        point, by_row = self.norm.vertex(x, candidates.flatten(1), self.radius), (-1, self.together)
+        point = self.arena.vertex(rows, candidates.flatten(1))
+        by_row = (-1, self.together)
         return state._replace(candidates=candidates.unflatten(0, by_row), point=point.unflatten(0, by_row))
 
     def accept(self, state: _Search, step: int, loss: Tensor, gradient: Tensor) -> _Search:
@@ -89,8 +88,9 @@ def random_search(arena: Arena, rows: Tensor, queries: int, *key: int | str, tog
     (channels, height, width), steps = arena.shape, max(1, queries // together)
     stripes = arena.noise(rows, channels * width, "stripes", *key).view(-1, channels, 1, width) - 0.5
     dice = arena.noise(rows, steps * together * (3 + channels), "square", *key).view(len(rows), steps, together, -1)
-    x, rule = arena.x[rows], _Patches(arena.norm, arena.radius, steps - 1, together)
-    start = _Search(x, dice, stripes.expand(-1, -1, height, -1), x, torch.full_like(x[:, 0], -torch.inf), x, x)
+    x = arena.x[rows]
+    rule = _Patches(arena, steps - 1, together)
+    start = _Search(rows, dice, stripes.expand(-1, -1, height, -1), x, torch.full_like(x[:, 0], -torch.inf), x, x)
     end = ascend(arena, rule, rule.move(start, 0), rows, carlini_wagner, arena.labels[rows])
     arena.ledger.square_margin[rows] = -end.best_loss
     return end.best
@@ -107,3 +107,10 @@ class Square(Attack):
     def run(self, arena: Arena) -> None:
         for rows in arena.batches(arena.rows):
             random_search(arena, rows, self.queries)
+
+
+@register_attack("admitted-square")
+class AdmittedSquare(Square):
+    """The same search under any threat, whose own `admit` turns each direction into an image."""
+
+    norms: ClassVar[tuple[str, ...] | None] = EVERY_THREAT

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +42,16 @@ from muonbench.runtime.randomness import forked
 from muonbench.store import digest
 from muonbench.threats.lookup import threat_model
 
-REVISION = 6
+REVISION = 7
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
+
+
+class _Search(NamedTuple):
+    threat: Threat
+    added: bool
+    """Whether it runs the suite's added attacks, or the others."""
+    curve: ThreatLedger | None
+    """At a norm's largest radius under --curve, the ledger that the curve is in."""
 
 
 @dataclass
@@ -210,35 +218,55 @@ class Evaluation:
         behaviour = self.subject.info.behaviour
         return Certification(runner, bool(self.options.eot or (behaviour and behaviour.spread)), findings)
 
-    def _attacked(self, runner: BlockRunner, threat: Threat, correct: Tensor, findings: Findings) -> ThreatLedger:
-        smaller = next((each for each in reversed(self._ledgers) if each.threat.norm == threat.norm), None)
-        ledger = ThreatLedger(runner, threat, correct, findings, smaller)
-        if not ledger.is_empty:
-            self.suite.run(ledger)
-        return ledger
-
-    def _set_meter(self, runner: BlockRunner, correct: Tensor, has_curve: dict[Threat, bool]) -> None:
-        """A part for each threat that is searched, for each average, and for the certificates."""
-        each = (expected_passes(self.suite.attacks_under(t), t, curve)[0] for t, curve in has_curve.items())
-        parts = [passes * int(correct.sum()) for passes in each]
+    def _set_meter(self, runner: BlockRunner, correct: Tensor, searches: list[_Search]) -> None:
+        """A part for each search, for each average, and for the certificates."""
+        parts = []
+        for threat, added, curve in searches:
+            passes, _ = expected_passes(self.suite.attacks_under(threat, added), threat, bool(curve) and not added)
+            parts.append(passes * int(correct.sum()))
         parts += [len(correct) * len(versions.parts) for versions in self.versions.values()]
         parts += [100 * len(correct)] if self.protocol.certifiers else []
         model = runner.model
         runner.meter.expect(parts, lambda: ranks.count() * (model.forwards + model.backwards) // (model.eot or 1))
 
-    def _outcomes(self, runner: BlockRunner, correct: Tensor, findings: Findings) -> list[Outcomes]:
-        self._ledgers, searched = [], [threat for threat in self.threats if threat not in self.versions]
-        largest = {threat.norm: threat for threat in searched if threat.is_ball and self.options.curve}
-        self._set_meter(runner, correct, {threat: threat in largest.values() for threat in searched})
+    def _open_ledgers(
+        self, runner: BlockRunner, correct: Tensor, findings: Findings
+    ) -> tuple[dict[Threat, ThreatLedger], dict[Threat, ThreatLedger]]:
+        """A ledger for each worst-case threat; and, by a norm's largest radius, the ledger that its curve is in."""
+        ledgers = {}
+        largest: dict[str, ThreatLedger] = {}
+        for threat in self.threats:
+            if threat not in self.versions:
+                ledger = ThreatLedger(runner, threat, correct, findings, smaller=largest.get(threat.norm))
+                ledgers[threat] = largest[threat.norm] = ledger
         curves = {}
-        for threat in searched:
-            self._ledgers.append(ledger := self._attacked(runner, threat, correct, findings))
-            if threat in largest.values():
-                end = Threat.parse(threat.norm, self.protocol.curve_radii.get(threat.norm, threat.radius))
-                curves[threat.norm] = ledger if end == threat else self._attacked(runner, end, correct, findings)
-                curves[threat.norm].minimise()
+        for norm, ledger in largest.items():
+            if self.options.curve and ledger.threat.is_ball:
+                end = Threat.parse(norm, self.protocol.curve_radii.get(norm, ledger.threat.radius))
+                goes_further = end != ledger.threat
+                curves[ledger.threat] = ThreatLedger(runner, end, correct, findings, ledger) if goes_further else ledger
+        return ledgers, curves
+
+    def _search(self, ledger: ThreatLedger, added: bool) -> None:
+        ledger.inherit()
+        if not ledger.is_empty:
+            self.suite.run(ledger, added)
+
+    def _outcomes(self, runner: BlockRunner, correct: Tensor, findings: Findings) -> list[Outcomes]:
+        """The added attacks come last of all, so that the rest of the suite finds just what it finds without them."""
+        ledgers, curves = self._open_ledgers(runner, correct, findings)
+        self._ledgers = list(ledgers.values())
+        searches = [_Search(threat, added, curves.get(threat)) for added in (False, True) for threat in ledgers]
+        self._set_meter(runner, correct, searches)
+        for threat, added, curve in searches:
+            self._search(ledgers[threat], added)
+            if curve and curve is not ledgers[threat]:
+                self._search(curve, added)
+            if curve:
+                curve.minimise()
             runner.meter.next_part()
-        return [each.outcomes(curves.get(each.threat.norm), each.threat in largest.values()) for each in self._ledgers]
+        by_norm = {threat.norm: curve for threat, curve in curves.items()}
+        return [ledger.outcomes(by_norm.get(threat.norm), threat in curves) for threat, ledger in ledgers.items()]
 
     def counterexamples(self, only: Threat | None = None) -> Iterator[tuple[Threat, Tensor, Tensor]]:
         """After `run`: sample ids and images, a block at a time, one for each fooled sample under each threat."""

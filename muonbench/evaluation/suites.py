@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from muonbench.attacks.base import EVERY_THREAT, Attack
-from muonbench.attacks.fast.widening import search_without_gradients, widen
+from muonbench.attacks.base import EVERY_THREAT, Attack, attack_from_spec
+from muonbench.attacks.campaign import Campaign
+from muonbench.attacks.fast.widening import widen
+from muonbench.attacks.gradient_free import search_without_gradients
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.evaluation.options import AttackOptions
-from muonbench.evaluation.threat_ledger import ThreatLedger
-from muonbench.formats.documents import parse_pairs, validate
 from muonbench.formats.threat import Threat
 from muonbench.plugins import ATTACKS
 from muonbench.threats.lookup import threat_model
@@ -29,6 +29,11 @@ class Entry:
     """The threats that it runs under; None for every ball."""
     alone: bool = True
     """Whether it gets every correctly classified sample, so that the record has an accuracy for it alone."""
+    added: bool = False
+    """Whether it waits until the rest of the suite is done under every threat.
+
+    How far a search goes depends on the samples that stand. Run earlier, this attack could make the search stop sooner.
+    """
 
     def applies(self, threat: Threat) -> bool:
         return threat.is_ball if self.norms is None else self.norms == EVERY_THREAT or threat.name in self.norms
@@ -41,12 +46,12 @@ def _entry(spec: str | Attack, norms: tuple[str, ...] | None = None, alone: bool
         return Entry(next(named, type(spec).__name__.lower()), spec, spec.norms)
     if not isinstance(spec, str):
         raise MuonbenchError(f"an attack is a name or an instance of a subclass of muonbench.Attack, not {spec!r}")
-    name, _, text = spec.strip().partition(":")
-    kind: Any = ATTACKS.get(name)[0]
-    if not (isinstance(kind, type) and issubclass(kind, Attack)):
-        raise MuonbenchError(f"the attack {name} must be a subclass of muonbench.Attack")
-    attack = validate(kind, parse_pairs(text.split(",")) if text else {}, f"the attack {name}")
-    return Entry(_with_options(name.lower(), attack), attack, norms or attack.norms, alone)
+    attack = attack_from_spec(spec)
+    return Entry(_with_options(spec.strip().lower(), attack), attack, norms or attack.norms, alone)
+
+
+def _added(entries: Iterable[Entry]) -> list[Entry]:
+    return [replace(entry, added=True) for entry in entries]
 
 
 def _with_options(name: str, attack: Attack) -> str:
@@ -54,21 +59,32 @@ def _with_options(name: str, attack: Attack) -> str:
     return name.partition(":")[0] + (f":{changed}" if changed else "")
 
 
+def _under_both(first: Entry, second: Entry) -> Entry:
+    both = first.norms, second.norms
+    if EVERY_THREAT in both:
+        return replace(first, norms=EVERY_THREAT)
+    return replace(first, norms=first.norms and second.norms and first.norms + second.norms)
+
+
+def _free_name(entry: Entry, others: list[Entry]) -> str:
+    """Equal attacks share a name. Where unequal ones would, their options or a number is added."""
+    for other in others:
+        if other.attack == entry.attack:
+            return other.name
+    taken = {other.name for other in others}
+    full = _with_options(entry.name, entry.attack)
+    choices = (entry.name, full, *(f"{full}#{number}" for number in range(2, len(taken) + 2)))
+    return next(name for name in choices if name not in taken)
+
+
 def _distinct(entries: list[Entry]) -> list[Entry]:
-    """Equal attacks run once. Unequal ones all run, and where they share a name, their options or a number is added."""
-    kept: list[Entry] = []
+    """Equal attacks are merged, unless only one of them is `added`. Those that need no gradients come last."""
+    kept: dict[tuple[str, bool], Entry] = {}
     for entry in entries:
-        names = [each.name for each in kept]
-        twin = next((place for place, each in enumerate(kept) if each.attack == entry.attack), None)
-        if twin is not None:
-            both = kept[twin].norms, entry.norms
-            merged = EVERY_THREAT if EVERY_THREAT in both else both[0] and both[1] and both[0] + both[1]
-            kept[twin] = replace(kept[twin], norms=merged)
-            continue
-        full = _with_options(entry.name, entry.attack)
-        choices = (entry.name, full, *(f"{full}#{number}" for number in range(2, len(names) + 2)))
-        kept.append(replace(entry, name=next(name for name in choices if name not in names)))
-    return kept
+        named = replace(entry, name=_free_name(entry, list(kept.values())))
+        key = named.name, named.added
+        kept[key] = _under_both(kept[key], named) if key in kept else named
+    return sorted(kept.values(), key=lambda entry: (entry.added, entry.attack.black_box))
 
 
 def _spelt_out(spec: str | Attack) -> list[str | Attack]:
@@ -81,57 +97,76 @@ def _spelt_out(spec: str | Attack) -> list[str | Attack]:
 class Suite:
     name: str
     entries: Sequence[Entry] = ()
-    further: Sequence[Callable[[ThreatLedger], None]] = (search_without_gradients,)
-    """Rules that run after the entries, in a ball. Each may attack some of the survivors again."""
+    further: Sequence[Callable[[Campaign], None]] = ()
+    """Rules that run after the entries that are not `added`. Each may attack some of the survivors again."""
     beyond_balls: bool = False
     """Whether it takes on the attacks that any other threat names as its own."""
 
     def covers(self, threat: Threat) -> bool:
         return any(entry.applies(threat) for entry in self.entries)
 
-    def attacks_under(self, threat: Threat) -> list[tuple[str, Attack]]:
-        return [(entry.name, entry.attack) for entry in self.entries if entry.applies(threat)]
+    def entries_under(self, threat: Threat) -> list[Entry]:
+        """In the order in which they run, and each attack once."""
+        by_name: dict[str, Entry] = {}
+        for entry in self.entries:
+            if entry.applies(threat):
+                by_name.setdefault(entry.name, entry)
+        return list(by_name.values())
+
+    def attacks_under(self, threat: Threat, added: bool | None = None) -> list[tuple[str, Attack]]:
+        """All of them, or only those that are `added`, or only the others."""
+        return [(entry.name, entry.attack) for entry in self.entries_under(threat) if added in (None, entry.added)]
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {entry.name: entry.attack.model_dump(mode="json") for entry in self.entries}
 
-    def run(self, ledger: ThreatLedger) -> None:
-        for entry in self.entries:
-            if entry.applies(ledger.threat):
-                ledger.attack(entry.name, entry.attack, alone=entry.alone)
-        for rule in self.further if ledger.threat.is_ball else ():
-            rule(ledger)
+    def run(self, campaign: Campaign, added: bool) -> None:
+        """Run the attacks that are `added`, or the others with the suite's rules."""
+        for entry in self.entries_under(campaign.threat):
+            if entry.added == added:
+                campaign.attack(entry.name, entry.attack, alone=entry.alone)
+        for rule in () if added else self.further:
+            rule(campaign)
+        search_without_gradients(campaign)
 
 
-_RACE, _APGD, _AUTOATTACK = _entry("race", alone=False), _entry("apgd"), _entry("autoattack")
+_APGD = _entry("apgd")
+_AUTOATTACK = _entry("autoattack")
+_FAST = Suite("fast", [_entry("race", alone=False)], further=[widen], beyond_balls=True)
+_BEYOND_FAST = _added([_APGD, _entry("pgd", _PAPER_NORMS), _entry("cw", _PAPER_NORMS), _AUTOATTACK])
 SUITES = {
     suite.name: suite
     for suite in (
-        Suite("fast", [_RACE], further=[widen, search_without_gradients], beyond_balls=True),
+        _FAST,
         Suite("apgd", [_APGD]),
         Suite("autoattack", [_AUTOATTACK]),
-        Suite(
-            "full",
-            [_RACE, _APGD, _entry("pgd", _PAPER_NORMS), _entry("cw", _PAPER_NORMS), _AUTOATTACK],
-            beyond_balls=True,
-        ),
+        replace(_FAST, name="full", entries=[*_FAST.entries, *_BEYOND_FAST]),
     )
 }
 
 
-def build_suite(options: AttackOptions, has_surrogates: bool, threats: Iterable[Threat] = ()) -> Suite:
-    """Single attacks run after the named suite, or alone without one. Surrogates add the transfer attacks."""
-    name, attacks = options.suite, options.attacks
-    if name and name not in SUITES:
-        raise unknown("suite", name, SUITES)
-    suite = SUITES[name] if name else Suite("custom") if attacks else SUITES["fast"]
-    entries = [*suite.entries, *(_entry(each) for spec in attacks for each in _spelt_out(spec))]
-    for threat in threats if suite.beyond_balls else ():
+def _threats_own_entries(threats: Iterable[Threat]) -> list[Entry]:
+    entries = []
+    for threat in threats:
         if not threat.is_ball and (model := threat_model(threat)).worst_case:
             entries += [_entry(spec, (threat.name,), alone=False) for spec in model.attacks]
+    return entries
+
+
+def build_suite(options: AttackOptions, has_surrogates: bool, threats: Iterable[Threat] = ()) -> Suite:
+    """Single attacks run after the named suite, or alone without one. Surrogates add the transfer attacks."""
+    name = options.suite
+    if name and name not in SUITES:
+        raise unknown("suite", name, SUITES)
+    suite = SUITES[name] if name else Suite("custom") if options.attacks else SUITES["fast"]
+    singles = [_entry(each) for spec in options.attacks for each in _spelt_out(spec)]
+    entries = list(suite.entries)
+    if suite.beyond_balls:
+        entries += _threats_own_entries(threats)
+    entries += _added(singles) if name else singles
     transfers = any(isinstance(entry.attack, TransferPGD) for entry in entries)
     if transfers and not has_surrogates:
         raise MuonbenchError("a transfer attack needs a --surrogate model")
     if has_surrogates and not transfers:
-        entries += [_entry(spec, _PAPER_NORMS) for spec in _TRANSFERS]
-    return replace(suite, entries=sorted(_distinct(entries), key=lambda entry: entry.attack.black_box))
+        entries += _added(_entry(spec, _PAPER_NORMS) for spec in _TRANSFERS)
+    return replace(suite, entries=_distinct(entries))

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.gradient_checks import ADVICE, MASKING_SHARE
 from muonbench.arena.ledger import Ledger
 from muonbench.attacks.base import Attack, Stage
@@ -21,23 +22,58 @@ from muonbench.formats.threat import Threat, format_radius
 log = logging.getLogger(__name__)
 
 
+class _StageRun(NamedTuple):
+    summary: StageSummary
+    key: Any
+    """The key of its shards, which hold its counterexamples."""
+    broken: Tensor
+
+
 class ThreatLedger:
+    """The engine's `Campaign`."""
+
     def __init__(
         self, runner: BlockRunner, threat: Threat, correct: Tensor, findings: Findings, smaller: "ThreatLedger | None"
     ) -> None:
         """`smaller` is the same norm at its next smaller radius. What was fooled there is fooled here."""
-        self.runner, self.threat, self.correct, self.findings = runner, threat, correct, findings
-        self.samples: Ledger = (
-            smaller.samples.only("fooled", "errored", "distance") if smaller else Ledger.blank(len(correct))
-        )
-        self.own_survivors: dict[str, Tensor] = dict(smaller.own_survivors) if smaller else {}
+        self.runner = runner
+        self.threat = threat
+        self.correct = correct
+        self.findings = findings
+        self.smaller = smaller
+        self.samples = Ledger.blank(len(correct))
+        self.own_survivors: dict[str, Tensor] = {}
         """By name, for each attack that is scored alone."""
-        self.keys: list[Any] = list(smaller.keys) if smaller else []
-        """Of the shards that hold this threat's counterexamples."""
-        self.stages: list[StageSummary] = []
         self.radii: list[str] = [*(smaller.radii if smaller else ()), str(threat)]
+        self._stages: list[_StageRun] = []
         self._attacked: list[tuple[Attack, Tensor]] = []
-        self._white_box_ran, self._black_box_breaks = False, 0
+        self._minimised = torch.zeros_like(correct)
+        self._curve: ThreatLedger | None = None
+        self._white_box_ran = False
+        self._black_box_breaks = 0
+
+    @property
+    def model(self) -> AttackedModel:
+        return self.runner.model
+
+    def inherit(self) -> None:
+        """Take over what has been found at the smaller radius so far."""
+        if self.smaller:
+            everyone = torch.arange(len(self.correct))
+            self.samples.merge(everyone, self.smaller.samples.only("fooled", "errored", "distance"))
+
+    def _stages_so_far(self) -> list[_StageRun]:
+        """At the smaller radii, and then at this one."""
+        return [*(self.smaller._stages_so_far() if self.smaller else ()), *self._stages]
+
+    def _summaries(self) -> list[StageSummary]:
+        """Each break is new for one stage only: the first to make it, at the smallest radius at which any did."""
+        broken = torch.zeros_like(self.correct)
+        summaries = []
+        for run in self._stages_so_far():
+            summaries.append(run.summary.model_copy(update={"new_breaks": int((run.broken & ~broken).sum())}))
+            broken |= run.broken
+        return summaries[len(summaries) - len(self._stages) :]
 
     @property
     def is_empty(self) -> bool:
@@ -57,7 +93,9 @@ class ThreatLedger:
         An attack that is scored `alone` also gets the samples that other attacks have fooled, so that it has an
         accuracy of its own. Breaks without gradients count as a sign of masking only in a `watched` attack.
         """
-        wanted = self.own_survivors.get(name, self.correct) if alone else self.standing if among is None else among
+        wanted = self.standing if among is None else among
+        if alone:
+            wanted = self.smaller.own_survivors.get(name, self.correct) if self.smaller else self.correct
         self._attacked.append((attack, wanted))
         found, whole = Ledger.blank(len(wanted)), True
         for stage in attack.stages():
@@ -72,8 +110,6 @@ class ThreatLedger:
             self._require_proposals(name, wanted, found)
         if alone and whole:
             self.own_survivors[name] = wanted & ~found.fooled & ~found.errored
-        elif alone:
-            self.own_survivors.pop(name, None)
 
     def _require_proposals(self, name: str, wanted: Tensor, found: Ledger) -> None:
         """An attack may have nothing to propose for some blocks, but one that never proposes a point is broken."""
@@ -106,10 +142,11 @@ class ThreatLedger:
         title = f"{self.threat}: {name} {stage.name}".strip()
         shards = self.runner.run(key, title, stage, self.threat, pending.nonzero()[:, 0], self.samples)
         summary = StageSummary(attack=name, name=stage.name or name, black_box=stage.black_box)
+        broken = torch.zeros_like(pending)
         for shard in shards:
             self._enter(shard, summary, title, stage)
-        self.keys.append(key)
-        self.stages.append(summary)
+            broken[shard.ids] = shard.ledger.fooled
+        self._stages.append(_StageRun(summary, key, broken))
         if watched:
             self._watch_for_masking(stage, summary)
         log.debug(
@@ -152,21 +189,23 @@ class ThreatLedger:
                 )
 
     def minimise(self) -> None:
-        """Look for the nearest counterexample of each sample that has one."""
-        self._run("curve", MinimumNorm(), MinimumNorm().stages()[0], self.correct & self.samples.fooled, watched=False)
+        """Look for the nearest counterexample of each sample that has one, unless that has been done."""
+        pending = self.correct & self.samples.fooled & ~self._minimised
+        self._minimised |= pending
+        self._run("curve", MinimumNorm(), MinimumNorm().stages()[0], pending, watched=False)
 
     def _take_distances(self, largest: "ThreatLedger") -> None:
         """What was found within this radius, at the `largest` radius of this norm, is fooled here too."""
         near = largest.samples.distance <= float(self.threat.radius)
         self.samples.fooled |= near
         self.samples.distance = torch.where(near, largest.samples.distance, self.samples.distance)
-        self.keys = largest.keys
+        self._curve = largest
 
     def counterexamples(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Sample ids and flat points, a block at a time: the nearest counterexample of each fooled sample."""
         wanted = self.correct & self.samples.fooled
-        for key in self.keys:
-            for shard in self.runner.store.shards(key, points=True):
+        for run in (self._curve or self)._stages_so_far():
+            for shard in self.runner.store.shards(run.key, points=True):
                 ids, distance = shard.ids[shard.ledger.fooled], shard.ledger.distance[shard.ledger.fooled]
                 new = wanted[ids] & (distance <= self.samples.distance[ids])
                 wanted[ids[new]] = False
@@ -175,7 +214,8 @@ class ThreatLedger:
 
     def outcomes(self, curve: "ThreatLedger | None" = None, holds_curve: bool = False) -> Outcomes:
         """`curve` has this norm's distances. The record keeps them with the largest radius that was asked for."""
-        stages, more = list(self.stages), dict[str, Any]()
+        stages = self._summaries()
+        more: dict[str, Any] = {}
         if curve:
             self._take_distances(curve)
         if curve and holds_curve:
@@ -184,7 +224,7 @@ class ThreatLedger:
             self.samples.errored |= curve.samples.errored
             more["curve_radius"] = format_radius(curve.threat.radius)
             stages += [
-                each.model_copy(update={"attack": "curve", "broken": 0, "new_breaks": 0}) for each in curve.stages
+                each.model_copy(update={"attack": "curve", "broken": 0, "new_breaks": 0}) for each in curve._summaries()
             ]
         tried = self.samples.tried | self.is_empty
         errored = self.standing & self.samples.errored

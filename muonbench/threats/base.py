@@ -10,6 +10,7 @@ from torch import Tensor
 
 from muonbench.data.images import Images, Split
 from muonbench.options import Options
+from muonbench.threats.norm import unit_peak
 
 
 class Versions(NamedTuple):
@@ -30,6 +31,8 @@ class ThreatModel(Options):
 
     attacks: ClassVar[tuple[str, ...]] = ("admitted-pgd",)
     """What the suites `fast` and `full` run under this threat, each as --attack takes it."""
+    gradient_free_attacks: ClassVar[tuple[str, ...]] = ("finite-differences", "admitted-square")
+    """What every suite adds under this threat when the model's gradients are missing or wrong."""
     worst_case: ClassVar[bool] = True
     """If not, it defines `versions` in place of `admit`. Accuracy is then their average, and stays out of the union."""
 
@@ -39,6 +42,16 @@ class ThreatModel(Options):
         A proposal that is admissible must come back unchanged. Only what this returns is ever judged.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define admit()")
+
+    def vertex(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """The admissible image at which a linear function with this gradient is largest.
+
+        Unless a threat overrides it, this is a guess: the better of two long steps, after `admit` has taken them back.
+        """
+        slope = unit_peak(gradient.flatten(1)).view_as(x)
+        by_sign, by_slope = (self.admit(x.clone(), (x + step).clamp(0, 1)) for step in (slope.sign(), slope))
+        advantage = (slope * (by_sign - by_slope)).sum((1, 2, 3), keepdim=True)
+        return torch.where(advantage >= 0, by_sign, by_slope).clamp(0, 1)
 
     def contains(self, x: Tensor, images: Tensor) -> Tensor:
         """Which of the `images` the adversary may make of `x`, to within float32's rounding."""

@@ -1,6 +1,6 @@
 """Threats in which the adversary picks a few pixels, and gives them any colours."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from muonbench.threats.base import ThreatModel
 
 
 class SparseThreat(ThreatModel):
+    gradient_free_attacks: ClassVar[tuple[str, ...]] = ("finite-differences", "sparse-rs")
+
     def support(self, gains: Tensor) -> Tensor:
         """Of the sets of pixels that may change, the one with the highest total gain. Both are (batch, 1, H, W)."""
         raise NotImplementedError

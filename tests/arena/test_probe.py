@@ -25,7 +25,7 @@ BLOCKERS = {
 def test_useless_gradients_bring_a_warning_and_gradient_free_search(blocker, suite):
     result = run(Wrapped(MODEL, BLOCKERS[blocker]), X, Y, suite, {"linf": RADII["linf"]})
     assert "gradients" in result.record.flags and result.record.unreliable
-    assert "square" in [stage.attack for stage in result.record.outcomes[0].stages]
+    assert "finite-differences" in [stage.attack for stage in result.record.outcomes[0].stages]
     assert result.adversarial["linf"].isfinite().all()
     assert torch.equal(result.robust["linf"], exactly_robust(MODEL, X, Y, "linf", RADII["linf"]))
 

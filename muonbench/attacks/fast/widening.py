@@ -7,19 +7,16 @@ survivor outwards, and from cheap searches to costly ones, for as long as it kee
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from muonbench.arena.gradient_checks import ADVICE, MASKING_SHARE
 from muonbench.attacks.base import Attack
+from muonbench.attacks.campaign import Campaign
 from muonbench.attacks.fast.race import UnscreenedRace
 from muonbench.attacks.fast.rugged import LinearStep, PolishedSquare, SmoothedAscent
-from muonbench.attacks.square import Square
-
-if TYPE_CHECKING:
-    from muonbench.evaluation.threat_ledger import ThreatLedger
 
 _RUGGED_SHARE = 0.68
 """Fraction of the margin that the race removed. A short random search removes more only on a rugged model."""
@@ -95,9 +92,9 @@ class Searched(NamedTuple):
     breaks: int
 
 
-def _window(ledger: "ThreatLedger") -> int:
+def _window(campaign: Campaign) -> int:
     """It grows with the survivors, so that the probe stays a small part of the race's cost."""
-    return 12 + int(ledger.standing.sum()) // 32
+    return 12 + int(campaign.standing.sum()) // 32
 
 
 def _label(attack: Attack) -> str:
@@ -106,48 +103,48 @@ def _label(attack: Attack) -> str:
     return "linear" if isinstance(attack, LinearStep) else "square"
 
 
-def _search(ledger: "ThreatLedger", degree: Degree, reach: float = 0.0) -> Searched:
+def _search(campaign: Campaign, degree: Degree, reach: float = 0.0) -> Searched:
     """Attack survivors in the order of their margins, until the outer half of those taken has no break.
 
     It starts with those whose margin is under `reach`, if they are more than the degree's breadth.
     """
-    samples = ledger.samples
-    open_to_it = ledger.standing & ~samples.errored
+    samples = campaign.samples
+    open_to_it = campaign.standing & ~samples.errored
     if degree.least_ratio:
         open_to_it &= samples.lowest_margin >= degree.least_ratio * (samples.clean_margin - samples.lowest_margin)
     ids = open_to_it.nonzero()[:, 0]
     before, order = samples.lowest_margin[ids].sort(stable=True)
     ids, taken = ids[order], 0
-    wanted = max(round(degree.breadth * _window(ledger)), int((before < reach).sum()))
+    wanted = max(round(degree.breadth * _window(campaign)), int((before < reach).sum()))
     while taken < min(wanted, len(ids)):
-        among = torch.zeros_like(ledger.correct).index_fill_(0, ids[taken:wanted], True)
+        among = torch.zeros_like(campaign.correct).index_fill_(0, ids[taken:wanted], True)
         for attack in degree.attacks:
-            ledger.attack(f"{degree.name} {_label(attack)}", attack, among & ledger.standing, watched=False)
+            campaign.attack(f"{degree.name} {_label(attack)}", attack, among & campaign.standing, watched=False)
         taken = min(wanted, len(ids))
         broken = samples.fooled[ids[:taken]].nonzero()[:, 0]
-        reach = degree.reach * _most_removed(ledger, ids[:taken], before[:taken])
+        reach = degree.reach * _most_removed(campaign, ids[:taken], before[:taken])
         wanted = max(2 * (int(broken[-1]) + 1) if len(broken) else 0, int((before < reach).sum()))
         wanted = max(wanted, taken + taken // 4) if wanted > taken else taken  # A few more would be a thin batch.
     return Searched(ids[:taken], before[:taken], int(samples.fooled[ids].sum()))
 
 
-def _removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> Tensor:
+def _removed(campaign: Campaign, ids: Tensor, before: Tensor) -> Tensor:
     """How much of the margins `before` has gone since."""
-    left = ledger.samples.lowest_margin[ids].clamp_min(0).masked_fill(ledger.samples.fooled[ids], 0)
+    left = campaign.samples.lowest_margin[ids].clamp_min(0).masked_fill(campaign.samples.fooled[ids], 0)
     return (before - left).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _most_removed(ledger: "ThreatLedger", ids: Tensor, before: Tensor) -> float:
-    return max(_removed(ledger, ids, before).tolist(), default=0.0)
+def _most_removed(campaign: Campaign, ids: Tensor, before: Tensor) -> float:
+    return max(_removed(campaign, ids, before).tolist(), default=0.0)
 
 
-def _is_rugged(ledger: "ThreatLedger", probe: Searched, strictness: float = 1.0) -> bool:
-    samples = ledger.samples[probe.ids]
+def _is_rugged(campaign: Campaign, probe: Searched, strictness: float = 1.0) -> bool:
+    samples = campaign.samples[probe.ids]
     by_race = (samples.clean_margin - probe.before).clamp_min(1e-30)
-    gains = _removed(ledger, probe.ids, probe.before) / by_race
+    gains = _removed(campaign, probe.ids, probe.before) / by_race
     searched = samples.square_margin.isfinite()
     shares = ((samples.clean_margin - samples.square_margin) / by_race)[searched]
-    if ledger.runner.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
+    if campaign.model.eot:  # The lowest of many noisy margins is no measure of what a search achieved.
         return probe.breaks > len(probe.ids) / 4
     # Random search also comes close on a linear model of few pixels, but there no other start gains anything. A glance
     # is too short to show that: on a rugged model too, the race may have done all there is for a dozen survivors.
@@ -165,64 +162,46 @@ def _both(first: Searched, then: Searched) -> Searched:
     return Searched(ids, before, first.breaks + then.breaks)
 
 
-def _needs_wide_search(ledger: "ThreatLedger") -> bool:
+def _needs_wide_search(campaign: Campaign) -> bool:
     """A glance at a few survivors settles a smooth model. Any sign of more leads to the whole probe."""
-    if ledger.runner.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
-        _search(ledger, RESCORE)
-    probe = _search(ledger, SPOT_CHECK)
-    probe = _both(probe, _search(ledger, GLANCE, _most_removed(ledger, probe.ids, probe.before)))
-    probe = _both(probe, _search(ledger, SQUARE))
-    if not (len(probe.ids) and (probe.breaks or _is_rugged(ledger, probe, _DOUBT))):
+    if campaign.model.close_call:  # Else the probe would take the race's rounding for a gain of its own.
+        _search(campaign, RESCORE)
+    probe = _search(campaign, SPOT_CHECK)
+    probe = _both(probe, _search(campaign, GLANCE, _most_removed(campaign, probe.ids, probe.before)))
+    probe = _both(probe, _search(campaign, SQUARE))
+    if not (len(probe.ids) and (probe.breaks or _is_rugged(campaign, probe, _DOUBT))):
         return False
-    probe = _both(probe, _search(ledger, PROBE, _most_removed(ledger, probe.ids, probe.before)))
-    many = max(4, _RUGGED_BREAKS * len(ledger.correct))
-    if probe.breaks >= many or _is_rugged(ledger, probe, _AFTER_A_BREAK if probe.breaks else 1):
+    probe = _both(probe, _search(campaign, PROBE, _most_removed(campaign, probe.ids, probe.before)))
+    many = max(4, _RUGGED_BREAKS * len(campaign.correct))
+    if probe.breaks >= many or _is_rugged(campaign, probe, _AFTER_A_BREAK if probe.breaks else 1):
         return True
-    reach = NEAR.reach * _most_removed(ledger, probe.ids, probe.before)
-    return bool(probe.breaks) and probe.breaks + _search(ledger, NEAR, reach).breaks >= many
+    reach = NEAR.reach * _most_removed(campaign, probe.ids, probe.before)
+    return bool(probe.breaks) and probe.breaks + _search(campaign, NEAR, reach).breaks >= many
 
 
-def widen(ledger: "ThreatLedger") -> None:
-    """The rule of the suite `fast`."""
-    before, count = int(ledger.standing.sum()), len(ledger.correct)
-    if not (ledger.runner.model.usable_gradients and _needs_wide_search(ledger)):
+def widen(campaign: Campaign) -> None:
+    """The rule of the suites `fast` and `full`, in a ball."""
+    before, count = int(campaign.standing.sum()), len(campaign.correct)
+    if not (campaign.threat.is_ball and campaign.model.usable_gradients and _needs_wide_search(campaign)):
         return
-    ledger.attack("wide race", UnscreenedRace(caution=2), ledger.standing & ~ledger.samples.errored, watched=False)
-    yields_much = before - int(ledger.standing.sum()) >= _RICH * count
-    last = _search(ledger, WIDE if yields_much else replace(WIDE, breadth=1)).breaks
+    campaign.attack(
+        "wide race", UnscreenedRace(caution=2), campaign.standing & ~campaign.samples.errored, watched=False
+    )
+    yields_much = before - int(campaign.standing.sum()) >= _RICH * count
+    last = _search(campaign, WIDE if yields_much else replace(WIDE, breadth=1)).breaks
     for degree in DEEP:
         degree = degree if last else replace(degree, breadth=degree.breadth / 2)
-        if (last := _search(ledger, degree).breaks) <= _SETTLED * count:
+        if (last := _search(campaign, degree).breaks) <= _SETTLED * count:
             break
-    widened = f"Under {ledger.threat} the loss surface is rugged, so the search widened"
+    widened = f"Under {campaign.threat} the loss surface is rugged, so the search widened"
     if last > max(1, MASKING_SHARE * count):
-        ledger.findings.warn(
+        campaign.findings.warn(
             "masking",
             f"Gradient masking. {widened}, and its last round still broke {last} samples: the true robustness may be"
-            f" lower. Try --suite full. {ADVICE}",
+            f" lower. {ADVICE}",
         )
     else:
-        ledger.findings.note(
+        campaign.findings.note_effort(
             f"{widened}, with more starts and with random search. It broke"
-            f" {before - int(ledger.standing.sum())} more samples, and its last round {last}."
+            f" {before - int(campaign.standing.sum())} more samples, and its last round {last}."
         )
-
-
-def search_without_gradients(ledger: "ThreatLedger") -> None:
-    """Square, for the survivors whose gradients are missing or wrong; for all, if the probe found the model's so."""
-    model, findings = ledger.runner.model, ledger.findings
-    everywhere = not model.usable_gradients or model.gradient_error is not None
-    affected = ledger.standing & (ledger.samples.no_gradient | everywhere)
-    if not affected.any():
-        return
-    added = f"Gradient-free search was added, but the true robustness may be lower. {ADVICE}"
-    if model.gradient_error is not None:
-        findings.warn(
-            "masking",
-            f"Gradient masking: the model's gradients differ from finite differences by {model.gradient_error:.0%}."
-            f" Part of it may run under torch.no_grad(), or its output may ripple. {added}",
-        )
-    elif not everywhere:
-        count = int(affected.sum())
-        findings.warn("gradients", f"Under {ledger.threat}, {count} survivors had zero or NaN gradients. {added}")
-    ledger.top_up("square", Square(), affected)

@@ -128,9 +128,9 @@ def with_better(pairs: Pairs, found: Pairs) -> Pairs:
     return joined([select(pairs, (~torch.isin(old, new)).nonzero()[:, 0]), found])
 
 
-def random_start(arena: Arena, pairs: Pairs, support: Tensor | None, *key: int | str, salt: Tensor | int = 0) -> Tensor:
-    """Random corners of the colour cube, on `support` or on random pixels."""
-    x = arena.x[pairs.rows].view(-1, *arena.shape)
-    noise = arena.noise(pairs.rows, x[0].numel() + x[0, 0].numel(), *key, salt=salt).view(len(x), -1, *arena.shape[1:])
-    support = cast(SparseThreat, arena.threat_model).support(noise[:, :1]) if support is None else support
+def random_start(arena: Arena, rows: Tensor, *key: int | str, salt: Tensor | int = 0) -> Tensor:
+    """Random corners of the colour cube, on random pixels."""
+    x = arena.x[rows].view(-1, *arena.shape)
+    noise = arena.noise(rows, x[0].numel() + x[0, 0].numel(), *key, salt=salt).view(len(x), -1, *arena.shape[1:])
+    support = cast(SparseThreat, arena.threat_model).support(noise[:, :1])
     return torch.where(support, noise[:, 1:].round(), x).flatten(1)

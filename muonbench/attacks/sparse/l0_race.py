@@ -26,7 +26,7 @@ _ROUNDS = (
 """A sample's best pairs that may enter, the limit on their margin ratio, the steps, and the reach at their start."""
 
 
-def _swap_pixels(pixels: int, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor) -> Tensor:
+def swap_pixels(pixels: int, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor) -> Tensor:
     """A few changed pixels go back. As many take a random corner of the colour cube: beside another changed pixel, at
     a steep one, or anywhere."""
     (count, channels, height, width), most = x.shape, min(3, 1 + pixels // 8)
@@ -65,10 +65,8 @@ class L0Race(Attack):
             return
         for number, (count, limit, steps, reach) in enumerate(_ROUNDS):
             if len((close := in_doubt(arena, pairs, self.caution * limit, count)).rows):
-                start = (
-                    random_start(arena, close, None, "l0", number, salt=close.targets) if number > 1 else close.point
-                )
+                start = random_start(arena, close.rows, "l0", number, salt=close.targets) if number > 1 else close.point
                 pairs = with_better(
                     pairs, climb(arena, close, steps, start, reach=reach, soft=number % 2 == 0 < number)
                 )
-        random_search(arena, best_of_each(arena, pairs, 1), partial(_swap_pixels, pixels), self.caution)
+        random_search(arena, best_of_each(arena, pairs, 1), partial(swap_pixels, pixels), self.caution)

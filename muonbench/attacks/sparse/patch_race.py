@@ -42,7 +42,7 @@ def _square(patch: Patch, top: Tensor, left: Tensor, height: int, width: int) ->
     return patch.square(places, height, width)
 
 
-def _move_or_repaint(patch: Patch, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor) -> Tensor:
+def move_or_repaint(patch: Patch, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor) -> Tensor:
     """One time in four the square moves with its colours. Else a small square in it takes one corner of the
     colour cube."""
     (count, channels, height, width), side, device = x.shape, patch.side, x.device
@@ -81,7 +81,7 @@ class PatchRace(Attack):
         for number, (count, limit, steps, reach) in enumerate(_FREE_ROUNDS):
             if len((close := in_doubt(arena, pairs, self.caution * limit, count)).rows):
                 start = (
-                    random_start(arena, close, None, "patch", number, salt=close.targets) if number > 1 else close.point
+                    random_start(arena, close.rows, "patch", number, salt=close.targets) if number > 1 else close.point
                 )
                 found = climb(arena, close, steps, start, reach=reach, blend=0.4, soft=number % 2 == 0 < number)
                 pairs = with_better(pairs, found)
@@ -94,7 +94,7 @@ class PatchRace(Attack):
         for count, limit, steps in _NEIGHBOURS:
             close = in_doubt(arena, trials, self.caution * limit, count)
             trials = best_of_each(arena, joined([trials, self._shifted(arena, close, around, steps)]), 3)
-        mutation = partial(_move_or_repaint, cast(Patch, arena.threat_model))
+        mutation = partial(move_or_repaint, cast(Patch, arena.threat_model))
         random_search(arena, best_of_each(arena, trials, 1), mutation, self.caution)
 
     def _scan(self, arena: Arena, pairs: Pairs) -> Iterator[Pairs]:

@@ -10,14 +10,12 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import carlini_wagner
-from muonbench.attacks.ascent import StepRule, ascend, choose
+from muonbench.attacks.ascent import Best, StepRule, ascend, choose
 from muonbench.attacks.pairs import Pairs
 
 Mutation = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From clean images, the best points so far, the steepest pixels there and `DICE` uniform numbers, to new points."""
 DICE, _STEEPEST = 32, 48
-_WITHOUT_GRADIENTS = 10
-"""Multiplies the limits, when this is the only search that can work."""
 
 
 class Round(NamedTuple):
@@ -67,24 +65,31 @@ class _Mutations(StepRule[_Search]):
         )
 
 
+def mutated(
+    arena: Arena, rows: Tensor, mutate: Mutation, points: Tensor, loss: Tensor, steepest: Tensor, dice: Tensor
+) -> Best:
+    """The best that a chain of mutations makes of `points`. `dice` is (rows, queries, `DICE`)."""
+    rule = _Mutations(mutate, arena.shape, steps=dice.shape[1])
+    start = _Search(arena.x[rows], steepest, dice, points, points, loss)
+    end = ascend(arena, rule, start, rows, carlini_wagner, arena.labels[rows])
+    return Best(end.best_loss, end.best)
+
+
 def random_search(arena: Arena, pairs: Pairs, mutate: Mutation, caution: float) -> None:
     """From the points of `pairs`, one a sample.
 
     It goes on for as long as its own progress says that it may succeed, however little the gradients achieved.
     """
-    caution *= 1 if arena.model.usable_gradients else _WITHOUT_GRADIENTS
     rows, best, loss = pairs.rows, pairs.point.clone(), -arena.lowest_margin[pairs.rows]
     clean, removed = arena.ledger.clean_margin[rows], torch.zeros_like(loss)
     for number, (queries, limit, patience) in enumerate(_ROUNDS):
         close = -loss <= caution * torch.maximum(limit * (clean + loss).clamp_min(1e-30), patience * removed)
         places, removed = close.nonzero()[:, 0], torch.zeros_like(removed)
         for batch in (places[each] for each in arena.batches(rows[places])):
-            own, point = rows[batch], best[batch]
-            before, gradient = arena.look(own, point, carlini_wagner)
-            slopes = gradient.view(len(own), arena.shape[0], -1).abs().sum(1)
-            dice = arena.noise(own, queries * DICE, "sparse-rs", number).view(len(own), queries, DICE)
-            start = _Search(
-                arena.x[own], slopes.topk(min(_STEEPEST, slopes.shape[1])).indices, dice, point, point, before
-            )
-            end = ascend(arena, _Mutations(mutate, arena.shape, queries), start, own, carlini_wagner, arena.labels[own])
-            removed[batch], best[batch], loss[batch] = end.best_loss - before, end.best, end.best_loss
+            searched = rows[batch]
+            before, gradient = arena.look(searched, best[batch], carlini_wagner)
+            slopes = gradient.view(len(batch), arena.shape[0], -1).abs().sum(1)
+            steepest = slopes.topk(min(_STEEPEST, slopes.shape[1])).indices
+            dice = arena.noise(searched, queries * DICE, "sparse-rs", number).view(len(batch), queries, DICE)
+            loss[batch], best[batch] = mutated(arena, searched, mutate, best[batch], before, steepest, dice)
+            removed[batch] = loss[batch] - before
