@@ -103,7 +103,7 @@ def _scores(metric: Metric) -> Any:
 
 
 @lru_cache(256)
-def _critical(methods: int, freedom: int) -> float:
+def _critical(methods: int, freedom: float) -> float:
     """In standard errors of a difference."""
     from scipy.stats import studentized_range
 
@@ -138,23 +138,29 @@ class Gap:
         by_images = max(0.0, float(by_image.var() - noise)) / images
         return cls(float(by_image.mean()), methods, (len(leader), len(other)), (first, second), by_images)
 
-    def _error(self, seeds: tuple[int, int]) -> tuple[float, int]:
+    def _error(self, seeds: tuple[int, int]) -> tuple[float, float]:
         """The standard error, and its degrees of freedom by Welch and Satterthwaite."""
         parts = [spread / count for spread, count in zip(self.by_run, seeds, strict=True)]
         total = sum(parts) + self.by_images
         doubt = sum(part**2 / (count - 1) for part, count in zip(parts, seeds, strict=True))
         freedom = total**2 / doubt if doubt else _MANY
-        return sqrt(total), int(min(_MANY, freedom + 1e-9))
+        return sqrt(total), freedom
 
     @property
     def interval(self) -> tuple[float, float]:
         error, freedom = self._error(self.seeds)
-        half = _critical(self.methods, freedom if freedom < 20 else freedom // 20 * 20) * error
+        half = _critical(self.methods, freedom) * error
         return self.size - half, self.size + half
 
     @property
     def is_settled(self) -> bool:
-        return self.interval[0] > 0
+        """Whether the interval lies above 0. A tail probability costs a tenth of the time of a critical value."""
+        from scipy.stats import studentized_range
+
+        error, freedom = self._error(self.seeds)
+        if self.size <= _NORMAL.inv_cdf(1 - ALPHA / 2) * error:
+            return False
+        return not error or bool(studentized_range.sf(sqrt(2) * self.size / error, self.methods, freedom) < ALPHA)
 
     def seeds_to_settle(self) -> int | None:
         """For each method, to confirm a gap of this size four times in five. None if more images are needed."""
