@@ -26,8 +26,8 @@ with suppress(ImportError):  # The GPU tests need no hypothesis, and a GPU machi
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        if "gpu" in item.keywords and not (torch.cuda.is_available() or torch.mps.is_available()):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,18 @@
 """The samples that broke, each with its counterexamples as pictures and as files."""
 
-import base64
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from muonbench.attacks.eight_bits import rounded, search_grid
+from muonbench.audit.pictures import data_url, png
 from muonbench.audit.reopened import Reopened
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.formats.threat import Threat
-from muonbench.store import slug, write_atomic
+from muonbench.store import slug
 from muonbench.threats.lookup import threat_model
 from muonbench.threats.spatial import Spatial
 
@@ -57,20 +55,6 @@ class Corrupted:
     """The mildest versions that the model gets wrong, each as a caption and an image."""
 
 
-def _png(image: Tensor) -> bytes:
-    """Channels that are no picture's are stacked as rows of grey."""
-    pixels = (255 * rounded(image)).round().byte()
-    content = io.BytesIO()
-    Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) in (3, 4) else pixels.flatten(0, 1)).numpy()).save(
-        content, "png"
-    )
-    return content.getvalue()
-
-
-def _inline(image: Tensor) -> str:
-    return base64.b64encode(_png(image)).decode()
-
-
 def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> dict[int, Tensor]:
     """The saved ones, and for the other samples those that `fast` or else the record's own attacks find again."""
     found = {
@@ -110,31 +94,35 @@ def _describe(reopened: Reopened, sample: int, threat: Threat, point: Tensor) ->
     # The best wrong class: a counterexample right at the boundary may round either way in this pass.
     order = reopened.logits(point[None])[0].argsort(descending=True).tolist()
     predicted, (change, caption) = next(each for each in order if each not in harmless), model.change(clean, point)
-    pictures = _inline(point), _inline(change), caption
+    pictures = data_url(point), data_url(change), caption
     return Break(threat, record.data.class_name(predicted), model.describe(clean, point), *pictures)
 
 
-def add_breaks(reopened: Reopened, cards: list[Card], folder: Path) -> None:
-    """Under each threat that fooled a card's sample. The image files go into `folder`."""
+def add_breaks(reopened: Reopened, cards: list[Card]) -> dict[str, bytes]:
+    """Under each threat that fooled a card's sample. Returns the image files that the cards link to, by name."""
+    files = {}
     for entry in reopened.record.headline.values():
         fooled = [card for card in cards if entry.fooled >> card.sample & 1]
+        if not fooled:
+            continue
         found = _counterexamples(reopened, entry.threat, {card.sample for card in fooled})
         with reopened.evaluation.prepared() as (runner, *_):
-            files = _at_8_bits(reopened, runner, entry.threat, found)
+            exact = _at_8_bits(reopened, runner, entry.threat, found)
         for card in fooled:
-            point = files.get(card.sample, found.get(card.sample))
-            own = Break(entry.threat) if point is None else _describe(reopened, card.sample, entry.threat, point)
-            if card.sample in files:
-                own.file = f"{IMAGES}/{card.sample}-{slug(Path(card.name).stem)}-{slug(entry.norm)}.png"
-                write_atomic(folder / Path(own.file).name, _png(files[card.sample]))
-            card.breaks.append(own)
+            point = exact.get(card.sample, found.get(card.sample))
+            shown = Break(entry.threat) if point is None else _describe(reopened, card.sample, entry.threat, point)
+            if card.sample in exact:
+                name = f"{card.sample}-{slug(Path(card.name).stem[:40])}-{slug(entry.norm[:20])}.png"
+                shown.file = f"{IMAGES}/{name}"
+                files[name] = png(exact[card.sample])
+            card.breaks.append(shown)
+    return files
 
 
 def example_at(reopened: Reopened, threat: Threat, fallen: list[int]) -> Break | None:
     """A counterexample of the first of these samples for which one is found within the threat."""
-    for _, places, points in reopened.attack(threat, torch.tensor(fallen), attacks=["race"], save_adversarial=True)[
-        1
-    ].counterexamples():
+    _, evaluation = reopened.attack(threat, torch.tensor(fallen), attacks=["race"], save_adversarial=True)
+    for _, places, points in evaluation.counterexamples():
         return _describe(reopened, fallen[int(places[0])], threat, points[0])
     return None
 
@@ -148,7 +136,7 @@ def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:
         for name in wrong[:2]:
             image = parts[name].take(torch.tensor([sample]))
             taken = reopened.record.data.class_name(int(reopened.logits(image).argmax()))
-            examples.append((f"{name.replace('/', ', severity ')}: {taken}", _inline(image[0])))
+            examples.append((f"{name.replace('/', ', severity ')}: {taken}", data_url(image[0])))
         if wrong:
             yield Corrupted(average.title, len(wrong), len(parts), examples)
 
@@ -158,4 +146,4 @@ def card_of(reopened: Reopened, sample: int, is_new: bool) -> Card:
     clean, name = images.take(torch.tensor([sample])), images.names[sample] if images.names else f"sample {sample}"
     truth, predicted = (data.class_name(int(each)) for each in (images.labels[sample], reopened.logits(clean).argmax()))
     misclassified, corrupted = not reopened.record.correct >> sample & 1, list(_corrupted(reopened, sample))
-    return Card(sample, name, truth, predicted, is_new, misclassified, _inline(clean[0]), corrupted=corrupted)
+    return Card(sample, name, truth, predicted, is_new, misclassified, data_url(clean[0]), corrupted=corrupted)

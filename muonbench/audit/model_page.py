@@ -1,17 +1,25 @@
 """What the page about one model says, for a reader who has not run the attacks."""
 
 import base64
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 
+from muonbench.errors import MuonbenchError
 from muonbench.formats.masks import within
-from muonbench.formats.metrics import Metric
 from muonbench.formats.record import Record
-from muonbench.formats.threat import Threat
+from muonbench.formats.superseded import require_current
+from muonbench.formats.threat import Threat, label
+from muonbench.gate.check import judge
+from muonbench.gate.comparison import Difference, compare
+from muonbench.gate.thresholds import Thresholds
+from muonbench.gate.verdicts import Verdict
 from muonbench.reporting.classes import balanced, by_class, class_tables
 from muonbench.reporting.corruptions import corruption_tables
+from muonbench.reporting.details import median_text
 from muonbench.reporting.figures import accuracy, draw_all
 from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.report import Report
@@ -43,31 +51,88 @@ def fooled_by_radius(record: Record, norm: str) -> dict[Threat, int]:
 class ModelPage:
     record: Record
     baseline: Record | None
+    thresholds: Thresholds
+    path: Path
+    """Of the record."""
+
+    def __post_init__(self) -> None:
+        if not self.baseline:  # The page is then about the one model, whatever baseline its project has.
+            self.thresholds = self.thresholds.without_baseline()
+
+    @cached_property
+    def differences(self) -> list[Difference]:
+        return compare(self.record, self.baseline, self.thresholds) if self.baseline else []
 
     def verdict(self) -> Iterator[str]:
         """Sentences, of which the first is the answer."""
-        record, score = self.record, self.record.score
+        record = self.record
         if record.unreliable or not record.complete:
             yield "These figures can't be trusted, and may be too high. The warning below says why."
-        if self.baseline:
-            yield self._change(self.baseline.score)
-        how = "Under attack" if record.outcomes else "On corrupted images"
-        yield f"{how}, the model gets {score.share:.1%} of {record.samples:,} images right."
+        yield from self._gate()
+        yield from self._robustness()
         yield f"On the images as they are, it gets {record.clean_accuracy:.1%} right."
         if commonest_share(record):
-            yield f"With the classes weighed evenly, it gets {balanced(record, score):.1%} right."
+            yield f"With the classes weighed evenly, it gets {balanced(record, record.score):.1%} right."
         if (proved := record.certified.get("union")) is not None:
             yield f"For {proved.bit_count() / record.samples:.1%} of them, it is proved that no such attack succeeds."
-        if record.data.labels and len(classes := by_class(record, score)) > 1:
+        if record.data.labels and record.score.count and len(classes := by_class(record, record.score)) > 1:
             worst = min(classes.values())
             yield f"Its weakest class is {worst.name}, at {worst.share:.1%} of {worst.images:,} images."
 
-    def _change(self, before: Metric) -> str:
-        points, change = 100 * (self.record.score.share - before.share), Change.of(before, self.record.score)
-        if not points:
-            return "The model is as robust as its baseline."
-        gap = f"{abs(points):.1f} points {'more' if points > 0 else 'less'} robust than its baseline"
-        return f"The model is {gap}, which {'is more than chance' if change.p_differ < ALPHA else 'may be chance'}."
+    def _gate(self) -> Iterator[str]:
+        """What `check` says, with the same thresholds."""
+        try:
+            require_current(self.path)
+            if not (self.baseline or self.thresholds.has_floors):
+                return
+            verdict = judge(self.record, self.baseline, self.thresholds)
+        except MuonbenchError as refusal:
+            yield f"The gate refuses this record: {refusal}."
+            return
+        yield from self._failures(verdict) if verdict.failures else self._passes(verdict)
+        if verdict.accepted:
+            yield f"This verdict was asked for in spite of the flags {', '.join(verdict.accepted)}."
+
+    def _failures(self, verdict: Verdict) -> Iterator[str]:
+        failing = [each for each in self.differences if each.as_check(self.record) in verdict.failures]
+        if failing:
+            worst = max(failing, key=lambda difference: difference.drop)
+            cause = ", as it is less robust than its baseline" if worst.drop > 0 else ""
+            yield f"The model fails the gate{cause}. {worst.message}"
+        else:
+            yield "The model fails the gate."
+        if len(failing) > 1:
+            yield f"In all, {len(failing)} of the baseline's {len(self.differences)} figures fail."
+        yield from (check.message for check in verdict.failures if check.topic == "floor")
+
+    def _passes(self, verdict: Verdict) -> Iterator[str]:
+        worst = max(self.differences, key=lambda difference: difference.drop, default=None)
+        if worst is None:
+            yield "The model meets its floors."
+        elif worst.drop > 0:
+            yield f"The model passes the gate, though a figure fell. {worst.message}"
+        else:
+            yield f"The model passes the gate, and is {self._standing()} its baseline."
+        yield from (check.message for check in verdict.checks if check.topic == "floor")
+
+    def _standing(self) -> str:
+        """Where no figure fell."""
+        assert self.baseline
+        before = self.baseline.score
+        after = self.record.score
+        if after.count > before.count and Change.of(before, after).p_differ < ALPHA:
+            return f"{100 * (after.share - before.share):.1f} points more robust than"
+        return "about as robust as" if self.baseline.distance or after.count > before.count else "as robust as"
+
+    def _robustness(self) -> Iterator[str]:
+        """A curve's median comes first, as its accuracy may be 0% at a radius far beyond it."""
+        record = self.record
+        for norm, median in record.median_distance.items():
+            if 0 < median < math.inf:
+                yield f"Half of the images fall to a change of {label(norm)} size {median_text(record, norm)} or less."
+        threats = " and ".join(map(str, record.score.threats))
+        how = f"Under attack within {threats}" if record.outcomes else "On corrupted images"
+        yield f"{how}, the model gets {record.score.share:.1%} of {record.samples:,} images right."
 
     def figures(self) -> Table:
         table = accuracy_table(self.record)

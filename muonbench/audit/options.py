@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from muonbench.formats.columns import Columns
+from muonbench.gate.thresholds import Thresholds
 from muonbench.options import Flag, Options
 
 
@@ -25,11 +26,13 @@ class ReopenOptions(Options):
     """Run the Python code that the model needs."""
 
 
-class ShowOptions(ReopenOptions):
+class ShowOptions(ReopenOptions, Thresholds):
+    """With the thresholds of `check`, whose verdict the page opens with."""
+
     baseline: Annotated[Path | None, Flag("RECORD")] = None
-    """Put the samples first that this record has robust."""
-    limit: Annotated[int, Flag("N")] = Field(300, ge=1)
-    """Show at most so many samples."""
+    """Compare with this record, and put the samples first that it has robust."""
+    limit: Annotated[int | None, Flag("N")] = Field(None, ge=1)
+    """Show at most so many samples.  [default: 300, or as many as keep the page under 10 MB]"""
 
 
 class VerifyOptions(ReopenOptions):

@@ -17,6 +17,7 @@ from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import Evaluation
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.request import Request
+from muonbench.formats.counterexamples import saved_folder
 from muonbench.formats.documents import validate
 from muonbench.formats.identity import same_behaviour
 from muonbench.formats.record import Record
@@ -94,8 +95,9 @@ class Reopened:
 
     def saved_counterexamples(self) -> Iterator[tuple[Threat, Tensor, Tensor]]:
         """Sample ids and images, a file at a time."""
-        name, shape = self.record.counterexamples, self.data.images.shape
-        for file in sorted((self.path.parent / Path(name).name).glob("*.safetensors")) if name else ():
+        folder = saved_folder(self.path, self.record)
+        shape = self.data.images.shape
+        for file in sorted(folder.glob("*.safetensors")) if folder else ():
             tensors, header = load_tensors(file)
             ids, points = (tensors.get(key, torch.empty(0)) for key in ("ids", "adversarial"))
             fits = ids.dtype == torch.long and ids.ndim == 1 and points.shape == (len(ids), *shape) and len(ids)

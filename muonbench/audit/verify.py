@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from muonbench.arena.losses import margin
+from muonbench.audit.curves import check_curves
 from muonbench.audit.options import VerifyOptions
 from muonbench.audit.reopened import Reopened
 from muonbench.audit.spot_check import FALSE_ALARMS, NOISE, RANDOMISED_NOISE, UNION_NOISE, SpotCheck
@@ -208,6 +209,7 @@ def verify(path: Path, options: VerifyOptions, runtime: Runtime) -> Verdict:
         *_averages(reopened, averages),
         *_certificates(reopened),
         *_attack_again(reopened, options, seed, findings),
+        *check_curves(reopened, options, seed),
     ]
     if record.protocol.gradients_from and not reopened.twin:
         advice = "The record took its gradients from a twin, and these attacks had none. Give --gradients-from."

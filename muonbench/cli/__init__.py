@@ -66,9 +66,11 @@ class _Group(click.Group):
         return super().main(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A --plugin loads torch while the arguments are parsed, and this must come before that."""
+        """A --plugin loads torch while the arguments are parsed, and these settings must come before that."""
         # By default torch's idle threads spin, which on shared cores takes the time of the busy ones.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # An operation that Apple's device lacks, in a user's model or a library's optimizer, then runs on the CPU.
+        os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
         return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -5,6 +5,13 @@ import click
 
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
+from muonbench.errors import MuonbenchError
+
+GATE_GROUPS = {
+    "Floors": "min min-distance eps suite",
+    "Against a baseline": "baseline max-drop max-shrink alpha strict",
+    "Flagged records": "accept",
+}
 
 
 @click.command(
@@ -12,11 +19,7 @@ from muonbench.cli.flags import PATH
     cls=Command,
     options="muonbench.gate.thresholds:Thresholds",
     example="check new.json --baseline old.json --min union=35",
-    groups={
-        "Floors": "min min-distance eps",
-        "Against a baseline": "baseline max-drop alpha strict",
-        "Output": "junit summary",
-    },
+    groups=GATE_GROUPS | {"Output": "junit summary"},
 )
 @click.argument("result", type=PATH, metavar="RESULT.json")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
@@ -28,26 +31,28 @@ def command(result: Path, junit: Path | None, summary: Path | None, **options: A
 
     Defaults come from [tool.muonbench] in pyproject.toml.
     """
-    from muonbench.formats.documents import parse_pairs, validate
-    from muonbench.formats.record import Record
+    from muonbench import outputs
+    from muonbench.formats.documents import validate
     from muonbench.gate import verdicts
-    from muonbench.gate.check import judge
-    from muonbench.gate.thresholds import Thresholds, project_thresholds
-    from muonbench.store import require_replaceable, write_atomic
+    from muonbench.gate.check import run_gate
+    from muonbench.gate.thresholds import Thresholds
 
-    pairs = parse_pairs(part for floor in options.get("min", ()) for part in floor.split(","))
-    thresholds = validate(Thresholds, options | {"min": pairs}, "options").over(project_thresholds(result))
-    if junit:
-        require_replaceable(junit, verdicts.JUNIT_SIGNATURE, "muonbench's JUnit file")
-    if summary:
-        require_replaceable(summary, r'(?s)\A(?!.*"format": ?"muonbench\.)', "a summary in Markdown")
-    record, baseline = Record.load(result), Record.load(thresholds.baseline) if thresholds.baseline else None
-    verdict = judge(record, baseline, thresholds, result)
+    def publish(verdict: verdicts.Verdict, summary: Path | None) -> None:
+        if junit:
+            outputs.write(junit, verdicts.as_junit(verdict), verdicts.JUNIT_FILE)
+        if summary:
+            outputs.append(summary, verdicts.as_markdown(verdict) + "\n")
+
+    # However this command ends, the JUnit file of an earlier pass must not outlive it.
+    publish(verdicts.Verdict.of_refusal(result.name, "it did not finish"), summary=None)
+    if summary and summary.is_file():
+        verdicts.SUMMARY_FILE.require_replaceable(summary)
+    try:
+        verdict = run_gate(result, validate(Thresholds, options, "options"))
+    except MuonbenchError as error:
+        publish(verdicts.Verdict.of_refusal(result.name, str(error)), summary)
+        raise
     click.echo(verdicts.as_text(verdict))
-    if junit:
-        write_atomic(junit, verdicts.as_junit(verdict))
-    if summary:
-        with summary.open("a", encoding="utf-8") as file:
-            file.write(verdicts.as_markdown(verdict) + "\n")
+    publish(verdict, summary)
     if verdict.failures:
         raise click.exceptions.Exit(1)

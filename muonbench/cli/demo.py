@@ -28,13 +28,15 @@ def command(out: Path, **options: Any) -> None:
     from muonbench.evaluation.job import attack_all
     from muonbench.evaluation.options import AttackOptions
     from muonbench.evaluation.request import Request
+    from muonbench.outputs import FileKind, write
     from muonbench.reporting.formats import html
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect
     from muonbench.reporting.terminal import print_table
-    from muonbench.store import write_atomic
     from muonbench.training.run import train
 
+    report_file = FileKind("an earlier report", html.SIGNATURE)
+    report_file.require_replaceable(out / "report.html")
     # Compiling these small models would take longer than training them.
     runtime = shared.take_runtime(options | {"compile": False})
     shared_options = runtime.keywords() | SHORTENED
@@ -47,5 +49,5 @@ def command(out: Path, **options: Any) -> None:
     columns = ["Rank", "Method", "Clean", "L∞", "L2", "Union", "Union 95%", "Paired test"]
     (table,) = Report(sources, ["leaderboard"], columns=columns).tables
     print_table(replace(table, notes=table.notes[:2]))
-    write_atomic(out / "report.html", html.render(Report(sources)))
+    write(out / "report.html", html.render(Report(sources)), report_file)
     log.info("Curves and counterexamples: %s", out / "report.html")

@@ -33,12 +33,14 @@ def _names(pairs: tuple[str, ...]) -> dict[str, str]:
 
 
 def _write(files: Mapping[Path, str | bytes], signature: str) -> None:
-    from muonbench.store import require_replaceable, write_atomic
+    """No file is written if any would be refused."""
+    from muonbench.outputs import FileKind, write
 
+    kind = FileKind("an earlier report of this kind", signature)
     for path in files:
-        require_replaceable(path, signature, "an earlier report of this kind")
+        kind.require_replaceable(path)
     for path, content in files.items():
-        write_atomic(path, content)
+        write(path, content, kind)
 
 
 def _save_figures(report: "Report", folder: Path, form: str) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from muonbench.cli import flags as shared
+from muonbench.cli.check import GATE_GROUPS
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
 from muonbench.errors import printable
@@ -14,6 +15,7 @@ from muonbench.errors import printable
     cls=Command,
     options="muonbench.audit.options:ShowOptions",
     example="show new.json --baseline old.json --out page",
+    groups=GATE_GROUPS,
 )
 @click.argument("record", type=PATH, metavar="RECORD")
 @click.option("--out", required=True, type=PATH, metavar="DIR", help="For index.html and the PNG files.")

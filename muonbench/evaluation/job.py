@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,11 +12,13 @@ from muonbench.errors import MuonbenchError
 from muonbench.evaluation.engine import REVISION, Evaluation
 from muonbench.evaluation.request import Request
 from muonbench.evaluation.shards import ShardStore
-from muonbench.formats import identity, migrate
+from muonbench.formats import counterexamples, identity, migrate
 from muonbench.formats.record import Behaviour, Record
+from muonbench.formats.superseded import mark_current, mark_superseded
 from muonbench.models.folder import check_model, model_folders
+from muonbench.outputs import writing
 from muonbench.runtime import ranks
-from muonbench.store import RESULTS, WORK, atomic_folder, slug, write_atomic
+from muonbench.store import RESULTS, WORK, digest, slug, write_atomic
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ def chosen_folders(models: Sequence[Path], out: Path | None) -> list[Path]:
 
 def attack_all(request: Request, models: Sequence[Path], out: Path | None) -> list[tuple[Path, Record]]:
     """`out` is a folder, or the file of the one record."""
+    if out and request.options.overwrite:  # From here on, whatever stops the attack leaves an outdated record.
+        mark_superseded(out)
     folders = chosen_folders(models, out)
     for folder in folders:
         check_model(folder, request.options.trust_code)
@@ -76,7 +79,7 @@ def _attack(evaluation: Evaluation, folder: Path, out: Path) -> tuple[Path, Reco
     work, data = path.parent / WORK, evaluation.data
     shards = evaluation.shard_folder(work)
     with (
-        ranks.exclusive(work / f"{path.name}.lock", path),
+        ranks.exclusive(work / f"{digest(path.name)[:20]}.lock", path),
         ranks.exclusive(work / f"{shards.name}.lock", folder),
     ):
         if done := ranks.on_first(lambda: _finished(path, evaluation)):
@@ -84,6 +87,7 @@ def _attack(evaluation: Evaluation, folder: Path, out: Path) -> tuple[Path, Reco
             if done.protocol.revision < REVISION:
                 log.warning("An older revision of the attacks made it. Pass --overwrite to attack again.")
             return path, done
+        ranks.on_first(lambda: mark_superseded(path))
         ranks.on_first(lambda: _prepare_shards(evaluation, shards))
         log.debug("Attacking %s: %s on %d images of %s.", folder, evaluation.suite.name, len(data.images), data.name)
         record = evaluation.run(work)
@@ -102,19 +106,10 @@ def _prepare_shards(evaluation: Evaluation, folder: Path) -> None:
         store.put("model", "behaviour", ours.model_dump())
 
 
-def _counterexample_folder(path: Path) -> Path:
-    folder = path.with_suffix(".adversarial")
-    if folder.is_file() or any(
-        not re.fullmatch(r".+-\d{5,}\.safetensors|\..*", each.name) for each in folder.glob("*")
-    ):
-        raise MuonbenchError(f"{folder} holds more than counterexamples, so it is kept. Use another --out")
-    return folder
-
-
 def _finished(path: Path, evaluation: Evaluation) -> Record | None:
     Record.file_kind().require_replaceable(path)
     if evaluation.options.save_adversarial:
-        _counterexample_folder(path)
+        counterexamples.folder_for(path)
     if not path.exists() or evaluation.options.overwrite:
         return None
     try:
@@ -122,21 +117,31 @@ def _finished(path: Path, evaluation: Evaluation) -> Record | None:
     except MuonbenchError as error:
         raise MuonbenchError(f"{error}. Pass --overwrite to replace it, or use another --out") from None
     causes = _differences(record, evaluation)
-    if causes and (record.complete or causes != ["plug-in code"]):  # A plug-in that crashed may have been mended.
+    if causes and (record.complete or causes != [identity.PLUGIN_CODE]):  # A plug-in that crashed may have been mended.
         raise MuonbenchError(
             f"{path} holds another record, which differs in its {'; '.join(causes)}. Pass --overwrite, or use another"
             " --out"
         )
-    has_points = record.counterexamples and (path.parent / record.counterexamples).is_dir()
-    return record if record.complete and (has_points or not evaluation.options.save_adversarial) else None
+    has_points = counterexamples.saved_folder(path, record) is not None
+    if not record.complete or (evaluation.options.save_adversarial and not has_points):
+        return None
+    mark_current(path)
+    return record
+
+
+def _write_counterexamples(record: Record, evaluation: Evaluation, folder: Path) -> None:
+    images = evaluation.data.images
+    write_atomic(folder / counterexamples.OWNER, record.identity)
+    for number, (threat, ids, points) in enumerate(evaluation.counterexamples()):
+        content = {"ids": ids, "labels": images.labels[ids], "clean": images.take(ids), "adversarial": points}
+        save_tensors(folder / f"{slug(threat.name)}-{number:05d}.safetensors", content, threat.to_header())
 
 
 def _save(record: Record, evaluation: Evaluation, path: Path) -> None:
-    if evaluation.options.save_adversarial:
-        home, images = _counterexample_folder(path), evaluation.data.images
-        record.counterexamples = home.name
-        with atomic_folder(home) as folder:
-            for number, (threat, ids, points) in enumerate(evaluation.counterexamples()):
-                content = {"ids": ids, "labels": images.labels[ids], "clean": images.take(ids), "adversarial": points}
-                save_tensors(folder / f"{slug(threat.name)}-{number:05d}.safetensors", content, threat.to_header())
-    record.save(path)
+    with writing() as output:
+        if evaluation.options.save_adversarial:
+            folder = counterexamples.folder_for(path)
+            record.counterexamples = folder.name
+            _write_counterexamples(record, evaluation, output.folder(folder, counterexamples.COUNTEREXAMPLES))
+        output.file(path, record.to_text(), Record.file_kind())
+    mark_current(path)

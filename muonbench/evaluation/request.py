@@ -251,6 +251,8 @@ class Request:
             check_for_leak(manifest, data, self.options.data_dir, notices)
         dataset = data.source or dataset_name(data.name)
         threats, suite, protocol = self.resolve(dataset, manifest.radii if manifest else {}, bool(surrogates))
+        if manifest:
+            subject.info.radii = conventions(dataset).radii | manifest.radii
         others = [self._subject(each, data) for each in surrogates]
         helper = None if twin is None else self._subject(twin, data)
         protocol.surrogates = sorted(each.info.weights_sha256 or str(each.info.identity) for each in others)

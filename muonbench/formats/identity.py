@@ -19,6 +19,8 @@ _ROUNDING = 1e-3
 """Of a logit's size. Two devices differ by far less in true fp32."""
 _SPREADS = 4
 """Two means of a randomised model's logits differ by less than this many of its standard deviations."""
+ATTACKS, PLUGIN_CODE = "attacks", "plug-in code"
+"""Keys of a question."""
 _RUN_HASHES = {
     "data_sha256": "other training images",
     "init_sha256": "other --init weights",
@@ -63,7 +65,11 @@ def question(images: ImagesKey, threats: Iterable[Threat], protocol: "Protocol")
         "input size": images.input_size,
         "threats": tuple(map(str, threats)),
         "corrupted images": images.versions,
-        "attacks": digest([protocol.suite, attacks, protocol.surrogates, *protocol.verdict_rule]),
+        "mask": protocol.mask.sha256 if protocol.mask else "",
+        "errors that count": tuple(protocol.errors or ()),
+        "access": (protocol.access, protocol.queries),
+        ATTACKS: digest([protocol.suite, attacks, protocol.surrogates, *protocol.verdict_rule]),
+        PLUGIN_CODE: protocol.plugin_code,
     }
 
 
@@ -76,7 +82,6 @@ def evaluation_settings(images: ImagesKey, threats: Iterable[Threat], protocol: 
         "--certify": protocol.certifiers,
         "--gradients-from": protocol.gradients_from or "",
         "surrogates": protocol.surrogate_identities,
-        "plug-in code": protocol.plugin_code,
     }
 
 

@@ -5,6 +5,7 @@ A key that an older version lacks and that can't be worked out stays absent, and
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from muonbench.store import digest
@@ -50,7 +51,14 @@ def _run(run: Any) -> Any:
     return run | {"recipe": recipe}
 
 
-def _record(record: dict[str, Any]) -> dict[str, Any]:
+def _record_before_4(record: dict[str, Any]) -> dict[str, Any]:
+    """Only the record of a model that was trained here shows the model's own threats, as the radii of its recipe."""
+    with suppress(KeyError, TypeError):
+        record["model"] = record["model"] | {"radii": record["training"]["recipe"]["eps"]}
+    return record
+
+
+def _record_before_3(record: dict[str, Any]) -> dict[str, Any]:
     """Version 2 hashed bytecode, which nothing can be compared with, and named a file that it had skipped."""
     if isinstance(protocol := record.get("protocol"), dict) and protocol.get("plugin_code"):
         record["protocol"] = protocol | {"plugin_code": None}
@@ -66,7 +74,11 @@ def document(content: Mapping[str, Any]) -> dict[str, Any]:
         return _run(content)
     if "training" in content:
         content["training"] = _run(content["training"])
-    return _record(content) if content["format"] == "muonbench.record" and content["version"] < 3 else content
+    if content["format"] == "muonbench.record" and content["version"] < 3:
+        content = _record_before_3(content)
+    if content["format"] == "muonbench.record" and content["version"] < 4:
+        content = _record_before_4(content)
+    return content
 
 
 def is_older_record_of(record: Any, model_content: str, surrogate_contents: list[str]) -> bool:

@@ -46,6 +46,8 @@ class Outcomes(BaseModel):
     """With --curve, at a norm's largest radius: 0 for a misclassified sample, and ∞ for one that was not fooled."""
     curve_radius: str | None = None
     """How far the distances were searched, if that is beyond `radius`."""
+    predicted: list[int] | None = None
+    """The class that the model gave each counterexample, in the order of the fooled samples."""
 
     @property
     def threat(self) -> Threat:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import reduce
 from operator import and_
 from statistics import median_low
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
@@ -13,7 +13,7 @@ from muonbench.formats.documents import Document
 from muonbench.formats.identity import ImagesKey, evaluation_settings, question
 from muonbench.formats.manifest import Citation, Training
 from muonbench.formats.masks import Mask
-from muonbench.formats.metrics import Metric
+from muonbench.formats.metrics import MEASURES, Metric
 from muonbench.formats.outcomes import Average, Outcomes
 from muonbench.formats.places import Described, Message, Place
 from muonbench.formats.threat import Threat, in_order
@@ -24,8 +24,8 @@ MAX_LISTED = 200_000
 """A record of more samples has no labels or file names, which would make it too large to read."""
 UNRANKED = frozenset({"randomised", "leak", "clean", "labels", "untrained"})
 """The flags that say that the figures may not be those of this model on this task at all."""
-UNRELIABLE = UNRANKED | {"masking", "gradients", "saturated"}
-"""The flags that say that a figure may be above the truth."""
+UNRELIABLE = UNRANKED | {"masking", "gradients", "saturated", "scores-only", "labels-only"}
+"""The flags that say that a figure may be above the truth. The gate fails each, unless the user accepts it."""
 
 
 class Behaviour(BaseModel):
@@ -52,6 +52,8 @@ class ModelInfo(BaseModel):
     citation: Citation | None = None
     source: Place | None = None
     """The model's folder as it was given, by which `show` finds it again."""
+    radii: dict[str, str] = {}
+    """The model's own threats, which `attack` takes by default and a floor is about. Empty for a bare module."""
 
 
 class DataInfo(BaseModel):
@@ -87,6 +89,14 @@ class DataInfo(BaseModel):
         return f"{name} ({self.class_name(self.labels[sample])})" if self.labels else name
 
 
+class MaskInfo(BaseModel):
+    """The pixels that an adversary may change."""
+
+    sha256: str
+    source: Place | None = None
+    """The picture or the folder, by which `show` and `verify` find it again."""
+
+
 class Protocol(BaseModel):
     suite: str
     attacks: dict[str, Described]
@@ -109,6 +119,15 @@ class Protocol(BaseModel):
     """A hash of the files of the user's own attacks, certifiers, norms and threats. Empty without any."""
     autoattack: bool = False
     """Whether pyautoattack's standard version ran whole. Nothing else may be called AutoAttack."""
+    access: Literal["gradients", "scores", "labels"] = "gradients"
+    """What the attacks could see of the model."""
+    queries: int | None = None
+    """The most queries that the attacks could spend on one image."""
+    mask: MaskInfo | None = None
+    errors: list[tuple[int | None, int | None]] | None = None
+    """If only some mistakes counted: pairs of a true and a predicted class, in which None stands for any."""
+    search: dict[str, Any] = {}
+    """The parameters of the scheduler."""
 
     @property
     def sha256(self) -> str:
@@ -184,17 +203,8 @@ class Record(Document):
         return [entry.threat for entry in self.outcomes] + [each.threat for each in self.averages]
 
     def metrics_of(self, entries: Collection[Outcomes]) -> dict[str, Metric]:
-        """`clean`, these outcomes, their `union`, which is a per-sample AND, any certified figure and the averages."""
-        worst = [Metric(e.norm, str(e.threat), "worst-case", self.samples, (e.survived,)) for e in entries]
-        found = [Metric("clean", "Clean", "clean", self.samples, (self.correct,)), *worst]
-        if worst:
-            title = f"Union ({', '.join(each.title for each in worst)})"
-            found.append(Metric("union", title, "union", self.samples, (reduce(and_, (m.mask for m in worst)),)))
-        if proved := {str(entry.threat): entry.certified for entry in entries if entry.certified is not None}:
-            title = f"Certified ({', '.join(proved)})"
-            found.append(Metric("certified", title, "certified", self.samples, (reduce(and_, proved.values()),)))
-        found += [Metric(e.name, e.title, "average", self.samples, tuple(e.parts.values())) for e in self.averages]
-        return {metric.name: metric for metric in found}
+        """By name, every metric under these outcomes, of which there is at most one for each threat."""
+        return {metric.name: metric for each in MEASURES for metric in each(self, list(entries))}
 
     @property
     def metrics(self) -> dict[str, Metric]:

@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 from operator import and_
 
 from muonbench.errors import some
-from muonbench.formats.identity import same_model
+from muonbench.formats.identity import ATTACKS, PLUGIN_CODE, same_model
 from muonbench.formats.manifest import Citation
 from muonbench.formats.metrics import Metric
 from muonbench.formats.record import UNRANKED, Record
@@ -149,24 +149,35 @@ def _repeats(records: list[Record]) -> list[list[Record]]:
     return groups
 
 
+def _prominence(board: Board) -> tuple[object, ...]:
+    """The main comparison comes first. It has the most images and threats, and side studies have fewer."""
+    record = board.rows[0].record
+    return len(board.rows) == 1, -record.samples, -len(record.threats), -len(board.rows), board.title
+
+
 def boards(records: Iterable[Record], links: Mapping[int, str] | None = None) -> list[Board]:
     """`links` has the address of each record's file, by the record's `id`."""
 
     def setting(record: Record) -> tuple[object, ...]:
-        asked = (value for name, value in record.question.items() if name != "attacks")
+        asked = (value for name, value in record.question.items() if name not in (ATTACKS, PLUGIN_CODE))
         return *asked, bool(record.protocol.eot), record.protocol.reject_class
+
+    def ranked_together(record: Record) -> tuple[object, ...]:
+        code = record.protocol.plugin_code or ""  # A record that does not state its plug-ins had most likely none.
+        return *(record.question | {PLUGIN_CODE: code}).values(), record.protocol.autoattack
 
     records = list(records)
     settings, found = grouped(records, setting), {}
-    for key, own in grouped(records, lambda r: (*r.question.values(), r.protocol.autoattack)).items():
+    for key, own in grouped(records, ranked_together).items():
         same_images = settings[setting(own[0])]
         rows = [_row(repeats, same_images, links or {}) for repeats in _repeats(own)]
         found[key] = Board(_title(own[0]), _rank(rows))
     for same in grouped(found.values(), lambda board: board.title).values():
         for board in same if len(same) > 1 else ():
             record = board.rows[0].record
-            board.title += f" (images {record.data.sha256[:8]}, protocol {record.protocol.sha256[:8]})"
-    return sorted(found.values(), key=lambda board: (-len(board.rows), board.title))
+            code = f", plug-ins {record.protocol.plugin_code[:8]}" if record.protocol.plugin_code else ""
+            board.title += f" (images {record.data.sha256[:8]}, protocol {record.protocol.sha256[:8]}{code})"
+    return sorted(found.values(), key=_prominence)
 
 
 def ranking_label(board: Board) -> str:

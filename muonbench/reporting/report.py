@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from urllib.parse import quote
 
 from muonbench.errors import MuonbenchError, unknown
@@ -33,6 +33,18 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
 _MOST_MODELS_BY_CORRUPTION = 4
 """With more, each gets a table of its corruptions only when that is asked for."""
 KINDS = ("leaderboard", "seeds", *_SHAPES, "tuning")
+
+
+def link_between(folder: PurePath, file: PurePath) -> str:
+    """From one absolute path to another, and quoted, so that no file's name can make it an address of another kind.
+
+    It is empty if the two share only their root, as it would then spell out the whole path, or not even a drive.
+    """
+    shared = next((each for each in (folder, *folder.parents) if file.is_relative_to(each)), None)
+    if shared is None or shared == shared.parent:
+        return ""
+    upwards = [".."] * (len(folder.parts) - len(shared.parts))
+    return quote("/".join([*upwards, *file.relative_to(shared).parts]), errors="surrogateescape")
 
 
 @dataclass
@@ -69,15 +81,7 @@ class Report:
         return boards(records.values(), {id(record): self.link_to(path) for path, record in records.items()})
 
     def link_to(self, path: Path) -> str:
-        """Quoted, so that no file's name can make it an address of another kind.
-
-        Empty if it would spell out the whole absolute path.
-        """
-        if {*path.resolve().parents} & {self.home.resolve(), *self.home.resolve().parents} <= {
-            Path(path.resolve().anchor)
-        }:
-            return ""
-        return quote(Path(os.path.relpath(path, self.home)).as_posix(), errors="surrogateescape")
+        return link_between(Path(os.path.abspath(self.home)), Path(os.path.abspath(path)))
 
     @cached_property
     def _reported(self) -> list[Table]:

@@ -19,6 +19,7 @@ from muonbench.data.catalog import open_split
 from muonbench.errors import Interrupted
 from muonbench.formats.identity import same_behaviour, same_model
 from muonbench.formats.manifest import Manifest
+from muonbench.formats.masks import members
 from muonbench.models.adapter import as_module
 from muonbench.models.behaviour import behaviour, fixed_images
 from muonbench.models.fingerprint import Subject
@@ -107,10 +108,18 @@ def test_a_copy_is_the_same_model_in_any_mode_and_with_any_seed_or_batch(build):
     assert one.model.identity == other.model.identity
 
 
+def with_two_survivors(record, model):
+    """A sound baseline that is far less robust than `record`, as if it were of that `model`."""
+    (entry,) = record.outcomes
+    two = sum(1 << sample for sample in members(entry.survived)[:2])
+    weaker = entry.model_copy(update={"survived": two, "fooled": record.correct & ~two})
+    return record.model_copy(update={"model": model, "outcomes": [weaker]})
+
+
 def test_a_better_defence_passes_the_gate_and_has_its_own_best_known():
     weak, strong = attacked(Wrapped(MODEL, after=lambda z: z.roll(1, 1))), attacked(Wrapped(MODEL))
     assert weak.model.weights_sha256 == strong.model.weights_sha256
-    assert_robust(strong, weak)
+    assert_robust(strong, with_two_survivors(strong, weak.model))
     assert [row.best_known for row in boards([weak, strong])[0].rows] == [strong.robust_accuracy["union"], 0]
 
 
@@ -119,7 +128,7 @@ def test_a_record_without_an_identity_is_compared_by_its_weights():
     weak.model.identity = weak.model.behaviour = None
     assert [row.best_known for row in boards([weak, strong])[0].rows] == [0]
     with pytest.raises(AssertionError, match="the attack got weaker"):
-        assert_robust(strong, weak)
+        assert_robust(strong, with_two_survivors(strong, weak.model))
 
 
 def test_an_attack_is_the_same_as_an_instance_and_by_name():

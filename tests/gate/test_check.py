@@ -84,17 +84,18 @@ def test_an_unchanged_model_that_loses_is_told_how_to_renew_its_baseline(check):
     assert "the attack got stronger" in text and "--overwrite" in text
 
 
-def test_a_flagged_baseline_shows(check):
+def test_a_flagged_baseline_is_refused_unless_its_flag_is_accepted(check, refused):
     saved("new.json")
     saved("base.json", "old", flags=["masking"])
-    assert "The baseline is unreliable (masking)" in check("--baseline", "base.json")
+    refused("the baseline is unreliable (masking)", "check", "new.json", "--baseline", "base.json")
+    assert "pass, with masking accepted" in check("--baseline", "base.json", "--accept", "masking")
 
 
 def test_masking_is_only_ruled_out_where_it_was_tested(toy_run, cli, check):
     for flags, tested in ((["--attack", "apgd:steps=2"], False), (["--attack", "square:queries=2"], False), ([], True)):
         cli("attack", toy_run.best, *flags, "--norms", "linf", "--out", "new.json", "--overwrite")
         assert (
-            ("No sign of gradient masking" in (text := check("--min", "union=1")))
+            ("No sign of gradient masking" in (text := check("--min", "linf=1")))
             == tested
             != ("was not tested" in text)
         )

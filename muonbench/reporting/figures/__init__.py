@@ -22,9 +22,13 @@ class Drawn(NamedTuple):
     """Its width, which is the one at which its text has the intended size."""
 
 
-SIGNATURE = r"(?i)matplotlib|pHYs\x00\x00\x17\x12"
-"""The second is the 150 dots an inch of a PNG file that names no software."""
-_NO_DATES = {"png": {"Software": "Matplotlib"}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+SIGNATURE = r"muonbench figure|tEXtSoftware\x00Matplotlib(?! version)"
+"""matplotlib itself adds its version, so a PNG file that names only the library is an earlier figure of ours too."""
+_METADATA = {
+    "png": {"Software": "muonbench figure"},
+    "pdf": {"Creator": "muonbench figure", "CreationDate": None},
+    "svg": {"Creator": "muonbench figure", "Date": None},
+}
 
 
 def draw_all(report: Report, form: str = "png", only: Sequence[Callable[[Report], Figures]] = ()) -> list[Drawn]:
@@ -36,6 +40,6 @@ def draw_all(report: Report, form: str = "png", only: Sequence[Callable[[Report]
                 for text in figure.findobj(Text):
                     text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
                 content = io.BytesIO()
-                figure.savefig(content, format=form, dpi=150, metadata=_NO_DATES[form])
+                figure.savefig(content, format=form, dpi=150, metadata=_METADATA[form])
                 drawn.append(Drawn(name, caption, content.getvalue(), figure.get_figwidth()))
     return drawn

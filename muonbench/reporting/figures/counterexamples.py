@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from safetensors import SafetensorError, safe_open
 
 from muonbench.errors import MuonbenchError, brief
+from muonbench.formats.counterexamples import saved_folder
 from muonbench.formats.threat import Threat
 from muonbench.reporting.figures.style import Figures
 from muonbench.reporting.report import Report
@@ -31,11 +32,8 @@ def _examples(folder: Path, threat: Threat) -> Iterator[tuple[int, np.ndarray, n
 
 
 def draw(report: Report) -> Figures:
-    kept = [
-        (path.parent / Path(r.counterexamples).name, r)
-        for path, r in report.sources.records.items()
-        if r.counterexamples
-    ]
+    folders = ((saved_folder(path, record), record) for path, record in report.sources.records.items())
+    kept = [(folder, record) for folder, record in folders if folder]
     for number, (folder, record) in enumerate(kept[:_SHEETS], 1):
         found = {t: own for t in record.threats if (own := list(islice(_examples(folder, t), _EXAMPLES)))}
         if not found:

@@ -8,7 +8,9 @@ from muonbench.errors import printable
 from muonbench.reporting.figures import draw_all
 from muonbench.reporting.report import Report
 
-SIGNATURE = r'<link rel="icon" href="data:,">'
+_OUR_STYLE = r"(?s)font: 15px/1\.45 system-ui, sans-serif; color: #1c2330;"
+SIGNATURE = _OUR_STYLE + r'.*<input id="filter"'
+MODEL_PAGE_SIGNATURE = _OUR_STYLE + r".*\n  article \{"
 
 
 def _inert(value: object) -> object:

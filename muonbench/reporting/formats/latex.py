@@ -4,10 +4,12 @@ from collections import Counter
 from dataclasses import replace
 
 from muonbench.errors import printable
-from muonbench.reporting.report import Report
+from muonbench.reporting.report import KINDS, Report
 from muonbench.reporting.table import Table
 
-SIGNATURE = r"\A(\\begin\{table\}\s+\\centering\\small|No model has been|These records fill|Left out)"
+_OUR_LABELS = "|".join([*KINDS, "diverged", "reported"])
+_OUR_FLOAT = r"\\begin\{table\}\s+\\centering\\small\s+\\caption.*\s+\\label\{tab:(" + _OUR_LABELS + r")\}"
+SIGNATURE = rf"\A({_OUR_FLOAT}|No model has been|These records fill|Left out: )"
 _ESCAPES = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {character: "{" + character + "}" for character in "[]*"}  # After \\ they would be its argument.

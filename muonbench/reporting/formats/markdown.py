@@ -8,7 +8,8 @@ from muonbench.formats.manifest import is_web_address
 from muonbench.reporting.report import Report
 from muonbench.reporting.table import Linked, Table
 
-SIGNATURE = r"\A(# .*\s+)?(## .*\s+\|.*\s+\|:?-|No model has been|These records fill|Left out|!\[)"
+_OUR_TITLE = r"(.*, [\d,]+ images\b.*|Tuning trials|Runs that diverged|Reported: .*)"
+SIGNATURE = rf"\A(# .*\s+)?(## {_OUR_TITLE}\s+\|.*\s+\|:?-|No model has been|These records fill|Left out: )"
 # An underscore inside a word is no emphasis, and names are full of them.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 

@@ -1,0 +1,175 @@
+"""Floors. A floor is about certain threats at certain sizes, and a record that asked for less never meets it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats.metrics import Metric
+from muonbench.formats.record import Record
+from muonbench.formats.threat import Threat, format_radius, label, norm_name, parse_radius, parse_threats
+from muonbench.gate.comparison import ROUNDING
+from muonbench.gate.thresholds import Thresholds, size_flag
+from muonbench.gate.verdicts import Check
+from muonbench.reporting.classes import balanced, by_class
+from muonbench.reporting.details import distance_text
+from muonbench.reporting.leaderboard import protocol_label
+
+WORST_CLASS, BALANCED = "worst-class", "balanced"
+
+
+def _same_value(one: Any, other: Any) -> bool:
+    """3, 3.0 and "3" are one size."""
+    with suppress(MuonbenchError):
+        return parse_radius(one) == parse_radius(other)
+    return bool(one == other)
+
+
+def _set_options(threat: Threat) -> dict[str, Any]:
+    return {key: value for key, value in (threat.options or {}).items() if value is not None}
+
+
+def _has_size(threat: Threat, size: str | Mapping[str, Any]) -> bool:
+    """A single value is a radius or a threat's first option, as `attack --eps` takes it. A table has every option."""
+    options = {"radius": threat.radius} if threat.is_ball else _set_options(threat)
+    if isinstance(size, str):
+        return _same_value(next(iter((threat.options or options).values()), None), size)
+    wanted = {key: value for key, value in size.items() if value is not None}
+    return wanted.keys() == options.keys() and all(_same_value(options[key], wanted[key]) for key in options)
+
+
+def _eps_flags(threats: list[Threat]) -> str:
+    sizes = (format_radius(threat.radius) if threat.is_ball else _set_options(threat) for threat in threats)
+    return " ".join(f"--eps {size_flag(threat.name, size)}" for threat, size in zip(threats, sizes, strict=True))
+
+
+@dataclass
+class Floors:
+    record: Record
+    thresholds: Thresholds
+    has_baseline: bool
+    """A baseline names the threats and the attacks, as the record must have the same."""
+
+    def __post_init__(self) -> None:
+        """Refuses a record that lacks what the gate requires, whether or not there is a floor."""
+        self._require_suite()
+        self.named = self._required_threats()
+
+    def _required_threats(self) -> dict[str, Threat]:
+        """By name, the record's threats that `eps` names."""
+        found = {}
+        for name, size in self.thresholds.eps.items():
+            same_name = [threat for threat in self.record.all_threats if norm_name(threat.name) == name]
+            fitting = [threat for threat in same_name if _has_size(threat, size)]
+            if not fitting:
+                flag = "--eps" if isinstance(size, str) else "--threat"
+                wanted = f"{label(name)} {size}" if isinstance(size, str) else size_flag(name, size)
+                raise MuonbenchError(
+                    f"the gate requires {wanted}, but the record has {', '.join(map(str, self.record.all_threats))}."
+                    f" Attack again with {flag} {size_flag(name, size)}"
+                    + (f", or hold the floors at {_eps_flags(same_name[-1:])}" if same_name else "")
+                )
+            found[fitting[0].name] = fitting[0]
+        return found
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        """At the required sizes, and under the other threats at the record's largest."""
+        required = {entry.norm: entry for entry in self.record.outcomes if entry.threat in self.named.values()}
+        return self.record.metrics_of((self.record.headline | required).values())
+
+    def _models_threats(self, metric: Metric, over_all: bool) -> list[Threat]:
+        """Those of the model's own threats that a floor on `metric` is about, as far as the gate names no others."""
+        threats = [threat for threat in parse_threats(self.record.model.radii) if threat.name not in self.named]
+        measured = {threat.name for threat in metric.threats}
+        if self.named or not over_all:
+            return [threat for threat in threats if threat.name in measured]
+        training = self.record.training
+        if metric.kind == "certified" and training and training.norms:  # Few models can be proved in other norms.
+            return [threat for threat in threats if threat.name in {*measured, *training.norms}]
+        return threats
+
+    def _require_whole_question(self, name: str, metric: Metric, over_all: bool) -> None:
+        """`over_all` says that the floor's name mentions no threat, so that it stands for all of them."""
+        if self.has_baseline or metric.kind == "clean":
+            return
+        protocol = self.record.protocol
+        if protocol.mask or protocol.errors:
+            raise MuonbenchError(
+                f"the floor on {name} is about any change and any mistake, and the record counts only some. Attack"
+                " again without a mask and a list of errors, or give a --baseline that was made with them"
+            )
+        radii = {threat.name: threat.radius for threat in metric.threats}
+        lacking = [each for each in self._models_threats(metric, over_all) if radii.get(each.name, -1) < each.radius]
+        if lacking:
+            raise MuonbenchError(
+                f"the floor on {name} is about the model's own threats, but the record's {metric.title} lacks"
+                f" {', '.join(map(str, lacking))}. Attack again with {_eps_flags(lacking)}, or name the threats that"
+                f" you mean, by giving the gate {_eps_flags(list(metric.threats))}"
+            )
+
+    def _figure(self, name: str) -> tuple[str, Metric, str, float]:
+        """The floor's own spelling of `name`, the metric behind it, what to call its figure, and that figure."""
+        score = self.metrics[self.record.score.name]
+        if name == norm_name(WORST_CLASS):
+            worst = min(by_class(self.record, score).values())
+            title = f"For the worst class, {worst.name} ({worst.images} images), {score.title}"
+            return WORST_CLASS, score, title, worst.share
+        if name == BALANCED:
+            return BALANCED, score, f"With the classes weighed evenly, {score.title}", balanced(self.record, score)
+        for metric in self.metrics.values():
+            if norm_name(metric.name) == name:
+                return metric.name, metric, metric.title, metric.share
+        if name == "certified":
+            declined = " ".join(self.record.warnings) if self.record.protocol.certifiers else "Attack with --certify"
+            raise MuonbenchError(f"the record has no certified figure. {declined}")
+        raise unknown("metric of this record", name, [*self.metrics, WORST_CLASS, BALANCED])
+
+    def _accuracy_floor(self, name: str, floor: float) -> Check:
+        name, metric, title, share = self._figure(name)
+        self._require_whole_question(name, metric, over_all=all(name != each.name for each in metric.threats))
+        met = 100 * share >= floor - ROUNDING
+        message = f"{title} accuracy is {share:.2%}, {'at least' if met else 'under'} the floor of {floor:g}%."
+        return Check(f"{name} floor", "pass" if met else "fail", message, topic="floor")
+
+    def _distance_floor(self, floor: Threat) -> Check:
+        record = self.record
+        if floor.norm not in record.distance:
+            raise MuonbenchError(
+                f"the record has no {label(floor.norm)} distances: attack again with --curve in that norm"
+            )
+        attacked = record.headline[floor.norm].curve_end
+        if floor.radius > attacked.radius:
+            raise MuonbenchError(
+                f"the floor {floor} lies beyond the attacked radius, {attacked}: attack with a larger --eps"
+            )
+        median = record.median_distance[floor.norm]
+        met = median >= float(floor.radius)
+        side = "at least" if met else "under"
+        message = f"The median distance is {distance_text(median, attacked)}, {side} the floor of {floor}."
+        return Check(f"{floor.norm} distance floor", "pass" if met else "fail", message, topic="floor")
+
+    def _require_suite(self) -> None:
+        wanted = self.thresholds.suite
+        ran = self.record.protocol.suite
+        if wanted and wanted != ran and not (ran == "full" and wanted in ("fast", "apgd", "autoattack")):
+            raise MuonbenchError(
+                f"the gate requires the suite {wanted}, but the record is from {protocol_label(self.record)}. Attack"
+                f" again with --suite {wanted}"
+            )
+
+    def checks(self) -> list[Check]:
+        found = [self._accuracy_floor(name, floor) for name, floor in self.thresholds.min.items()]
+        return found + [self._distance_floor(floor) for floor in parse_threats(self.thresholds.min_distance)]
+
+    def warnings(self) -> Iterator[str]:
+        if self.has_baseline:
+            return
+        for threat in self.named.values():
+            if isinstance(self.thresholds.eps[norm_name(threat.name)], str) and len(_set_options(threat)) > 1:
+                yield f"The gate fixes only the first option of {threat}. To fix them all, give {_eps_flags([threat])}."
+        if self.record.protocol.suite == "custom" and not self.thresholds.suite:
+            attacks = protocol_label(self.record)
+            yield f"Only {attacks} attacked the model, and a suite may break more. To require one, give --suite fast."
