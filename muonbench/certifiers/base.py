@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
-from muonbench.errors import MuonbenchError, located
-from muonbench.plugins import CERTIFIERS
 from muonbench.threats.norm import Norm
 
 
@@ -22,20 +20,7 @@ class Certifier(ABC):
 
     @abstractmethod
     def certify(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        """One bool for each image: True only if the model gives its label everywhere in ball ∩ box."""
+        """One bool for each image: True only if the model gives its label everywhere in ball ∩ box.
 
-
-def available_certifiers(model: nn.Module, images: Tensor) -> tuple[dict[str, Certifier], dict[str, str]]:
-    """By name: those that take this model, and the reasons of those that decline it."""
-    willing, reasons = {}, {}
-    # Cheap before costly, as an image that one has proved goes to no other.
-    for name in sorted(CERTIFIERS.names(), key=lambda name: name != "lipschitz"):
-        try:
-            willing[name] = CERTIFIERS.get(name)[0](model, images)
-        except NotAvailable as reason:
-            reasons[name] = str(reason)
-        except MuonbenchError:
-            raise
-        except Exception as error:  # A plug-in may raise anything.
-            raise MuonbenchError(f"the certifier {name} failed: {located(error)}") from error
-    return willing, reasons
+        It may still raise `NotAvailable`, which also withdraws all that it has proved.
+        """

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MOST_WORK = 2e10
-"""Frequencies × channels³. Past this, the looser bound of the flattened kernel serves."""
+"""Multiply-adds for all frequencies of a conv. Past this, the looser bound of the flattened kernel serves."""
+_MOST_MATRIX_WORK = 1e12
 _AT_ONCE = 2**22
 
 
@@ -17,6 +18,14 @@ def largest_singular_value(matrices: Tensor) -> float:
     matrices = matrices.cpu().to(torch.complex128 if matrices.is_complex() else torch.float64)
     wide = matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mH
     return math.sqrt(max(0.0, float(torch.linalg.eigvalsh(wide @ wide.mH).max())))
+
+
+def matrix_norm(weight: Tensor) -> float:
+    """The largest singular value. For a huge matrix it is a looser bound, whose cost grows only as the matrix does."""
+    if min(weight.shape) * weight.numel() <= _MOST_MATRIX_WORK:
+        return largest_singular_value(weight)
+    sizes = weight.cpu().double().abs()
+    return min(float(sizes.norm()), math.sqrt(float(sizes.sum(0).max() * sizes.sum(1).max())))
 
 
 def _with_stride_one(weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
@@ -53,9 +62,12 @@ def conv_norm(
     # The image's two ends share their padding, and no two outputs may fall on one place.
     axes = zip(input_sides, output_sides, stride, padding, (rows, columns), strict=True)
     grid = [max(math.ceil((side + pad) / step), out) if taps > 1 else 1 for side, out, step, pad, taps in axes]
+    frequencies = grid[0] * (grid[1] // 2 + 1)
+    work = frequencies * groups * outputs * inputs * max(min(outputs, inputs), rows * columns)
+    if work > _MOST_WORK or frequencies * rows * columns > 8 * _AT_ONCE:
+        return math.sqrt(rows * columns) * max(map(matrix_norm, kernel.flatten(2)))
     phases = frequency_phases((rows, columns), grid)
-    if len(phases) * groups * min(outputs, inputs) ** 2 * max(outputs, inputs) > _MOST_WORK:
-        return math.sqrt(rows * columns) * largest_singular_value(kernel.flatten(2))
-    taps, waves = kernel.flatten(3).to(torch.complex128), torch.polar(torch.ones_like(phases), phases)
+    taps = kernel.flatten(3).to(torch.complex128)
+    waves = torch.polar(torch.ones_like(phases), phases)
     parts = waves.split(max(1, _AT_ONCE // (groups * outputs * inputs)))
     return max(largest_singular_value((taps @ part.T).permute(3, 0, 1, 2)) for part in parts)

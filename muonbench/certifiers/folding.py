@@ -1,49 +1,131 @@
-"""Scales, such as BatchNorm and the input's normalisation, go into the layer next to them. That tightens its norm."""
+"""Selections, such as BatchNorm and the input's normalisation, go into the layer next to them. That tightens bounds."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from muonbench.certifiers.operations import Affine, Conv, Dense, Operation, Scale
+from muonbench.certifiers.operations import Affine, Concatenation, Conv, Dense, Network, Operation, Selection
 
 
-def _by_channel(scale: Scale, layer: Affine) -> Tensor | None:
-    """One factor for each channel or feature of `layer`, if the scale has no more than that."""
-    axis = 1 if isinstance(layer, Conv) else -1
-    factors = scale.weight.expand(scale.shape).movedim(axis, 0).reshape(scale.shape[axis], -1)
-    return factors[:, 0] if (factors == factors[:, :1]).all() else None
+def _by_channel(values: Tensor, channels: int, positions: int) -> Tensor | None:
+    """One value for each channel, if `values`, which are laid out as (..., channels, positions), have no more."""
+    table = values.view(-1, channels, positions)
+    return table[0, :, 0] if (table == table[:1, :, :1]).all() else None
 
 
-def _weight(first: Affine, second: Affine) -> tuple[Affine, Tensor] | None:
-    """The one of the two whose kind both together have, and its new weight."""
-    if isinstance(first, Scale) and isinstance(second, Scale):
-        return first, first.weight * second.weight
-    if isinstance(first, Conv | Dense) and isinstance(second, Scale):
-        factors = _by_channel(second, first)
-        return None if factors is None else (first, first.weight * factors.view(-1, *[1] * (first.weight.ndim - 1)))
-    if isinstance(first, Scale) and isinstance(second, Conv | Dense) and getattr(second, "groups", 1) == 1:
-        factors = _by_channel(first, second)
-        return None if factors is None else (second, second.weight * factors.view(-1, *[1] * (second.weight.ndim - 2)))
+def _index(selection: Selection) -> Tensor:
+    return torch.arange(selection.size, device=selection.weight.device) if selection.index is None else selection.index
+
+
+def _positions(layer: Conv | Dense, of_output: bool) -> int:
+    if isinstance(layer, Dense):
+        return 1
+    return math.prod(layer.sliding.output_sides if of_output else layer.sliding.input_sides)
+
+
+def _weight_with_next(layer: Conv | Dense, selection: Selection) -> Tensor | None:
+    if selection.index is None:
+        factors = _by_channel(selection.weight, len(layer.weight), _positions(layer, of_output=True))
+        return None if factors is None else layer.weight * factors.view(-1, *[1] * (layer.weight.ndim - 1))
+    if isinstance(layer, Dense) and layer.is_one_matrix and selection.size <= 2 * layer.size:
+        return layer.weight[selection.index] * selection.weight[:, None]
     return None
 
 
-def _composed(first: Operation, second: Operation) -> Affine | None:
-    if not (isinstance(first, Affine) and isinstance(second, Affine) and (found := _weight(first, second))):
+def _weight_with_previous(selection: Selection, layer: Conv | Dense) -> Tensor | None:
+    source = selection.inputs[0]
+    if source.size > 4 * selection.size:  # The weight would be mostly zeros.
         return None
-    bias, size = (each.expand(1, *first.shape) for each in (first.bias, first.bias_size))
-    constants: Any = {"bias": second(bias)[0], "bias_size": second.absolute(size)[0] + second.bias_size}
-    return replace(found[0], inputs=first.inputs, weight=found[1], **constants)  # type: ignore[call-arg]
+    if isinstance(layer, Dense) and layer.is_one_matrix:
+        return selection.transposed(layer.weight)
+    groups = layer.groups if isinstance(layer, Conv) else 1
+    positions = _positions(layer, of_output=False)
+    factors = _by_channel(selection.weight, groups * layer.weight.shape[1], positions)
+    if factors is None:
+        return None
+    factors = factors.view(groups, 1, -1, *[1] * (layer.weight.ndim - 2))
+    weight = (layer.weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1)
+    if selection.index is None:
+        return weight
+    # What is left is a conv that reads whole channels in another order, as for BGR.
+    if groups > 1 or layer.grid is None or source.size % positions:
+        return None
+    shifts = selection.index.view(-1, positions) - torch.arange(positions, device=weight.device)
+    starts = _by_channel(shifts, len(shifts), positions)
+    if starts is None or (starts % positions).any():
+        return None
+    wider = weight.new_zeros(len(weight), source.size // positions, *weight.shape[2:])
+    return wider.index_add_(1, starts // positions, weight)
 
 
-def folded(operations: list[Operation]) -> list[Operation]:
-    uses = Counter(each for operation in operations for each in operation.inputs)
+def _composed(first: Affine, second: Affine, first_is_shared: bool) -> Affine | None:
+    changes: dict[str, Any]
+    kind: Affine
+    if isinstance(first, Selection) and isinstance(second, Selection):
+        kind = second
+        changes = {"weight": second.linear(first.weight), "index": second.picked(_index(first))}
+    elif isinstance(first, Selection) and isinstance(second, Conv | Dense):
+        kind = second
+        changes = {"weight": _weight_with_previous(first, second)}
+    elif isinstance(first, Conv | Dense) and isinstance(second, Selection) and not first_is_shared:
+        kind = first
+        changes = {"weight": _weight_with_next(first, second)}
+    else:
+        return None
+    if changes["weight"] is None:
+        return None
+    changes["bias"] = second(first.bias[None])[0]
+    changes["bias_size"] = second.absolute(first.bias_size[None])[0] + second.bias_size
+    return replace(kind, inputs=first.inputs, size=second.size, **changes)
+
+
+def _joined(concatenation: Concatenation) -> Selection | None:
+    """Selections from one source, side by side, are one selection. So is a normalisation of each channel in turn."""
+    parts = [part for part in concatenation.inputs if isinstance(part, Selection)]
+    if len(parts) < len(concatenation.inputs) or len({part.inputs[0] for part in parts}) > 1:
+        return None
+    return Selection(
+        "selection",
+        parts[0].inputs,
+        concatenation.size,
+        torch.cat([part.weight for part in parts]),
+        torch.cat([_index(part) for part in parts]),
+        bias=torch.cat([part.bias for part in parts]),
+        bias_size=torch.cat([part.bias_size for part in parts]),
+    )
+
+
+def _clamps_to_the_box(operation: Operation, device: torch.device) -> bool:
+    """Such a clamp of the image changes no point that a certificate is about."""
+    if operation.name != "clamp" or operation.inputs[0].inputs:
+        return False
+    walls = torch.arange(2.0, device=device)[:, None].expand(2, operation.size)
+    return torch.equal(operation(walls), walls)
+
+
+def _simplified(operation: Operation, input_is_shared: bool, device: torch.device) -> Operation:
+    if _clamps_to_the_box(operation, device):
+        return operation.inputs[0]
+    if isinstance(operation, Concatenation):
+        operation = _joined(operation) or operation
+    elif isinstance(operation, Affine) and isinstance(operation.inputs[0], Affine):
+        operation = _composed(operation.inputs[0], operation, input_is_shared) or operation
+    if isinstance(operation, Selection) and operation.index is not None:
+        in_place = torch.equal(operation.index, torch.arange(operation.inputs[0].size, device=device))
+        return replace(operation, index=None) if in_place else operation
+    return operation
+
+
+def folded(network: Network, device: torch.device) -> Network:
+    """The same function on the box, in fewer operations."""
+    uses = Counter(source for operation in network.operations for source in operation.inputs)
     became: dict[Operation, Operation] = {}
-    for operation in operations:
-        sources, operation.inputs = operation.inputs, [became[each] for each in operation.inputs]
-        both = _composed(operation.inputs[0], operation) if len(sources) == 1 == uses[sources[0]] else None
-        became[operation] = both or operation
-        if both:
-            del became[sources[0]]
-    return list(became.values())
+    for operation in network.operations:
+        is_shared = any(uses[source] > 1 for source in operation.inputs)
+        rewired = replace(operation, inputs=[became[source] for source in operation.inputs])
+        became[operation] = _simplified(rewired, is_shared, device)
+    return Network.ending_in(became[network.operations[-1]], list(dict.fromkeys(became.values())))

@@ -1,173 +1,287 @@
-"""CROWN (Zhang et al., arXiv:1811.00866): each ReLU lies between two lines, so each logit lies between two planes.
+"""CROWN (Zhang et al., arXiv:1811.00866): each activation lies between two lines, so each logit between two planes.
 
-Intervals say which ReLUs can switch within the ball. Only those get the costly bounds of their own.
+Intervals say which activations can bend within the ball. Only those get the costly bounds of their own.
 """
 
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from muonbench.certifiers.base import Certifier, NotAvailable
-from muonbench.certifiers.operations import Affine, Nonlinear, Operation, Sum, rounding
-from muonbench.certifiers.tracing import Traced
+from muonbench.certifiers.base import NotAvailable
+from muonbench.certifiers.nonlinear import Lines, MaxPool, Relaxable
+from muonbench.certifiers.operations import Affine, Concatenation, Dense, Operation, Sum, rounding
+from muonbench.certifiers.rows import Rows, unit_rows
+from muonbench.certifiers.tracing import Traced, TracingCertifier
 from muonbench.plugins import register_certifier
+from muonbench.threats.l1 import L1
+from muonbench.threats.l2 import L2
+from muonbench.threats.linf import Linf
 from muonbench.threats.norm import Norm
 
-MOST_WORK = 1e11
-"""ReLUs × the multiply-adds before each. At this, one image takes up to ten seconds on a core."""
+MOST_WORK = 2e11
+"""Multiply-adds for one image, if every activation needs a bound. That takes a core some tens of seconds."""
+_WORK_OF_A_VISIT = 20
+"""Going over one coefficient, outside a product of matrices, takes about as long as so many multiply-adds."""
 _NUMBERS_AT_ONCE = 2**20
 """In one tensor of coefficients. It bounds the memory, and keeps the work in the processor's cache."""
 _HOPELESS = 0.25
-"""An image is given up when the bound, with the later ReLUs still held fixed, is this many clean margins under 0."""
+"""An image is given up when the bound, with the later activations still held linear, is this many clean margins
+under 0."""
+_NEAREST_RIVALS = 9
+"""That is tested on so many classes."""
 
 
-class _Lines(NamedTuple):
-    """lower × z ≤ relu(z) ≤ upper × z + offset."""
+@dataclass
+class _Cost:
+    """What one row takes on its way back to the image."""
 
-    lower: Tensor
-    upper: Tensor
-    offset: Tensor
+    work: int = 0
+    width: int = 1
+
+    def count(self, rows: Rows, terms: int = 0, taps: int = 1) -> None:
+        numbers = rows.coefficients.shape[1] * taps
+        self.work += numbers * (terms + _WORK_OF_A_VISIT)
+        self.width = max(self.width, numbers)
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(1, _NUMBERS_AT_ONCE // self.width)
 
 
-def _lines(low: Tensor, high: Tensor) -> _Lines:
-    low, high = low.clamp_max(0), high.clamp_min(0)
-    upper = high / (high - low).clamp_min(1e-30)
-    return _Lines((high > -low).to(low), upper, -low * upper)
+def _treats_pixels_alike(norm: Norm) -> bool:
+    """Then it can measure a window without knowing its place. Of a plug-in, that is not known."""
+    return type(norm) in (L1, L2, Linf)
 
 
-def _rows(count: int, places: Tensor, signs: Tensor | float = 1.0) -> Tensor:
-    return torch.zeros(len(places), count, device=places.device).scatter_(1, places[:, None], 1.0) * signs
+def _by_tap(lines: Lines, rows: Rows) -> Tensor:
+    coefficients = rows.coefficients[:, :, None]
+    shares = coefficients.clamp_max(0) * rows.beside(lines.upper - lines.lower)
+    return shares.addcmul_(coefficients, rows.beside(lines.lower))
 
 
-class _Bounds:
-    """Of one image."""
+class _Relaxation:
+    """The network around one image, with lines in the place of its activations. At first they are the tangents."""
 
-    def __init__(
-        self, certifier: "LinearBounds", values: dict[Operation, Tensor], label: int, norm: Norm, radius: float
-    ) -> None:
-        self.certifier, self.values, self.label, self.norm, self.radius = certifier, values, label, norm, radius
-        self.operations = certifier.operations
-        self.x, reach = values[self.operations[0]], radius * certifier.slopes(self.operations[0], type(norm))
-        self.intervals = {self.operations[0]: ((self.x - reach).clamp_min(0), (self.x + reach).clamp_max(1))}
+    def __init__(self, traced: Traced, image: Tensor, norm: Norm) -> None:
+        self.operations = traced.network.operations
+        self.norm = norm
+        self.values = {operation: value[0] for operation, value in traced.network.values(image).items()}
+        self.lines: dict[Operation, Lines] = {}
+        for operation in self.operations:
+            if isinstance(operation, Relaxable):
+                value = self.values[operation.inputs[0]]
+                self.lines[operation] = operation.lines(value, value)
         self.errors: dict[Operation, Tensor] = {}
         """What float32 may add to each value, or take from it."""
-        relus = (each for each in self.operations if isinstance(each, Nonlinear))
-        self.lines = {relu: _lines(*[values[relu.inputs[0]]] * 2) for relu in relus}
 
-    def _least(self, rows: Tensor) -> Tensor:
-        """A lower bound on each row · image, from the ball alone or from each pixel's own interval."""
-        low, high = (each.flatten() for each in self.intervals[self.operations[0]])
-        by_ball = rows @ self.x.flatten() - self.radius * self.norm.dual_size(rows)
-        return by_ball.maximum(rows @ ((low + high) / 2) - rows.abs_() @ ((high - low) / 2))
+    def _step(self, operation: Operation, rows: Rows, constants: Tensor) -> list[Rows]:
+        """The rows for each input of `operation`. What does not depend on those inputs goes into `constants`."""
+        coefficients = rows.coefficients
+        if operation in self.errors:
+            constants -= rows.dot(coefficients.abs(), self.errors[operation])
+        if isinstance(operation, Affine):
+            constants += rows.dot(coefficients, operation.bias)
+            return [rows.before(operation)]
+        if isinstance(operation, Sum):
+            return [rows, rows]
+        if isinstance(operation, Concatenation):
+            return [Rows(part) for part in rows.full().coefficients.split([x.size for x in operation.inputs], 1)]
+        # A positive coefficient takes the lower line, and a negative one the upper.
+        lines = self.lines[operation]
+        negative = coefficients.clamp_max(0)
+        constants += rows.dot(negative, lines.upper_offset)
+        if lines.lower_offset is not None:
+            constants += rows.dot(coefficients.clamp_min(0), lines.lower_offset)
+        if isinstance(operation, MaxPool):
+            return [rows.before_pool(operation, partial(_by_tap, lines))]
+        slopes = negative.mul_(rows.beside(lines.upper - lines.lower)).addcmul_(coefficients, rows.beside(lines.lower))
+        return [rows.with_coefficients(slopes)]
 
-    def _least_exactly(self, rows: Tensor) -> Tensor:
-        return rows @ self.x.flatten() - self.norm.most_gain(self.x.flatten(1).expand_as(rows), -rows, self.radius)
-
-    def lower_bounds(self, start: Operation, rows: Tensor, least: Callable[[Tensor], Tensor]) -> Tensor:
-        """On each of `rows` · the value of `start`. The rows go back through the network to the image."""
-        waiting, total = {start: rows.view(-1, *start.shape)}, rows.new_zeros(len(rows))
+    def planes(self, start: Operation, rows: Rows, cost: _Cost | None = None) -> tuple[Rows, Tensor]:
+        """Linear functions of the image and their constants, which lie under `rows` of the value of `start`."""
+        cost = cost or _Cost()
+        waiting = {start: rows}
+        constants = rows.coefficients.new_zeros(len(rows.coefficients))
         for operation in reversed(self.operations[1:]):
-            if (own := waiting.pop(operation, None)) is None:
+            if operation not in waiting:
                 continue
-            if operation in self.errors:
-                total -= own.flatten(1).abs() @ self.errors[operation].flatten()
-            if isinstance(operation, Affine):
-                total += own.flatten(1) @ operation.bias.expand(operation.shape).flatten()
-                own = operation.transposed(own)
-            elif isinstance(operation, Nonlinear):
-                (lower, upper, offset), negative = self.lines[operation], own.clamp_max(0)
-                total += negative.flatten(1) @ offset.flatten()
-                own = negative.mul_(upper - lower).addcmul_(own, lower)
-            for source in operation.inputs:
-                waiting[source] = waiting[source] + own if source in waiting else own
-        return total + least(waiting[self.operations[0]].reshape(len(rows), -1).clone())
+            rows = waiting.pop(operation)
+            terms = operation.terms if isinstance(operation, Affine) else 0
+            cost.count(rows, terms, operation.taps if isinstance(operation, MaxPool) else 1)
+            for source, earlier in zip(operation.inputs, self._step(operation, rows, constants), strict=True):
+                waiting[source] = waiting[source] + earlier if source in waiting else earlier
+        rows = waiting[self.operations[0]]
+        rows = rows if _treats_pixels_alike(self.norm) else rows.full()
+        cost.count(rows)
+        return rows, constants
 
-    def _leads(self, least: Callable[[Tensor], Tensor]) -> Tensor:
-        """Lower bounds on the true class's lead over each other class."""
+    def leads(self, label: int, rivals: Tensor, cost: _Cost | None = None) -> tuple[Rows, Tensor]:
+        """The planes under the true class's lead over each rival."""
         last = self.operations[-1]
-        others = torch.tensor([each for each in range(last.size) if each != self.label], device=self.x.device)
-        rows = _rows(last.size, others, -1.0).index_fill_(1, others.new_tensor([self.label]), 1.0)
-        return torch.cat([self.lower_bounds(last, part, least) for part in rows.split(self.certifier.rows_at_once)])
+        if isinstance(last, Dense) and last.is_one_matrix:  # No row as long as the list of classes is needed.
+            rows, constants = self.planes(last.inputs[0], Rows(last.weight[label] - last.weight[rivals]), cost)
+            errors = self.errors.get(last, torch.zeros_like(last.bias))
+            return rows, constants + (last.bias[label] - last.bias[rivals]) - (errors[label] + errors[rivals])
+        signs = torch.full((len(rivals),), -1.0, device=rivals.device)
+        coefficients = unit_rows(last, rivals, signs).full().coefficients
+        coefficients[:, label] = 1.0
+        return self.planes(last, Rows(coefficients), cost)
+
+
+class _Plan:
+    """What is the same for every image under one norm. Raises `NotAvailable` if the work would be too much."""
+
+    def __init__(self, traced: Traced, image: Tensor, norm: Norm) -> None:
+        self._relaxation = _Relaxation(traced, image, norm)
+        self._device = image.device
+        self._work = 0
+        self._slopes: dict[Operation, Tensor] = {}
+        operations = traced.network.operations
+        self.lead_cost = _Cost()
+        self._relaxation.leads(0, torch.ones(1, dtype=torch.long, device=image.device), self.lead_cost)
+        self._spend(self.lead_cost.work * operations[-1].size)
+        self.costs: dict[Operation, _Cost] = {}
+        for start in dict.fromkeys(each.inputs[0] for each in operations if isinstance(each, Relaxable)):
+            self.costs[start] = _Cost()
+            # Two rows that lie far apart show whether windows keep in step.
+            self._planes(start, torch.tensor([0, start.size - 1], device=image.device), self.costs[start])
+            self._spend(self.costs[start].work * start.size)
+
+    def _planes(self, start: Operation, places: Tensor, cost: _Cost | None = None) -> Rows:
+        rows = unit_rows(start, places, torch.ones(len(places), device=self._device))
+        return self._relaxation.planes(start, rows, cost)[0]
+
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > MOST_WORK:
+            raise NotAvailable(f"the network is too large: over {MOST_WORK:.0e} operations an image")
+
+    def slopes(self, first_layer: Operation) -> Tensor:
+        """How far each output of a layer that is linear in the image can move in the unit ball."""
+        if first_layer not in self._slopes:
+            found = torch.empty(first_layer.size, device=self._device)
+            for places in torch.arange(len(found), device=self._device).split(self.costs[first_layer].rows_at_once):
+                found[places] = self._relaxation.norm.dual_size(self._planes(first_layer, places).coefficients)
+            self._slopes[first_layer] = found
+        return self._slopes[first_layer]
+
+
+class _Proof(_Relaxation):
+    """Goes through the network once, and puts lines that hold in the whole ball in the place of each tangent."""
+
+    def __init__(self, traced: Traced, plan: _Plan, image: Tensor, label: int, norm: Norm, radius: float) -> None:
+        super().__init__(traced, image, norm)
+        self.traced = traced
+        self.plan = plan
+        self.label = label
+        self.radius = radius
+        self.x = self.values[self.operations[0]]
+        reach = radius * (1.0 if _treats_pixels_alike(norm) else norm.l2_bound(len(self.x)))
+        self.intervals = {self.operations[0]: ((self.x - reach).clamp_min(0), (self.x + reach).clamp_max(1))}
+
+    def _least(self, rows: Rows) -> Tensor:
+        """A lower bound on each linear function of the image, from the ball alone or from each pixel's interval."""
+        low, high = self.intervals[self.operations[0]]
+        coefficients = rows.coefficients
+        by_ball = rows.dot(coefficients, self.x) - self.radius * self.norm.dual_size(coefficients)
+        by_box = rows.dot(coefficients, (low + high) / 2) - rows.dot(coefficients.abs(), (high - low) / 2)
+        return by_ball.maximum(by_box)
+
+    def _leads_exceed(self, rivals: Tensor, level: float) -> bool:
+        for part in rivals.split(self.plan.lead_cost.rows_at_once) if len(rivals) else ():
+            rows, constants = self.leads(self.label, part)
+            # The exact least value over ball ∩ box costs a sort, so only the rows that are in doubt get it.
+            in_doubt = ~(constants + self._least(rows) > level)
+            if in_doubt.any():
+                slopes = rows.coefficients[in_doubt]
+                least = slopes @ self.x - self.norm.most_gain(self.x.expand_as(slopes), -slopes, self.radius)
+                if not (constants[in_doubt] + least > level).all():
+                    return False
+        return True
 
     def _enclose(self, operation: Operation) -> None:
-        """By interval arithmetic."""
-        low, high = self.intervals[operation.inputs[0]]
+        """Finds the interval of each output by interval arithmetic."""
+        lows, highs = zip(*(self.intervals[source] for source in operation.inputs), strict=True)
+        low, high = lows[0], highs[0]
         if isinstance(operation, Affine):
-            size = operation.absolute(high.maximum(-low)) + operation.bias_size
-            error = self.errors[operation] = rounding(operation.terms) * size
-            centre, width = operation((low + high) / 2), operation.absolute((high - low) / 2) + 2 * error
-            low, high = centre - width, centre + width
+            size, width = operation.absolute(torch.stack([high.maximum(-low), (high - low) / 2]))
+            error = self.errors[operation] = rounding(operation.terms) * (size + operation.bias_size)
+            centre = operation((low + high)[None] / 2)[0]
+            self.intervals[operation] = centre - (width + 2 * error), centre + (width + 2 * error)
         elif isinstance(operation, Sum):
-            more_low, more_high = self.intervals[operation.inputs[1]]
-            error = self.errors[operation] = rounding(1) * (high.maximum(-low) + more_high.maximum(-more_low))
-            low, high = low + more_low - error, high + more_high + error
+            error = self.errors[operation] = rounding(1) * (high.maximum(-low) + highs[1].maximum(-lows[1]))
+            self.intervals[operation] = low + lows[1] - error, high + highs[1] + error
+        elif isinstance(operation, Relaxable):
+            self.intervals[operation] = operation.interval(low, high)
         else:
-            low, high = low.relu(), high.relu()
-        self.intervals[operation] = low, high
+            self.intervals[operation] = torch.cat(lows), torch.cat(highs)
 
-    def _tighten(self, operation: Operation) -> None:
-        """Where the interval of a ReLU's input has 0 inside."""
-        low, high = (each.flatten().clone() for each in self.intervals[operation])
-        if operation.inputs == self.operations[:1] and operation in self.errors:
-            # The first layer's rows are the same for every image.
-            width = self.radius * self.certifier.slopes(operation, type(self.norm)) + 2 * self.errors[operation]
-            low = low.maximum((self.values[operation] - width).flatten())
-            high = high.minimum((self.values[operation] + width).flatten())
+    def _undecided(self, activation: Relaxable, low: Tensor, high: Tensor) -> Iterator[Tensor]:
+        places = activation.undecided(low, high).nonzero()[:, 0]
+        if len(places):
+            yield from places.split(self.plan.costs[activation.inputs[0]].rows_at_once)
+
+    def _tighten(self, activation: Relaxable) -> None:
+        """Narrows the intervals of the activation's inputs, where that can help."""
+        source = activation.inputs[0]
+        low, high = (end.clone() for end in self.intervals[source])
+        if isinstance(source, Affine) and source.inputs == self.operations[:1]:
+            width = self.radius * self.plan.slopes(source) + 2 * self.errors[source]
+            low = low.maximum(self.values[source] - width)
+            high = high.minimum(self.values[source] + width)
         else:
             # One bound settles a ReLU that keeps its sign, so the side nearer to 0 goes first.
-            nearer = torch.where(self.values[operation].flatten() > 0, 1.0, -1.0)
-            for signs in (nearer, -nearer):
-                unstable = ((low < 0) & (high > 0)).nonzero()[:, 0]
-                for places in unstable.split(self.certifier.rows_at_once) if len(unstable) else ():
-                    found = self.lower_bounds(operation, _rows(len(low), places, signs[places, None]), self._least)
-                    low[places] = torch.where(signs[places] > 0, low[places].maximum(found), low[places])
-                    high[places] = torch.where(signs[places] < 0, high[places].minimum(-found), high[places])
-        self.intervals[operation] = low.view(1, *operation.shape), high.view(1, *operation.shape)
+            nearer = torch.where(self.values[source] > 0, 1.0, -1.0)
+            for all_signs in (nearer, -nearer):
+                for places in self._undecided(activation, low, high):
+                    signs = all_signs[places]
+                    rows, constants = self.planes(source, unit_rows(source, places, signs))
+                    found = constants + self._least(rows)
+                    low[places] = torch.where(signs > 0, low[places].maximum(found), low[places])
+                    high[places] = torch.where(signs < 0, high[places].minimum(-found), high[places])
+        self.intervals[source] = low, high
 
     def holds(self) -> bool:
-        logits = self.values[self.operations[-1]].flatten()
-        floor = -_HOPELESS * (logits[self.label] - logits.topk(2).values[1])
+        logits = self.values[self.operations[-1]]
+        is_rival = ~self.traced.masked
+        is_rival[self.label] = False
+        rivals = is_rival.nonzero()[:, 0]
+        rivals = rivals[logits[rivals].argsort(descending=True)]
+        margin = float(logits[self.label] - logits[rivals[0]]) if len(rivals) else 0.0
         for operation in self.operations[1:]:
-            if isinstance(operation, Nonlinear):
-                if self._leads(self._least_exactly).min() < floor:
+            if isinstance(operation, Relaxable):
+                if not self._leads_exceed(rivals[:_NEAREST_RIVALS], -_HOPELESS * margin):
                     return False
-                self._tighten(operation.inputs[0])
-                self.lines[operation] = _lines(*self.intervals[operation.inputs[0]])
+                self._tighten(operation)
+                self.lines[operation] = operation.lines(*self.intervals[operation.inputs[0]])
             self._enclose(operation)
-        return bool(self._leads(self._least_exactly).min() > 0)
+        if not torch.cat([end for ends in self.intervals.values() for end in ends]).isfinite().all():
+            return False
+        return self._leads_exceed(rivals, self.traced.least_lead)
 
 
 @register_certifier("linear-bounds")
-class LinearBounds(Certifier):
-    """CROWN, for small ReLU networks with convs, BatchNorm and residual sums."""
+class LinearBounds(TracingCertifier):
+    """CROWN, for small networks with convs, BatchNorm, pooling, residual sums and common activations."""
 
     def __init__(self, model: nn.Module, images: Tensor) -> None:
-        self.traced = Traced(model, images)
-        self.operations, self.device = self.traced.network.operations, images.device
-        before, work = 0, 0
-        for operation in self.operations:
-            if isinstance(operation, Nonlinear) and operation.name != "relu":
+        super().__init__(model, images)
+        for operation in self.operations[1:]:
+            if not isinstance(operation, Affine | Relaxable | Sum | Concatenation):
                 raise NotAvailable(f"no bound is known for {operation.name}")
-            before += operation.size * (1 + getattr(operation, "terms", 0))
-            work += before * operation.size if isinstance(operation, Nonlinear) else 0
-        if work > MOST_WORK:
-            raise NotAvailable(f"the network is too large: {work:.0e} operations an image, over {MOST_WORK:.0e}")
-        self.rows_at_once = max(1, _NUMBERS_AT_ONCE // max(operation.size for operation in self.operations))
-        self.slopes = cache(self._slopes)
+        self._plans: dict[type[Norm], _Plan] = {}
+        self._plan(images[:1], L2())
 
-    def _slopes(self, operation: Operation, norm: Callable[[], Norm]) -> Tensor:
-        """How far each value of the image, or of the first layer, can move in the unit ball."""
-        places = torch.arange(operation.size, device=self.device).split(self.rows_at_once)
-        rows = (_rows(operation.size, part).view(-1, *operation.shape) for part in places)
-        rows = (operation.transposed(part) for part in rows) if isinstance(operation, Affine) else rows
-        return torch.cat([norm().dual_size(part.flatten(1)) for part in rows]).view(operation.shape)
+    def _plan(self, image: Tensor, norm: Norm) -> _Plan:
+        if type(norm) not in self._plans:
+            self._plans[type(norm)] = _Plan(self.traced, image, norm)
+        return self._plans[type(norm)]
 
-    def certify(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        def holds(image: Tensor, label: int) -> bool:
-            values = self.traced.network.values(image)
-            return bool(self.traced.agrees(image, values)) and _Bounds(self, values, label, norm, radius).holds()
-
-        return torch.tensor([*map(holds, images.split(1), labels.tolist())], device=images.device)
+    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+        plan = self._plan(images[:1], norm)
+        pairs = zip(images.split(1), labels.tolist(), strict=True)
+        proofs = [_Proof(self.traced, plan, image, label, norm, radius).holds() for image, label in pairs]
+        return torch.tensor(proofs, device=images.device)

@@ -2,87 +2,126 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from muonbench.certifiers.base import Certifier
-from muonbench.certifiers.operations import Affine, Nonlinear, Operation, rounding
-from muonbench.certifiers.tracing import Traced
+from muonbench.certifiers.conv_norm import matrix_norm
+from muonbench.certifiers.nonlinear import Activation
+from muonbench.certifiers.operations import Affine, Dense, Operation, rounding
+from muonbench.certifiers.tracing import TracingCertifier
 from muonbench.plugins import register_certifier
 from muonbench.threats.norm import Norm
 
-_NUMBERS_AT_ONCE = 2**24
+_LARGEST_MATRIX = 2**24
+"""The most numbers in a matrix that is made here, and is not one of the model's weights."""
 
 
-def _stretch(operation: Operation) -> float:
-    return operation.norm if isinstance(operation, Affine | Nonlinear) else 1.0
+class _Error(NamedTuple):
+    """How far float32 may move a value, in L2, for each image."""
+
+    added: Tensor
+    """By the operation that makes the value."""
+    total: Tensor
 
 
 def _length(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values.flatten(1), dim=1)
+    return torch.linalg.vector_norm(values, dim=1)
 
 
 @register_certifier("lipschitz")
-class Lipschitz(Certifier):
+class Lipschitz(TracingCertifier):
     """The product of the layers' norms bounds how far the logits move. It suits networks that were trained for it."""
 
     def __init__(self, model: nn.Module, images: Tensor) -> None:
-        self.traced = Traced(model, images)
-        self.operations = self.traced.network.operations
+        super().__init__(model, images)
         # The last affine layers count as one matrix, whose rows give each pair of classes a bound of its own.
         self.features = self.operations[-1]
-        self.rows = torch.eye(self.features.size, device=images.device).view(-1, *self.features.shape)
+        self.rows: Tensor | None = None
+        """That matrix, from `features` to the logits. None stands for the identity."""
         self.tail: dict[Operation, float] = {}
         """For each of those layers, the most that a change of its output moves the lead of one class over another."""
-        while isinstance(last := self.features, Affine) and len(self.rows) * last.inputs[0].size <= _NUMBERS_AT_ONCE:
-            self.tail[last] = 2 * float(_length(self.rows).max())
-            self.features, self.rows = last.inputs[0], last.transposed(self.rows)
-        self.rows = self.rows.flatten(1)
+        while isinstance(layer := self.features, Affine) and (rows := self._rows_through(layer)) is not None:
+            self.tail[layer] = 2.0 if self.rows is None else 2 * float(_length(self.rows).max())
+            self.features = layer.inputs[0]
+            self.rows = rows
+
+    def _rows_through(self, layer: Affine) -> Tensor | None:
+        """The matrix with `layer` in it too, unless that is too large."""
+        if self.rows is None and isinstance(layer, Dense) and layer.is_one_matrix:
+            return layer.weight
+        if self.operations[-1].size * max(layer.size, layer.inputs[0].size) > _LARGEST_MATRIX:
+            return None
+        return layer.transposed(torch.eye(layer.size, device=layer.bias.device) if self.rows is None else self.rows)
 
     @cached_property
     def constants(self) -> dict[Operation, float]:
-        """Of each value, in L2. A residual block gets 1 + ‖F‖."""
+        """The Lipschitz constant of each value, in L2. A residual block gets 1 + ‖F‖."""
         found = {self.operations[0]: 1.0}
         for operation in self.operations[1:]:
-            found[operation] = _stretch(operation) * sum(found[each] for each in operation.inputs)
+            found[operation] = operation.stretched(*(found[source] for source in operation.inputs))
         return found
 
     @property
     def bound(self) -> float:
-        """On the Lipschitz constant of the logits, in L2."""
-        return self.constants[self.features] * float(torch.linalg.matrix_norm(self.rows.cpu().double(), 2))
+        """An upper bound on the Lipschitz constant of the logits, in L2."""
+        return self.constants[self.features] * (1.0 if self.rows is None else matrix_norm(self.rows))
 
-    def _rounding(self, values: dict[Operation, Tensor], length: float) -> dict[Operation, tuple[Tensor, Tensor]]:
-        """For each value, in L2 and anywhere within `length` of the image: its own rounding error, and its total."""
-        found = {self.operations[0]: (torch.zeros_like(_length(values[self.operations[0]])),) * 2}
+    def _errors(self, values: dict[Operation, Tensor], reach: float) -> dict[Operation, _Error]:
+        """They hold anywhere within the L2 distance `reach` of each image."""
+        lengths = {operation: _length(value) for operation, value in values.items()}
+        nothing = torch.zeros_like(lengths[self.operations[0]])
+        found = {self.operations[0]: _Error(nothing, nothing)}
         for operation in self.operations[1:]:
-            reach = sum(_length(values[each]) + self.constants[each] * length for each in operation.inputs)
-            size, terms = _stretch(operation) * reach + _length(values[operation]), 1
+            inputs = (lengths[source] + self.constants[source] * reach for source in operation.inputs)
+            size = operation.stretched(*inputs) + lengths[operation]
             if isinstance(operation, Affine):
-                size, terms = size + operation.bias_size.expand(operation.shape).norm(), operation.terms
-            own = rounding(terms) * size
-            found[operation] = own, own + _stretch(operation) * sum(found[each][1] for each in operation.inputs)
-        return found  # type: ignore[return-value]
+                size = size + operation.bias_size.norm()
+            if isinstance(operation, Activation):
+                size = size + operation.hidden_size * math.sqrt(operation.size)
+            added = rounding(operation.terms if isinstance(operation, Affine) else 1) * size
+            carried = operation.stretched(*(found[source].total for source in operation.inputs))
+            found[operation] = _Error(added, added + carried)
+        return found
+
+    def _gaps(self, labels: Tensor) -> Tensor:
+        """(images, classes): how far each class's row lies from the true one's."""
+        if self.rows is None:
+            return torch.full((len(labels), self.features.size), math.sqrt(2), device=labels.device)
+        return torch.cdist(self.rows[labels], self.rows, compute_mode="donot_use_mm_for_euclid_dist")
 
     def _radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        values, stretch = self.traced.network.values(images), norm.l2_bound(images[0].numel())
-        logits, errors = values[self.operations[-1]].flatten(1), self._rounding(values, radius * stretch)
-        gaps = torch.cdist(self.rows[labels], self.rows, compute_mode="donot_use_mm_for_euclid_dist")
+        values = self.traced.network.values(images)
+        stretch = norm.l2_bound(images[0].numel())
+        errors = self._errors(values, radius * stretch)
+        gaps = self._gaps(labels)
         slopes = gaps * (self.constants[self.features] * stretch)
-        if self.features is self.operations[0]:  # The model is linear.
+        if self.rows is not None and self.features is self.operations[0]:  # The model is linear.
             slopes = torch.stack([norm.dual_size(self.rows - row) for row in self.rows[labels]])
-        lost = gaps * errors[self.features][1][:, None]
-        lost = lost + sum(factor * errors[operation][0][:, None] for operation, factor in self.tail.items())
+        lost = gaps * errors[self.features].total[:, None] + self.traced.least_lead
+        lost = lost + sum(factor * errors[layer].added[:, None] for layer, factor in self.tail.items())
+        logits = values[self.operations[-1]]
         leads = logits.gather(1, labels[:, None]) - logits - lost
-        radii = (leads / (slopes * (1 + rounding(self.rows.shape[1])))).nan_to_num(0.0, math.inf, 0.0)
-        return radii.scatter(1, labels[:, None], math.inf).amin(1).clamp_min(0) * self.traced.agrees(images, values)
+        radii = (leads / (slopes * (1 + rounding(self.features.size)))).nan_to_num(0.0, math.inf, 0.0)
+        return (
+            radii.masked_fill(self.traced.masked, math.inf).scatter(1, labels[:, None], math.inf).amin(1).clamp_min(0)
+        )
 
-    def radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float = 0.0) -> Tensor:
-        """Within these, no image changes its class. Rounding is allowed for out to `radius`."""
-        count = max(1, _NUMBERS_AT_ONCE // self.traced.network.size)
+    def _all_radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+        """Rounding is allowed for out to `radius`."""
+        count = self.traced.images_at_once
         parts = zip(images.split(count), labels.split(count), strict=True)
-        return torch.cat([self._radii(own, classes, norm, radius) for own, classes in parts])
+        return torch.cat([self._radii(part, part_labels, norm, radius) for part, part_labels in parts])
 
-    def certify(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        return self.radii(images, labels, norm, radius) > radius
+    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+        return self._all_radii(images, labels, norm, radius) > radius
+
+    @torch.no_grad()
+    def radii(self, images: Tensor, labels: Tensor, norm: Norm) -> Tensor:
+        """Within these, no image changes its class. The model is compared with its trace at their median."""
+        radii = self._all_radii(images, labels, norm, 0.0).masked_fill(self.traced.masked[labels], 0.0)
+        typical = float(radii.median().clamp(1e-6, 1.0))
+        for part, part_labels in zip(images.split(32), labels.split(32), strict=True):
+            self.traced.compare_in_ball(part, part_labels, norm, typical)
+        return radii

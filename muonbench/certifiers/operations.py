@@ -1,6 +1,6 @@
-"""The few kinds of operation that certifiers reason about.
+"""A network as a list of operations, and those of them that are linear.
 
-A value has the shape that it has for a batch of one image, after a leading axis of rows: images, or bounds.
+Every value is flat: a row holds the numbers of one image, or the coefficients of one bound. So a reshape is nothing.
 """
 
 import math
@@ -8,13 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
-from muonbench.certifiers.conv_norm import conv_norm, largest_singular_value
+from muonbench.certifiers.conv_norm import conv_norm, matrix_norm
+
+Pair = tuple[int, int]
+Grid = tuple[int, int, int]
+"""Channels, height and width."""
 
 
 def rounding(terms: int) -> float:
@@ -26,18 +31,43 @@ def rounding(terms: int) -> float:
     return 8 * 2.0**-24 * math.sqrt(terms + 1)
 
 
+def pulled_back(function: Callable[[Tensor], Tensor], x: Tensor, weights: Tensor | float) -> Tensor:
+    """The gradient at `x` of the sum of the function's outputs, each times its weight."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((function(x) * weights).sum(), x)[0]
+
+
+class Sliding(NamedTuple):
+    """Where the windows of a conv or a pooling layer lie."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    input_sides: Pair
+    output_sides: Pair
+
+
 @dataclass(eq=False)
 class Operation:
-    name: str
-    inputs: list["Operation"]
-    shape: torch.Size
+    """As it stands, this is the image itself."""
 
-    @property
-    def size(self) -> int:
-        return self.shape.numel()
+    name: str
+    inputs: list["Operation"] = field(repr=False)
+    size: int
 
     def __call__(self, *values: Tensor) -> Tensor:
         return values[0]
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        """The layout of the value as feature maps, if it is known to have one."""
+        return None
+
+    def stretched(self, *lengths: Any) -> Any:
+        """How far the value moves at most, in L2, when each input moves by its length."""
+        return sum(lengths)
 
 
 @dataclass(eq=False)
@@ -45,15 +75,18 @@ class Sum(Operation):
     def __call__(self, *values: Tensor) -> Tensor:
         return values[0] + values[1]
 
+    @cached_property
+    def grid(self) -> Grid | None:
+        return self.inputs[0].grid or self.inputs[1].grid
+
 
 @dataclass(eq=False)
-class Nonlinear(Operation):
-    function: Callable[[Tensor], Tensor]
-    norm: float
-    """Its Lipschitz constant in L2."""
-
+class Concatenation(Operation):
     def __call__(self, *values: Tensor) -> Tensor:
-        return self.function(values[0])
+        return torch.cat(values, 1)
+
+    def stretched(self, *lengths: Any) -> Any:
+        return sum(length * length for length in lengths) ** 0.5
 
 
 @dataclass(eq=False)
@@ -64,6 +97,9 @@ class Affine(Operation, ABC):
 
     def __call__(self, *values: Tensor) -> Tensor:
         return self.linear(values[0]) + self.bias
+
+    def stretched(self, *lengths: Any) -> Any:
+        return self.norm * lengths[0]
 
     @abstractmethod
     def linear(self, x: Tensor) -> Tensor: ...
@@ -78,49 +114,71 @@ class Affine(Operation, ABC):
     @property
     @abstractmethod
     def terms(self) -> int:
-        """In the sum that makes one output."""
+        """The number of terms in the sum that makes one output."""
 
     @cached_property
     def norm(self) -> float:
         """An upper bound in L2, by Schur's test. It serves where no coefficient is negative."""
-        rows = self.absolute(self.bias.new_ones(1, *self.inputs[0].shape))
+        rows = self.absolute(self.bias.new_ones(1, self.inputs[0].size))
         return math.sqrt(float(rows.max()) * float(self.transposed(torch.ones_like(rows)).max()))
 
 
 @dataclass(eq=False)
-class Scale(Affine):
+class Selection(Affine):
+    """Each output is a multiple of one input. That covers scaling, slicing, padding, permuting and broadcasting."""
+
     weight: Tensor
+    index: Tensor | None = None
+    """The input that each output reads. Without it, each reads the input at its own place."""
+
+    def picked(self, x: Tensor) -> Tensor:
+        return x if self.index is None else x.index_select(-1, self.index)
 
     def linear(self, x: Tensor) -> Tensor:
-        return x * self.weight
-
-    def transposed(self, y: Tensor) -> Tensor:
-        return y * self.weight
+        return self.picked(x) * self.weight
 
     def absolute(self, x: Tensor) -> Tensor:
-        return x * self.weight.abs()
+        return self.picked(x) * self.weight.abs()
+
+    def transposed(self, y: Tensor) -> Tensor:
+        if self.index is None:
+            return y * self.weight
+        return y.new_zeros(len(y), self.inputs[0].size).index_add_(1, self.index, y * self.weight)
 
     @property
     def terms(self) -> int:
         return 1
 
     @cached_property
+    def grid(self) -> Grid | None:
+        return self.inputs[0].grid if self.index is None else None
+
+    @cached_property
     def norm(self) -> float:
-        return float(self.weight.abs().max())
+        """The columns are orthogonal, so this is the length of the longest. An input that is read n times counts √n."""
+        squares = self.weight.cpu().double().square()
+        return math.sqrt(float((squares if self.index is None else self.index.cpu().bincount(squares)).max()))
 
 
 @dataclass(eq=False)
 class Dense(Affine):
+    """A matrix, applied to each run of as many inputs as it has columns."""
+
     weight: Tensor
 
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether there is only one such run, so that each row of the weight gives one output."""
+        return self.size == len(self.weight)
+
     def linear(self, x: Tensor) -> Tensor:
-        return x @ self.weight.T
+        return (x.reshape(-1, self.terms) @ self.weight.T).view(len(x), -1)
 
     def absolute(self, x: Tensor) -> Tensor:
-        return x @ self.weight.abs().T
+        return (x.reshape(-1, self.terms) @ self.weight.abs().T).view(len(x), -1)
 
     def transposed(self, y: Tensor) -> Tensor:
-        return y @ self.weight
+        return (y.reshape(-1, len(self.weight)) @ self.weight).view(len(y), -1)
 
     @property
     def terms(self) -> int:
@@ -128,60 +186,72 @@ class Dense(Affine):
 
     @cached_property
     def norm(self) -> float:
-        return largest_singular_value(self.weight)
+        return matrix_norm(self.weight)
 
 
 @dataclass(eq=False)
 class Conv(Affine):
     weight: Tensor
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
+    sliding: Sliding
     groups: int
 
-    def _with(self, weight: Tensor, x: Tensor) -> Tensor:
-        return F.conv2d(x[:, 0], weight, None, self.stride, self.padding, self.dilation, self.groups)[:, None]
+    @property
+    def input_grid(self) -> Grid:
+        return (self.groups * self.weight.shape[1], *self.sliding.input_sides)
+
+    @property
+    def output_grid(self) -> Grid:
+        return (len(self.weight), *self.sliding.output_sides)
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        """A model may also put several parts of one image through a conv, as if they were a batch."""
+        return self.output_grid if math.prod(self.output_grid) == self.size else None
+
+    @property
+    def _options(self) -> tuple[Pair, Pair, Pair, int]:
+        return self.sliding.stride, self.sliding.padding, self.sliding.dilation, self.groups
+
+    def _convolved(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.conv2d(x.reshape(-1, *self.input_grid), weight, None, *self._options).reshape(len(x), -1)
 
     def linear(self, x: Tensor) -> Tensor:
-        return self._with(self.weight, x)
+        return self._convolved(x, self.weight)
 
     def absolute(self, x: Tensor) -> Tensor:
-        return self._with(self.weight.abs(), x)
+        return self._convolved(x, self.weight.abs())
 
     def transposed(self, y: Tensor) -> Tensor:
-        shape, how = (len(y), *self.inputs[0].shape[1:]), (self.stride, self.padding, self.dilation, self.groups)
-        return conv2d_input(shape, self.weight, y[:, 0], *how)[:, None]
+        maps = y.reshape(-1, *self.output_grid)
+        return conv2d_input((len(maps), *self.input_grid), self.weight, maps, *self._options).reshape(len(y), -1)
 
     @property
     def terms(self) -> int:
-        return self.weight[0].numel()
+        return math.prod(self.weight.shape[1:])
 
     @cached_property
     def norm(self) -> float:
-        sides = self.inputs[0].shape[2:], self.shape[2:]
-        return conv_norm(self.weight, *sides, self.stride, self.padding, self.dilation, self.groups)
+        return conv_norm(self.weight, self.sliding.input_sides, self.sliding.output_sides, *self._options)
 
 
 @dataclass(eq=False)
 class Mixing(Affine):
-    """A linear map without weights and with no negative coefficient, such as a reshape or an average."""
+    """A linear map with no negative coefficient that is known only as a function, such as an average."""
 
     function: Callable[[Tensor], Tensor]
-    only_reshapes: bool
+    most_terms: int
 
     def linear(self, x: Tensor) -> Tensor:
-        return x.reshape(len(x), *self.shape) if self.only_reshapes else torch.vmap(self.function)(x.contiguous())
+        return self.function(x).reshape(len(x), -1)
 
     absolute = linear
 
     def transposed(self, y: Tensor) -> Tensor:
-        if self.only_reshapes:
-            return y.reshape(len(y), *self.inputs[0].shape)
-        return torch.func.vjp(self.linear, y.new_zeros(len(y), *self.inputs[0].shape))[1](y)[0]
+        return pulled_back(self.linear, y.new_zeros(len(y), self.inputs[0].size), y)
 
     @property
     def terms(self) -> int:
-        return 9 * math.ceil(self.inputs[0].size / self.size) * (not self.only_reshapes)
+        return self.most_terms
 
 
 @dataclass(eq=False)
@@ -189,11 +259,23 @@ class Network:
     operations: list[Operation]
     """In the order in which they run. The first is the image, and the last gives the logits."""
 
+    @classmethod
+    def ending_in(cls, last: Operation, operations: list[Operation]) -> "Network":
+        """Only those of `operations`, which are in running order, that `last` depends on."""
+        needed = {last}
+        for operation in reversed(operations):
+            if operation in needed:
+                needed.update(operation.inputs)
+        return cls([operation for operation in operations if operation in needed])
+
     def values(self, images: Tensor) -> dict[Operation, Tensor]:
-        found = {self.operations[0]: images[:, None]}
+        found = {self.operations[0]: images.flatten(1)}
         for operation in self.operations[1:]:
             found[operation] = operation(*(found[each] for each in operation.inputs))
         return found
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self.values(images)[self.operations[-1]]
 
     @property
     def size(self) -> int:

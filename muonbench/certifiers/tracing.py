@@ -1,214 +1,184 @@
-"""From any model to a `Network` of known operations, or to the reason why it is not one.
+"""From any model to a `Network` of known operations that gives its answers, or to the reason why there is none."""
 
-`torch.export` runs the model on a tensor without values, so a model whose path depends on its input can't be traced
-as if it did not. The result must then give the model's own logits.
-"""
-
-import io
 import math
-import operator
-import warnings
-from collections.abc import Callable
-from contextlib import redirect_stderr
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from muonbench.certifiers.base import NotAvailable
+from muonbench.certifiers.base import Certifier, NotAvailable
 from muonbench.certifiers.folding import folded
-from muonbench.certifiers.operations import Conv, Dense, Mixing, Network, Nonlinear, Operation, Scale, Sum
+from muonbench.certifiers.graph import Graph
+from muonbench.certifiers.nonlinear import Softmax
+from muonbench.certifiers.operations import Affine, Network, Operation, Selection, pulled_back
+from muonbench.certifiers.recording import record
+from muonbench.certifiers.replay import replay
 from muonbench.errors import brief
+from muonbench.models.adapter import Adapter
+from muonbench.runtime.memory import is_out_of_memory
+from muonbench.runtime.randomness import generator
+from muonbench.threats.norm import Norm
 
-_SLOPES = {
-    **dict.fromkeys(("relu", "relu6", "hardtanh", "clamp", "clip", "clamp_min", "clamp_max", "abs", "tanh"), 1.0),
-    **{"softplus": 1.0, "sigmoid": 0.25, "silu": 1.1, "gelu": 1.13, "mish": 1.09, "hardswish": 1.5},
-}
-_RESHAPES = {
-    *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("alias", "clone", "contiguous", "detach"),
-}
-_MIXINGS = {
-    *("permute", "transpose", "slice", "select", "expand", "pixel_shuffle", "pixel_unshuffle"),
-    *("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"),
-}
-_BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
+_NUMBERS_AT_ONCE = 2**24
+_MASKED = -1e30
+"""A class with a lower constant in its logit can never win."""
+_LEAST_LEAD = 1e-5
+"""After a softmax or a sigmoid, a smaller lead may round to a tie."""
+_OTHER_LOGITS = "the traced model gives other logits than the model"
 
 
-def _name(node: Any) -> str:
-    target = getattr(node, "target", None)
-    return str(getattr(target, "__name__", target)).partition(".")[0]
+def _adapters(model: nn.Module) -> list[Adapter]:
+    return [model, *_adapters(model.network)] if isinstance(model, Adapter) else []
 
 
-def _pair(value: Any) -> tuple[int, int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values[0], values[-1]
-
-
-def _max_min_source(node: Any) -> fx.Node | None:
-    """x, if `node` is cat([maximum(a, b), minimum(a, b)]) of two parts of x."""
-    parts = sorted(node.args[0], key=_name) if _name(node) == "cat" else []
-    if [*map(_name, parts)] != ["maximum", "minimum"] or set(parts[0].args) != set(parts[1].args):
-        return None
-    a, b = parts[0].args
-    halves = a.target is b.target is operator.getitem and a.args[0] is b.args[0] and {a.args[1], b.args[1]} == {0, 1}
-    return a.args[0].args[0] if halves and _name(a.args[0]) in ("chunk", "split", "split_with_sizes") else None
-
-
-class _Translation:
-    """Reads the graph backwards from the logits. A node that does not depend on the image becomes its value."""
-
-    def __init__(self, module: fx.GraphModule, image: Tensor) -> None:
-        interpreter = fx.Interpreter(module, garbage_collect_values=False)
-        interpreter.run(image.clone())
-        self.values, self.zero = interpreter.env, image.new_zeros(())
-        self.moving = set(module.graph.find_nodes(op="placeholder"))
-        for node in module.graph.nodes:
-            tags = getattr(node.target, "tags", ())
-            is_random = torch.Tag.nondeterministic_seeded in tags and "dropout" not in _name(node)
-            if is_random or not self.moving.isdisjoint(node.all_input_nodes):
-                self.moving.add(node)
-        self.known: dict[fx.Node, Operation] = {}
-        self.order = {node: place for place, node in enumerate(module.graph.nodes)}
-
-    def operations(self, last: fx.Node) -> list[Operation]:
-        needed, waiting = set(), [last]
-        while waiting:
-            if (node := waiting.pop()) in self.moving and node not in needed:
-                needed.add(node)
-                waiting += [source] if (source := _max_min_source(node)) else node.all_input_nodes
-        if not needed:
-            raise NotAvailable("the model's logits do not depend on the image")
-        for node in sorted(needed, key=self.order.__getitem__):
-            self.known[node] = self._translate(node)
-        found = (each for operation in self.known.values() for each in (*operation.inputs, operation))
-        return list(dict.fromkeys(found))
-
-    def _function(self, node: fx.Node, source: fx.Node) -> Callable[[Tensor], Tensor]:
-        """`node` as a function of `source`."""
-
-        def value(own: fx.Node, x: Tensor) -> Any:
-            if own is source or own not in self.moving:
-                return x if own is source else self.values[own]
-            args, kwargs = fx.node.map_arg((own.args, own.kwargs), lambda each: value(each, x))
-            return own.target(*args, **kwargs)  # type: ignore[operator]
-
-        return lambda x: value(node, x)
-
-    def _translate(self, node: Any) -> Operation:
-        name, value = _name(node), self.values[node]
-        if node.op == "placeholder":
-            return Operation("image", [], value.shape)
-        if node.target is operator.getitem and node.args[1] == 0 and _name(node.args[0]) in _BATCH_NORMS:
-            return self.known[node.args[0]]
-        value = value[0] if name in _BATCH_NORMS and isinstance(value, tuple | list) else value
-        if not (isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)):
-            raise NotAvailable(
-                f"no bound is known for {name}" + (f" in {value.dtype}" if hasattr(value, "dtype") else "")
-            )
-        if source := _max_min_source(node):
-            return Nonlinear(
-                "max-min", [self.known[source]], value.shape, torch.vmap(self._function(node, source)), 1.0
-            )
-        named = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)
-        arguments: Any = fx.node.map_arg(named.kwargs if named else {}, self._meaning)
-        found = self._arithmetic(name, value.shape, arguments) if named else None
-        sources = [each for each in node.all_input_nodes if each in self.moving]
-        if not found and named and sources == [*node.args[:1]] and node.args.count(sources[0]) == 1:
-            found = self._of_one_input(name, value.shape, arguments, self._function(node, sources[0]))
-        if not found:
-            raise NotAvailable(f"no bound is known for {name}")
-        return found
-
-    def _meaning(self, node: fx.Node) -> Any:
-        return self.known[node] if node in self.moving else self.values[node]
-
-    def _scale(self, x: Operation, weight: Any, bias: Any = 0.0, bias_size: Any = None) -> Scale:
-        weight, bias = (torch.as_tensor(each).to(self.zero) for each in (weight, bias))
-        size = bias.abs() if bias_size is None else bias_size.to(self.zero)
-        return Scale("scale", [x], x.shape, weight, bias=bias, bias_size=size)
-
-    def _arithmetic(self, name: str, shape: torch.Size, arguments: Any) -> Operation | None:
-        a, b = arguments.get("input"), arguments.get("other")
-        moving = [each for each in (a, b) if isinstance(each, Operation)]
-        if not moving or b is None or any(each.shape != shape for each in moving) or arguments.get("rounding_mode"):
-            return None
-        if name in ("add", "sub", "rsub"):
-            a, b = (b, a) if name == "rsub" else (a, b)
-            factor = arguments.get("alpha", 1) * (1 if name == "add" else -1)
-            if len(moving) == 2:
-                return Sum(name, [a, b if factor == 1 else self._scale(b, factor)], shape)
-            return self._scale(a, 1.0, factor * b) if a is moving[0] else self._scale(b, factor, a)
-        if name == "mul" and len(moving) == 1:
-            return self._scale(moving[0], b if a is moving[0] else a)
-        return self._scale(a, 1 / b) if name == "div" and not isinstance(b, Operation) else None
-
-    def _of_one_input(
-        self, name: str, shape: torch.Size, given: Any, function: Callable[[Tensor], Tensor]
-    ) -> Operation | None:
-        x = next(iter(given.values()))
-        bias = self.zero if given.get("bias") is None else given["bias"].to(self.zero)
-        if name in ("to", "_to_copy", "type_as") or (name.endswith("dropout") and not given["train"]):
-            return x
-        if name == "neg":
-            return self._scale(x, -1.0)
-        if name == "linear" or (name in ("matmul", "mm") and [*given.values()][1].ndim == 2):
-            weight = given["weight"] if name == "linear" else [*given.values()][1].T
-            return Dense(name, [x], shape, weight.to(self.zero), bias=bias, bias_size=bias.abs())
-        if name == "conv2d" and len(shape) == 4 and shape[0] == 1:
-            return self._conv(x, shape, given, bias.view(-1, 1, 1))
-        if name in _BATCH_NORMS and not given.get("training"):
-            gain = 1.0 if given["weight"] is None else given["weight"]
-            weight = gain / (given["running_var"] + given["eps"]).sqrt()
-            shift = weight * given["running_mean"]
-            parts = (weight, bias - shift, bias.abs() + shift.abs())
-            return self._scale(x, *(each.view(-1, *[1] * (len(shape) - 2)) for each in parts))
-        if name in _RESHAPES | _MIXINGS or (name in ("pad", "constant_pad_nd") and not given["value"]):
-            return Mixing(name, [x], shape, function, name in _RESHAPES, bias=self.zero, bias_size=self.zero)
-        slope = max(1.0, abs(given["negative_slope"])) if name == "leaky_relu" else _SLOPES.get(name)
-        if name == "max_pool2d":  # An input can lie in several windows.
-            axes = (_pair(given[key] or given["kernel_size"]) for key in ("kernel_size", "stride", "dilation"))
-            windows = (math.ceil(size / step) if gap == 1 else size for size, step, gap in zip(*axes, strict=True))
-            slope = math.sqrt(math.prod(windows))
-        elif shape != x.shape or (name == "softplus" and given["threshold"] < 17):  # It jumps at its threshold.
-            return None
-        return None if slope is None else Nonlinear(name, [x], shape, torch.vmap(function), slope)
-
-    def _conv(self, x: Operation, shape: torch.Size, given: Any, bias: Tensor) -> Conv | None:
-        weight, padding, dilation = given["weight"].to(self.zero), given["padding"], _pair(given["dilation"])
-        if isinstance(padding, str):
-            spans = [
-                gap * (side - 1) * (padding == "same") for side, gap in zip(weight.shape[2:], dilation, strict=True)
-            ]
-            if any(span % 2 for span in spans):
-                return None
-            padding = [span // 2 for span in spans]
-        how = (_pair(given["stride"]), _pair(padding), dilation, given["groups"])
-        return Conv("conv2d", [x], shape, weight, *how, bias=bias, bias_size=bias.abs())
-
-
-def _exported(model: nn.Module, image: Tensor) -> fx.GraphModule:
+@contextmanager
+def _adapters_stand_aside(adapters: list[Adapter]) -> Iterator[None]:
+    """They neither pad nor split the batch, and hand on the network's own output."""
+    conventions = [adapter.convention for adapter in adapters]
     try:
-        # A failed export prints its graph so far.
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            return torch.export.export(model, (image.clone(),)).run_decompositions({}).module(check_guards=False)
-    except Exception as error:  # Any Python may be in a forward.
-        raise NotAvailable(f"the model cannot be traced ({brief(error)[:150]})") from error
+        for adapter in adapters:
+            adapter.convention = replace(
+                adapter.convention, least_batch=1, largest_batch=None, single_output=None, masks_with_infinity=False
+            )
+        yield
+    finally:
+        for adapter, convention in zip(adapters, conventions, strict=True):
+            adapter.convention = convention
+
+
+def _two_classes(graph: Graph, output: Operation, is_probability: bool) -> Operation:
+    """The logits of both classes, as the adapter makes them from one output."""
+    weight = graph.weight([-1.0 if is_probability else 0.0, 1.0])
+    bias = graph.weight([float(is_probability), 0.0])
+    index = torch.zeros(2, dtype=torch.long, device=graph.device)
+    return graph.add(Selection("two classes", [output], 2, weight, index, bias=bias, bias_size=bias))
+
+
+def _script_reads_memory(model: nn.Module) -> bool:
+    """TorchScript's `tolist` is the one way in which it gets at values without an operation that can be watched."""
+    scripts = (each for each in model.modules() if isinstance(each, torch.jit.ScriptModule))
+    return any("prim::tolist" in str(each.inlined_graph) for each in scripts if hasattr(each.forward, "graph"))
 
 
 class Traced:
-    def __init__(self, model: nn.Module, images: Tensor) -> None:
-        module = _exported(model, images[:1])
-        (last,) = module.graph.output_node().all_input_nodes
-        self.model, self._finish = model, lambda logits: logits
-        if _name(last) in ("softmax", "log_softmax") and last.args[1] in (1, -1):  # It keeps the order of the classes.
-            finish = getattr(torch, _name(last))
-            self._finish, (last,) = lambda logits: finish(logits, 1), last.all_input_nodes
-        self.network = Network(folded(_Translation(module, images[:1]).operations(last)))
-        if not self.agrees(images, self.network.values(images)).all():
-            raise NotAvailable("the traced model gives other logits than the model")
+    """The network ends in logits. A last step of the model's that only keeps their order is left out."""
 
-    def agrees(self, images: Tensor, values: dict[Operation, Tensor]) -> Tensor:
-        """For each image, whether the network's `values` end in the model's own logits."""
-        ours, theirs = self._finish(values[self.network.operations[-1]].flatten(1)), self.model(images.clone())
-        return (ours - theirs).abs().amax(1) <= 1e-3 * theirs.abs().amax(1) + 1e-6
+    def __init__(self, model: nn.Module, images: Tensor) -> None:
+        self.model = model
+        self._is_normalised = False
+        """Whether the model returns a softmax of the network's logits, or the logarithm of one."""
+        self._least_probability: float | None = None
+        """If it returns probabilities: those under this are too coarse to be compared."""
+        if _script_reads_memory(model):
+            raise NotAvailable("the model cannot be traced, as its TorchScript calls tolist")
+        adapters = _adapters(model)
+        batch = max((adapter.convention.least_batch for adapter in adapters), default=1)
+        # The trace is made on noise, so whatever it wrongly took for a constant shows on the images.
+        noise = torch.rand(batch, *images.shape[1:], generator=generator("trace")).to(images)
+        try:
+            with _adapters_stand_aside(adapters):
+                graph, last = replay(record(model, noise))
+        except Exception as error:  # Any Python may be in a forward, and any kind of tensor.
+            if isinstance(error, NotAvailable) or is_out_of_memory(error):
+                raise
+            raise NotAvailable(f"the model cannot be traced ({brief(error)[:150]})") from error
+        meanings = [adapter.convention.single_output for adapter in adapters]
+        last = self._logits(graph, last, next(filter(None, meanings), None))
+        self.masked = torch.zeros(last.size, dtype=torch.bool, device=images.device)
+        """The classes that the model rules out. The network gives them logits that mean nothing."""
+        if isinstance(last, Affine):
+            self.masked = last.bias < _MASKED
+            last.bias = last.bias.masked_fill(self.masked, 0.0)
+            last.bias_size = last.bias_size.masked_fill(self.masked, 0.0)
+        self.network = folded(Network.ending_in(last, graph.operations), images.device)
+        for operation in self.network.operations:
+            if isinstance(operation, Softmax):
+                raise NotAvailable(f"no bound is known for {operation.name}")
+        self.images_at_once = max(1, _NUMBERS_AT_ONCE // self.network.size)
+        with torch.no_grad():
+            self._usual_spread = float(self._spread(self._network_logits(torch.cat([images, noise[:1]]))).median())
+            self.compare(images)
+
+    def _logits(self, graph: Graph, output: Operation, single_output: str | None) -> Operation:
+        if single_output == "probability" and output.name == "sigmoid":
+            self._is_normalised = True
+            self._least_probability = 1e-3
+            return _two_classes(graph, output.inputs[0], is_probability=False)
+        if single_output:
+            return _two_classes(graph, output, single_output == "probability")
+        if isinstance(output, Softmax):
+            self._is_normalised = True
+            self._least_probability = None if output.is_logarithm else 1e-30
+            return output.inputs[0]
+        return output
+
+    @property
+    def least_lead(self) -> float:
+        """The model gives a class if its logit leads by more than this."""
+        return _LEAST_LEAD * self._is_normalised
+
+    def _network_logits(self, images: Tensor) -> Tensor:
+        return torch.cat([self.network.logits(part) for part in images.split(self.images_at_once)])
+
+    def _spread(self, logits: Tensor) -> Tensor:
+        """The usual distance between two classes' logits. A median, so that a few very low ones do not count."""
+        logits = logits[:, ~self.masked]
+        return logits.amax(1) - logits.median(1).values
+
+    def compare(self, images: Tensor) -> None:
+        """Raises `NotAvailable` unless the model gives for `images` what the network says that it gives."""
+        outputs = self.model(images.clone()).to(images)
+        logits = self._network_logits(images)
+        tolerance = 1e-3 * self._spread(logits).clamp_min(self._usual_spread)[:, None]
+        tolerance = tolerance + 1e-5 * (logits.abs() + logits.amax(1, keepdim=True).abs()) + self.least_lead
+        ours = logits.masked_fill(self.masked, -math.inf)
+        ours = ours.log_softmax(1) if self._is_normalised else ours
+        theirs = outputs if self._least_probability is None else outputs.log()
+        floor = _MASKED if self._least_probability is None else math.log(self._least_probability)
+        if (
+            ours.shape != theirs.shape
+            or not ((ours.clamp_min(floor) - theirs.clamp_min(floor)).abs() <= tolerance).all()
+        ):
+            raise NotAvailable(_OTHER_LOGITS)
+
+    def _towards_the_rival(self, images: Tensor, labels: Tensor) -> Tensor:
+        def rivals_lead(x: Tensor) -> Tensor:
+            logits = self.network.logits(x).masked_fill(self.masked, _MASKED)
+            return logits.scatter(1, labels[:, None], _MASKED).amax(1) - logits.gather(1, labels[:, None])[:, 0]
+
+        return pulled_back(rivals_lead, images.flatten(1), 1.0)
+
+    def compare_in_ball(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> None:
+        """Compares at each image, at a random point inside its ball, and on the ball's edge: once in a random
+        direction, and once where the image is nearest to being fooled. The model gets batches as large as `images`."""
+        x = images.flatten(1)
+        draws = generator("points in the ball")
+        parts = zip(x.split(self.images_at_once), labels.split(self.images_at_once), strict=True)
+        worst = norm.vertex(x, torch.cat([self._towards_the_rival(*part) for part in parts]), radius)
+        edge = norm.vertex(x, torch.randn(x.shape, generator=draws).to(x), radius)
+        inside = x.lerp(norm.random_start(x, radius, torch.rand(x.shape, generator=draws).to(x)), 0.5)
+        for points in torch.cat([x, inside, edge, worst]).split(max(4, len(x))):
+            self.compare(points.view(-1, *images.shape[1:]))
+
+
+class TracingCertifier(Certifier):
+    """It reasons about the traced network, and stands by a proof only if the model agrees with that in the ball."""
+
+    def __init__(self, model: nn.Module, images: Tensor) -> None:
+        super().__init__(model, images)
+        self.traced = Traced(model, images)
+        self.operations = self.traced.network.operations
+
+    @abstractmethod
+    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+        """For each image, whether its label leads every class that is not masked, by the least lead, in its ball."""
+
+    @torch.no_grad()
+    def certify(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+        proved = self.prove(images, labels, norm, radius) & ~self.traced.masked[labels]
+        if proved.any():
+            self.traced.compare_in_ball(images[proved], labels[proved], norm, radius)
+        return proved

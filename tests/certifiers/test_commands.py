@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import muonbench
-from muonbench import Certifier, MuonbenchError, Record, evaluate
+from muonbench import Certifier, MuonbenchError, NotAvailable, Record, evaluate
+from muonbench.certifiers.linear_bounds import LinearBounds
+from muonbench.certifiers.lipschitz import Lipschitz
 from muonbench.models.classifier import build_network
-from tests.toys import RADII, Wrapped, labelled, linear
+from tests.toys import RADII, Wrapped, exactly_robust, labelled, linear
 
 CERTIFIED = {"arch": "lipschitz-cnn", "objective": "certified", "norms": "l2", "epochs": 3}
 
@@ -73,3 +75,51 @@ def test_a_certified_image_that_is_fooled_stops_the_run(registries):
     model = Wrapped(linear(), lambda x: x.sqrt().square())
     with pytest.raises(MuonbenchError, match="credulous proved images that were fooled"):
         evaluate(model, *labelled(model), {"l2": RADII["l2"]}, attacks=["race"], certify=True)
+
+
+def raising(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("method", ["__init__", "prove"])
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [(MemoryError(), "ran out of memory"), (NotAvailable("it is late"), "it is late"), (KeyError(7), "KeyError: 7")],
+)
+def test_the_attack_is_kept_when_no_certifier_can_finish(method, error, words, monkeypatch):
+    for kind in (Lipschitz, LinearBounds):
+        monkeypatch.setattr(kind, method, raising(error))
+    x, y = labelled(linear())
+    result = evaluate(linear(), x, y, {"linf": RADII["linf"]}, attacks=["race"], certify=True)
+    assert torch.equal(result.robust["linf"], exactly_robust(linear(), x, y, "linf", RADII["linf"]))
+    assert result.certified == {} and result.record.flags == ["no certificate"] and words in result.warnings[-1]
+
+
+def test_a_certifier_that_gives_up_late_loses_its_proofs_to_the_next(monkeypatch):
+    def credulous_and_then_out_of_memory(self, images, labels, norm, radius):
+        if radius > RADII["linf"] + 1e-3:
+            raise MemoryError
+        return torch.ones_like(labels, dtype=torch.bool)
+
+    monkeypatch.setattr(Lipschitz, "prove", credulous_and_then_out_of_memory)
+    x, y = labelled(linear())
+    result = evaluate(linear(), x, y, RADII, attacks=["race"], certify=True)
+    assert torch.equal(result.certified["linf"], exactly_robust(linear(), x, y, "linf", RADII["linf"]))
+    assert not result.record.flags and "lipschitz could not finish" in result.record.notes[-1]
+
+
+def test_a_certifier_that_runs_out_of_memory_gets_fewer_images(registries):
+    @muonbench.register_certifier("frugal")
+    class Frugal(Certifier):
+        def certify(self, images, labels, norm, radius):
+            if len(images) > 5:
+                raise MemoryError
+            return exactly_robust(linear(), images, labels, "linf", radius)
+
+    model = Wrapped(linear(), lambda x: x.square().sqrt())
+    x, y = labelled(model)
+    result = evaluate(model, x, y, {"linf": RADII["linf"]}, attacks=["pgd:steps=1"], certify=True)
+    assert torch.equal(result.certified["linf"], exactly_robust(linear(), x, y, "linf", RADII["linf"]))

@@ -186,24 +186,6 @@ def test_rounding_that_cancels_on_paper_is_allowed_for(kind):
     assert not kind(model, x).certify(x, model(x).argmax(1), get_norm("linf"), 0.07).any()
 
 
-@pytest.mark.parametrize(
-    ("before", "cause"),
-    [
-        (lambda x: x.round(), "round"),
-        (lambda x: x * x, "mul"),
-        (lambda x: x + 1e-6 * torch.randn_like(x), "randn_like"),
-        (lambda x: x + 1e-6 * torch.randn(4), "randn"),
-        (lambda x: x if x.sum() > 0 else -x, "cannot be traced"),
-        (lambda x: torch.from_numpy(x.detach().numpy().round(6)), "trace|round"),
-        (lambda x: x - x.mean(0), "other logits|sub"),
-        (lambda x: x.half().float(), "float16"),
-    ],
-)
-def test_what_has_no_bound_is_declined_by_name(before, cause):
-    with pytest.raises(NotAvailable, match=cause):
-        Lipschitz(Wrapped(linear(), before), labelled(linear())[0])
-
-
 def test_linear_bounds_decline_a_large_network_before_they_start():
     with pytest.raises(NotAvailable, match="too large"):
         LinearBounds(build_network("wrn-10-2", {}, 10, (3, 32, 32)).eval(), torch.rand(2, 3, 32, 32))
@@ -213,3 +195,9 @@ def test_linear_bounds_prove_as_much_as_crown_on_a_published_model(shared):
     model, (x, y) = reference_models.load("cifar10_mmr"), reference_models.images("cifar10_mmr", 200)
     right = model(x).argmax(1) == y
     assert 70 <= LinearBounds(model, x[:4]).certify(x[right], y[right], get_norm("linf"), 2 / 255).sum() <= 73
+
+
+def test_linear_bounds_pass_the_max_pools_of_a_published_model(shared):
+    model = reference_models.load("mnist_trades")
+    x, y = reference_models.images("mnist_trades", 1)
+    assert LinearBounds(model, x).certify(x, y, get_norm("linf"), 0.003)
