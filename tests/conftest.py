@@ -114,6 +114,7 @@ def brief(monkeypatch):
 
     from muonbench.attacks import square
     from muonbench.attacks.fast import rugged
+    from muonbench.attacks.sparse.sparse_rs import SparseRS
 
     construct, search = pyautoattack.AutoAttack.__init__, square.random_search
 
@@ -123,7 +124,11 @@ def brief(monkeypatch):
         self.fab.n_iter, self.square.n_queries = 2, 50
         self.apgd.n_restarts = self.fab.n_restarts = 1
 
+    def short_sparse_search(self, arena, rows, search=SparseRS._search):
+        search(self.model_copy(update={"queries": 200}), arena, rows)
+
     monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", shortened)
+    monkeypatch.setattr(SparseRS, "_search", short_sparse_search)
     monkeypatch.setattr(square, "random_search", lambda arena, rows, queries: search(arena, rows, min(queries, 200)))
     monkeypatch.setattr(rugged, "random_search", lambda arena, rows, _, *key, together: search(arena, rows, 30, *key))
     monkeypatch.setattr("muonbench.attacks.fast.widening._is_rugged", lambda *_: False)

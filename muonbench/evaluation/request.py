@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic_core import to_jsonable_python
 from torch import fx, nn
 
 from muonbench.data.catalog import (
@@ -75,6 +76,14 @@ def _find_surrogate(own: Manifest, dataset: str) -> Path | None:
         if fits and normal and other.name != own.name:
             return path.parent
     return None
+
+
+def _default_options(threat: Threat, usual: Mapping[str, Any]) -> dict[str, Any]:
+    """Those options of a threat that is no ball which need not be given. `usual` are the data set's."""
+    fields = type(threat_model(threat)).model_fields
+    optional = {key: field for key, field in fields.items() if not field.is_required()}
+    defaults = {key: field.get_default(call_default_factory=True) for key, field in optional.items()}
+    return to_jsonable_python(defaults | dict(usual))
 
 
 def _placed(model: Model, device: torch.device) -> nn.Module:
@@ -170,6 +179,11 @@ class Request:
         code = [*map(ATTACKS.code_of, kinds), *(NORMS.code(t.name) or THREATS.code(t.name) for t in threats)]
         code += map(CERTIFIERS.code, certifiers)
         protocol = Protocol(
+            default_options={
+                threat.name: _default_options(threat, usual.threats.get(threat.name, {}))
+                for threat in threats
+                if not threat.is_ball
+            },
             curve_radii=open_ended,
             certifiers=certifiers,
             suite=suite.name,

@@ -24,7 +24,7 @@ MAX_LISTED = 200_000
 """A record of more samples has no labels or file names, which would make it too large to read."""
 UNRANKED = frozenset({"randomised", "leak", "clean", "labels", "untrained"})
 """The flags that say that the figures may not be those of this model on this task at all."""
-UNRELIABLE = UNRANKED | {"masking", "gradients", "saturated", "scores-only", "labels-only"}
+UNRELIABLE = UNRANKED | {"masking", "gradients", "saturated", "jumps", "scores-only", "labels-only"}
 """The flags that say that a figure may be above the truth. The gate fails each, unless the user accepts it."""
 
 
@@ -110,6 +110,8 @@ class Protocol(BaseModel):
     reject_class: int | None = None
     gradients_from: str | None = None
     """The identity of the model that gave the gradients, if it was another."""
+    default_options: dict[str, Described] = {}
+    """By threat, the options that it has when none is given. A gate that leaves one out means that value."""
     curve: bool = False
     curve_radii: dict[str, str] = {}
     """By norm, the end of each curve for which no radius was given."""
@@ -154,6 +156,8 @@ class Record(Document):
     notes: list[Message] = []
     effort_notes: list[Message] = []
     """Those of the notes that say only how hard the search or the proof was."""
+    checks: list[str] = []
+    """The checks for misleading gradients that ran. Files before version 4 do not say."""
     identity: str = ""
     """A hash of all that was asked."""
     model: ModelInfo

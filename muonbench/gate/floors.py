@@ -31,13 +31,8 @@ def _set_options(threat: Threat) -> dict[str, Any]:
     return {key: value for key, value in (threat.options or {}).items() if value is not None}
 
 
-def _has_size(threat: Threat, size: str | Mapping[str, Any]) -> bool:
-    """A single value is a radius or a threat's first option, as `attack --eps` takes it. A table has every option."""
-    options = {"radius": threat.radius} if threat.is_ball else _set_options(threat)
-    if isinstance(size, str):
-        return _same_value(next(iter((threat.options or options).values()), None), size)
-    wanted = {key: value for key, value in size.items() if value is not None}
-    return wanted.keys() == options.keys() and all(_same_value(options[key], wanted[key]) for key in options)
+def _all_options(threat: Threat) -> Mapping[str, Any]:
+    return {"radius": threat.radius} if threat.options is None else threat.options
 
 
 def _eps_flags(threats: list[Threat]) -> str:
@@ -57,12 +52,22 @@ class Floors:
         self._require_suite()
         self.named = self._required_threats()
 
+    def _wanted_options(self, threat: Threat, size: str | Mapping[str, Any]) -> dict[str, Any]:
+        """What `attack` makes of this size: a single value is the first option, and the others have their defaults."""
+        given = {next(iter(_all_options(threat)), "size"): size} if isinstance(size, str) else dict(size)
+        return self.record.protocol.default_options.get(threat.name, {}) | given
+
+    def _has_size(self, threat: Threat, size: str | Mapping[str, Any]) -> bool:
+        options = _all_options(threat)
+        wanted = self._wanted_options(threat, size)
+        return all(key in options and _same_value(options[key], value) for key, value in wanted.items())
+
     def _required_threats(self) -> dict[str, Threat]:
         """By name, the record's threats that `eps` names."""
         found = {}
         for name, size in self.thresholds.eps.items():
             same_name = [threat for threat in self.record.all_threats if norm_name(threat.name) == name]
-            fitting = [threat for threat in same_name if _has_size(threat, size)]
+            fitting = [threat for threat in same_name if self._has_size(threat, size)]
             if not fitting:
                 flag = "--eps" if isinstance(size, str) else "--threat"
                 wanted = f"{label(name)} {size}" if isinstance(size, str) else size_flag(name, size)
@@ -168,8 +173,9 @@ class Floors:
         if self.has_baseline:
             return
         for threat in self.named.values():
-            if isinstance(self.thresholds.eps[norm_name(threat.name)], str) and len(_set_options(threat)) > 1:
-                yield f"The gate fixes only the first option of {threat}. To fix them all, give {_eps_flags([threat])}."
+            wanted = self._wanted_options(threat, self.thresholds.eps[norm_name(threat.name)])
+            if free := [key for key in _set_options(threat) if key not in wanted]:
+                yield f"The gate takes any {' and '.join(free)} for {threat.name}. Give it {_eps_flags([threat])}."
         if self.record.protocol.suite == "custom" and not self.thresholds.suite:
             attacks = protocol_label(self.record)
             yield f"Only {attacks} attacked the model, and a suite may break more. To require one, give --suite fast."
