@@ -25,6 +25,7 @@ from muonbench.checkpoint import raw_bytes
 from muonbench.data.images import Arrays, Images, Split, checked_arrays
 from muonbench.errors import MuonbenchError, located
 from muonbench.runtime.randomness import forked
+from muonbench.runtime.workers import workers_rerun_the_script
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -119,6 +120,11 @@ def read_loader(source: Any, name: str, seed: int) -> Split:
         raise MuonbenchError(f"cannot copy the images to {tempfile.gettempdir()}: {located(error)}") from error
     except Exception as error:  # A user's data set may raise anything.
         advice = "Its transform must give tensors of one size in [0,1], as Resize and ToTensor do"
+        if getattr(source, "num_workers", 0) and workers_rerun_the_script():
+            advice += (
+                ". Here each of its workers also imports your script: put the script's work under"
+                ' `if __name__ == "__main__":`, or give the DataLoader num_workers=0'
+            )
         raise MuonbenchError(f"cannot read the data ({located(error)}). {advice}") from error
     if len(shapes) != 1:
         raise MuonbenchError(

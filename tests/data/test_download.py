@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import tarfile
 import threading
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from muonbench import MuonbenchError
+from muonbench import MuonbenchError, __version__
 from muonbench.data.cifar import CIFAR10
 
 
@@ -28,6 +29,7 @@ def archive(name="cifar-10-batches-bin/test_batch.bin"):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
+        self.server.agent = self.headers["User-Agent"]
         self.send_response(self.server.status)
         self.send_header("Content-Length", str(self.server.length or len(self.server.body)))
         self.end_headers()
@@ -62,6 +64,34 @@ def test_absent_data_is_downloaded_once(server):
     for _ in range(2):
         assert cifar_at(server).read(Path("data"), "test").images.labels.tolist() == [7]
     assert server.requests == 1 and [path.name for path in Path("data").iterdir()] == ["cifar-10-batches-bin"]
+
+
+def test_a_download_names_muonbench_as_its_agent(server):
+    cifar_at(server).read(Path("data"), "test")
+    assert server.agent == f"muonbench/{__version__}"
+
+
+@pytest.mark.parametrize("existing", ["empty", "with a stray file", "a link"])
+def test_a_folder_that_exists_is_filled_under_windows_rule_for_renaming(existing, server, monkeypatch):
+    rename = os.rename
+
+    def as_on_windows(source, target):
+        if os.path.lexists(target):
+            raise FileExistsError(target)
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", as_on_windows)
+    folder = Path("cifar-10-batches-bin")
+    if existing == "a link":
+        Path("elsewhere").mkdir()
+        folder.symlink_to("elsewhere")
+    else:
+        folder.mkdir()
+    stray = [".DS_Store"] if existing == "with a stray file" else []
+    for name in stray:
+        (folder / name).touch()
+    assert cifar_at(server).read(Path(), "test").images.labels.tolist() == [7]
+    assert sorted(os.listdir(folder)) == [*stray, "test_batch.bin"]
 
 
 def test_an_archive_put_there_by_hand_is_used(server):
