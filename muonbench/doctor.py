@@ -12,7 +12,7 @@ import torch
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import AttackedModel
-from muonbench.arena.fast_path import search_mismatch
+from muonbench.arena.fast_path import on_path, search_mismatch
 from muonbench.attacks.fast.race import ShortRace
 from muonbench.data.catalog import conventions
 from muonbench.errors import brief
@@ -74,8 +74,8 @@ def _training(plan: Plan, runtime: Runtime) -> str | float:
 def _attack(plan: Plan, runtime: Runtime) -> str | float:
     model, x = copy_of(plan.model).to(runtime.device).eval().requires_grad_(False), _batch(plan, runtime.device)[0]
     plain = AttackedModel(model, plan.training.shape, Runtime(runtime.device), _BATCH)
-    frozen = frozen_copy(model, x[:2], subpixel=not runtime.compile) or model
-    fast = replace(plain, runtime=runtime, stand_in=torch.compile(frozen, dynamic=True) if runtime.compile else frozen)
+    frozen = frozen_copy(model, x[:2], subpixel=not runtime.compile)
+    fast = on_path(replace(plain, stand_in=frozen, pads_batches=runtime.device.type != "cpu"), runtime)
     labels = plain.true_logits(x).argmax(1)
 
     def margin_removed(attacked: AttackedModel) -> float:

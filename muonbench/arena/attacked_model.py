@@ -12,7 +12,7 @@ from muonbench.arena.losses import Loss, rivals, targeted_margin
 from muonbench.errors import MuonbenchError
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
-from muonbench.runtime.memory import is_out_of_memory
+from muonbench.runtime.memory import is_out_of_memory, padded_size
 
 Value = TypeVar("Value")
 Context = Callable[[], AbstractContextManager[Any]]
@@ -64,6 +64,10 @@ class AttackedModel:
     usable_gradients: bool = True
     gradient_error: float | None = None
     """If the gradients disagree with finite differences: by this share."""
+    pads_batches: bool = False
+    """Each pass is filled up to one of a few batch sizes, with rows at its end that are dropped from the logits."""
+    may_compile: bool = False
+    """It is not compiled yet, and `compile_if_it_repays` may do that."""
     held_to_fp32: bool = False
     forwards: int = 0
     backwards: int = 0
@@ -108,7 +112,15 @@ class AttackedModel:
         """The model as given, in true fp32. It gets a copy, as it may normalise its input in place."""
         self.forwards += len(points)
         with true_fp32(points.device):
-            return torch.cat([self.model(part.clone().view(-1, *self.shape)) for part in points.split(self.batch_size)])
+            parts = points.split(self.batch_size)
+            return torch.cat([self._run(self.model, part.clone().view(-1, *self.shape)) for part in parts])
+
+    def _run(self, network: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        missing = padded_size(len(images), self.batch_size) - len(images) if self.pads_batches else 0
+        if not missing:
+            return network(images)
+        filling = images[:1].detach().expand(missing, -1, -1, -1)
+        return network(torch.cat([images, filling]))[: len(images)]
 
     def logits(self, points: Tensor, autocast: bool = True) -> Tensor:
         """The search's view of one batch. For a randomised model, it is the mean of several passes."""
@@ -133,10 +145,11 @@ class AttackedModel:
                 images = torch.lerp(images, images.new_full((), 0.5), 2 * OFF_THE_WALLS)
                 for context in self.contexts:
                     stack.enter_context(context())
-            # Each kind of call would be one more graph, and Dynamo stops compiling at eight.
-            if self.runtime.compile and (len(points) == 1 or not autocast or (differentiated and self.contexts)):
+            # Each of these kinds of call would be one more graph to compile.
+            is_single = len(points) == 1 and not self.pads_batches
+            if self.runtime.compile and (is_single or not autocast or (differentiated and self.contexts)):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            logits = (self.model if self.stand_in is None else self.stand_in)(images).float()
+            logits = self._run(self.model if self.stand_in is None else self.stand_in, images).float()
         if self.probabilities:
             logits = logits.clamp_min(1e-37).log()
         if differentiated and not logits.requires_grad:

@@ -1,4 +1,4 @@
-"""Whether the search may run compiled and in bf16: only as far as its results agree with those of eager fp32."""
+"""How the search runs: compiled and in bf16 only as far as that pays, and agrees with the results of eager fp32."""
 
 import logging
 from dataclasses import replace
@@ -11,7 +11,10 @@ from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.losses import cross_entropy
 from muonbench.findings import Findings
 from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.compiled import Compiled, repays_compiling
 from muonbench.runtime.device import Runtime
+from muonbench.runtime.frozen import FrozenCopy, frozen_copy
+from muonbench.runtime.layout import prefers_channels_last
 from muonbench.runtime.randomness import forked
 from muonbench.runtime.self_check import Values, fallback_notice, mismatch, simpler
 
@@ -50,20 +53,66 @@ def _rounding(model: AttackedModel, x: Tensor) -> float:
     return float((errors - errors[:, :1]).abs().nan_to_num(torch.inf).max())
 
 
+def _passes_its_check(fast: AttackedModel, eager: AttackedModel, x: Tensor, classes: Tensor, found: Findings) -> bool:
+    if cause := search_mismatch(fast, eager, x, classes):
+        log.warning("%s", notice := fallback_notice(fast.runtime, cause))
+        found.note(notice)
+    return cause is None
+
+
+def on_path(model: AttackedModel, runtime: Runtime) -> AttackedModel:
+    """`model`, which is not compiled, as `runtime` asks for it. Nothing is checked."""
+    if runtime.compile and not model.twin:
+        compiled = Compiled(model.stand_in or model.model, runtime, any_batch=True)
+        return replace(model, runtime=runtime, stand_in=compiled)
+    return replace(model, runtime=runtime)
+
+
+def _in_the_faster_layout(model: AttackedModel, runtime: Runtime, x: Tensor) -> AttackedModel:
+    if not isinstance(model.stand_in, FrozenCopy):
+        return model
+    rows = torch.arange(max(2, model.batch_size // 4), device=x.device) % len(x)
+    images = x[rows].view(-1, *model.shape)
+    if prefers_channels_last(model.model, images, runtime):
+        return model
+    stand_in = frozen_copy(model.model, images[:2], channels_last=False)
+    return replace(model, runtime=replace(model.runtime, channels_last=False), stand_in=stand_in)
+
+
 def on_a_proven_path(
     eager: AttackedModel, runtime: Runtime, x: Tensor, classes: Tensor, found: Findings
 ) -> AttackedModel:
     """Compiled and in bf16 as far as `runtime` asks for that and the results agree with eager fp32."""
-    x, classes = x[: eager.batch_size], classes[: eager.batch_size]
+    x = x[: eager.batch_size]
+    classes = classes[: eager.batch_size]
     if eager.eot:  # Rounding could not be told from its own noise.
         runtime = replace(runtime, precision="fp32")
+    if runtime.compile and runtime.compile_is_automatic:
+        runtime = replace(runtime, compile=False)
+        eager = replace(eager, may_compile=not eager.twin)
+    if runtime.device.type != "cpu":
+        eager = replace(_in_the_faster_layout(eager, runtime, x), pads_batches=True)
+        runtime = replace(runtime, channels_last=eager.runtime.channels_last)
     while runtime != eager.runtime:
-        fast = replace(eager, runtime=runtime)
-        if runtime.compile and not eager.twin:
-            fast.stand_in = torch.compile(eager.stand_in or eager.model, dynamic=True)
-        if not (cause := search_mismatch(fast, eager, x, classes)):
+        fast = on_path(eager, runtime)
+        if _passes_its_check(fast, eager, x, classes, found):
             return replace(fast, close_call=_rounding(fast, x))
-        log.warning("%s", notice := fallback_notice(runtime, cause))
-        found.note(notice)
         runtime = simpler(runtime)
     return eager
+
+
+def compile_if_it_repays(model: AttackedModel, images: Tensor, passes: float, found: Findings) -> None:
+    """Where compiling was left to us: `model` is compiled in place, if the `passes` that lie ahead repay that."""
+    if not model.may_compile:
+        return
+    model.may_compile = False
+    images = images[: model.batch_size]
+    if not repays_compiling(model.model, images, passes * (model.eot or 1), model.runtime.precision):
+        return
+    fast = on_path(model, replace(model.runtime, compile=True))
+    eager = replace(model, runtime=Runtime(model.runtime.device))
+    x = images.flatten(1)
+    if _passes_its_check(fast, eager, x, eager.true_logits(x).argmax(1), found):
+        model.runtime = fast.runtime
+        model.stand_in = fast.stand_in
+        model.close_call = _rounding(fast, x)

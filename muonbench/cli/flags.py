@@ -21,7 +21,7 @@ dataset = click.option(
 )
 data_dir = click.option("--data-dir", type=PATH, help="The data set's folder or its parent.  [default: data]")
 trust_code = click.option("--trust-code", is_flag=True, help="Run the Python code that a model needs.")
-device = click.option("--device", help="Such as cpu or cuda:1.  [default: cuda when present]")
+device = click.option("--device", help="Such as cpu, cuda:1 or mps.  [default: cuda when present]")
 workers = click.option("--workers", type=click.IntRange(min=0), default=4, help="Loader processes for image folders.")
 _precision = click.option(
     "--precision",
@@ -29,7 +29,9 @@ _precision = click.option(
     default="auto",
     help="auto is bf16 on a GPU or CPU that has instructions for it. Verdicts are always fp32.",
 )
-_compile = click.option("--compile/--no-compile", default=None, help="torch.compile.  [default: on CUDA]")
+_compile = click.option(
+    "--compile/--no-compile", default=None, help="torch.compile.  [default: on CUDA, for training and long attacks]"
+)
 
 
 def runtime(command: Callable[..., Any]) -> Callable[..., Any]:

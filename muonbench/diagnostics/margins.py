@@ -10,14 +10,14 @@ from muonbench.data.images import Images
 from muonbench.runtime.device import first_float
 from muonbench.threats.norm import get_norm
 
-_BATCH = 32
 
-
-def margins_and_gradients(model: nn.Module, images: Images, samples: int) -> tuple[Tensor, Tensor]:
+def margins_and_gradients(
+    model: nn.Module, images: Images, samples: int, batch_size: int = 32
+) -> tuple[Tensor, Tensor]:
     """Of those among the first `samples` images that the model gets right."""
     weight = first_float(model)
     margins, gradients = [], []
-    for ids in torch.arange(min(samples, len(images))).split(_BATCH):
+    for ids in torch.arange(min(samples, len(images))).split(batch_size):
         x = images.take(ids).to(None if weight is None else weight.device).requires_grad_()
         with torch.enable_grad():
             values = margin(model(x), images.labels[ids].to(x.device))

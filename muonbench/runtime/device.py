@@ -36,6 +36,10 @@ class Runtime:
     compile: bool = False
     automatic: bool = field(default=False, compare=False)
     """Whether the precision was left to `choose`."""
+    compile_is_automatic: bool = field(default=False, compare=False)
+    """Whether `choose` turned `compile` on. An attack then compiles only if it is long enough to repay that."""
+    channels_last: bool = field(default=True, compare=False)
+    """Whether convs may take that layout."""
 
     @classmethod
     def choose(
@@ -53,7 +57,8 @@ class Runtime:
             raise unknown("precision", precision, PRECISIONS)
         if automatic := precision == "auto":
             precision = "bf16" if has_native_bf16(where) else "fp32"
-        return cls(where, precision, where.type == "cuda" if compile is None else compile, automatic)
+        compile_is_automatic = compile is None and where.type == "cuda"
+        return cls(where, precision, bool(compile) or compile_is_automatic, automatic, compile_is_automatic)
 
     def keywords(self) -> dict[str, Any]:
         """For `train`, which chooses its runtime itself."""

@@ -2,6 +2,8 @@
 
 import copy
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -82,6 +84,19 @@ def copy_of(model: nn.Module) -> Any:
     return twin
 
 
+@contextmanager
+def weights_frozen(model: nn.Module) -> Iterator[None]:
+    """For an attack. A compiled backward pass takes the gradient of all that requires one, used or not."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
 class FrozenCopy(nn.Module):
     """`source` in eval mode, with frozen parameters, BatchNorm folded into convs, and channels-last weights."""
 
@@ -129,11 +144,11 @@ def _logits_and_gradient(model: nn.Module, x: Tensor) -> list[Tensor]:
     return [logits.detach(), *(gradient for gradient in gradients if gradient is not None)]
 
 
-def frozen_copy(model: nn.Module, x: Tensor, subpixel: bool = True) -> FrozenCopy | None:
+def frozen_copy(model: nn.Module, x: Tensor, subpixel: bool = True, channels_last: bool = True) -> FrozenCopy | None:
     """The fastest copy that agrees on `x` with `model`, which is in eval mode; None if none does."""
-    for channels_last in (True, False):  # `view` after a conv fails on channels-last activations.
+    for layout in dict.fromkeys((channels_last, False)):  # `view` after a conv fails on channels-last activations.
         try:
-            frozen = FrozenCopy(model, channels_last, subpixel)
+            frozen = FrozenCopy(model, layout, subpixel)
             pairs = zip(_logits_and_gradient(frozen, x), _logits_and_gradient(model, x), strict=True)
             # One ReLU that rounds the other way moves a gradient far more than it moves the logits.
             if all((a - b).norm() <= bound * b.norm() for (a, b), bound in zip(pairs, (1e-3, 5e-2), strict=False)):

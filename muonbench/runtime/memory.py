@@ -2,6 +2,8 @@
 
 import torch
 
+_DIVISORS = (1, 2, 4, 16, 64)
+
 
 def default_batch_size(shape: tuple[int, int, int], device: torch.device) -> int:
     """256 CIFAR images or 16 ImageNet ones on a CPU, and four times that on an accelerator."""
@@ -12,3 +14,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         sign in str(error) for sign in ("out of memory", "can't allocate memory")
     )
+
+
+def padded_size(count: int, batch_size: int) -> int:
+    """The least of a few fixed sizes that holds `count` images, as cuDNN and Metal plan anew for each shape.
+
+    Large batches are bound by arithmetic, so their sizes lie close together. In a small one, padding costs nothing.
+    """
+    sizes = (min(batch_size, max(2, batch_size // divisor)) for divisor in _DIVISORS)
+    return min((size for size in sizes if size >= count > 0), default=count)

@@ -9,6 +9,7 @@ from torch import Tensor
 from muonbench.arena.losses import Loss, cross_entropy
 from muonbench.errors import MuonbenchError
 from muonbench.models.modes import in_eval_mode
+from muonbench.runtime.frozen import weights_frozen
 from muonbench.runtime.randomness import forked
 from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Request, TrainingAttack
@@ -62,7 +63,8 @@ class BatchAdversary:
         extra = labels if extra is None else extra.detach()
         # A loss that compares with the clean output, as a divergence does, is flat at the image itself.
         request = Request(images.detach(), labels, norms, loss, extra, loss is not cross_entropy, every_norm)
-        found = self._attack(request)
+        with weights_frozen(self._attack.setting.model):
+            found = self._attack(request)
         if not self._counted:
             self._tally += torch.stack([found.fooled, found.attacked])
             self._counted = True

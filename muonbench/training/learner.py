@@ -19,6 +19,7 @@ from muonbench.optimizers.muon import Muon
 from muonbench.optimizers.sam import displaced
 from muonbench.plugins import ADVERSARIES
 from muonbench.runtime import ranks
+from muonbench.runtime.compiled import Compiled
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import copy_of, frozen_copy
 from muonbench.runtime.randomness import forked
@@ -48,7 +49,7 @@ class Learner:
             self.roles = parameter_roles(self.model.network, example, self.model)
         except RuntimeError as error:
             raise MuonbenchError(f"{plan.recipe.arch} cannot take these images: {located(error)}") from error
-        self.frozen = frozen_copy(self.model, example, subpixel=not runtime.compile)
+        self.frozen = frozen_copy(self.model, example, not runtime.compile, runtime.channels_last)
         self._build_optimizer()
         contiguous = getattr(innermost(self.optimizer), "needs_contiguous_weights", False)
         if self.frozen and self.frozen.channels_last and not contiguous:
@@ -72,7 +73,7 @@ class Learner:
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if ranks.count() > 1 else None
         network: Callable[[Tensor], Tensor] = self.parallel or self.model
-        self.network = torch.compile(network, dynamic=False) if runtime.compile else network
+        self.network = Compiled(network, runtime) if runtime.compile else network
 
     def _build_optimizer(self) -> None:
         recipe, network = self.recipe, self.model.network

@@ -30,6 +30,7 @@ from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
 from muonbench.training.progress import NO_SCORE, Progress, epoch_score
 from muonbench.training.projection import project, try_normal_epoch
+from muonbench.training.proven import images_in_fp32
 from muonbench.training.sampler import NormSampler
 from muonbench.training.validation import validate, validation_name
 
@@ -201,7 +202,8 @@ class Loop:
         for name, ceiling in self.learner.ceilings.now.items():
             layers[name]["ceiling"] = ceiling
         terms = descent_terms(self.learner.optimizer, self.learner.matrices)
-        margins, gradients = margins_and_gradients(self.learner.model.eval(), self.plan.validation, samples=64)
+        model = self.learner.model.eval()
+        margins, gradients = margins_and_gradients(model, self.plan.validation, 64, images_in_fp32(self.plan))
         terms |= first_order_radii(margins, gradients, self.recipe.eps)
         return summarise(layers) | terms | {"diagnostics_seconds": time.monotonic() - start, "layers": layers}
 

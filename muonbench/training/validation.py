@@ -1,6 +1,7 @@
 """Accuracy on the held-out split under a short form of the race. It picks checkpoints and learning rates."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from muonbench.certifiers.lipschitz import Lipschitz
 from muonbench.errors import MuonbenchError
 from muonbench.findings import gives_one_answer
 from muonbench.formats.recipe import Recipe
+from muonbench.formats.threat import Threat
 from muonbench.runtime import ranks
 from muonbench.runtime.backends import cudnn_tuning, true_fp32
 from muonbench.runtime.device import Runtime
@@ -40,13 +42,20 @@ def _certifier(model: nn.Module, images: Tensor) -> Lipschitz:
         raise MuonbenchError(f"--select certified needs a Lipschitz bound, but {reason}") from None
 
 
+def _survivors(recipe: Recipe, model: AttackedModel, threat: Threat, ids: Tensor, x: Tensor, labels: Tensor) -> Tensor:
+    arena = Arena(model, threat, ids, x, labels, 0)
+    validation_attack(recipe).run(arena)
+    return ~(arena.fooled | arena.errored)
+
+
 def _outcomes(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, Tensor]:
     """By metric, the images that count among those that this rank took."""
     images, threats, device = plan.validation, plan.validation_threats, runtime.device
     size = max(plan.recipe.batch_size // plan.recipe.accumulate // ranks.count(), 1)
     first = images.take(torch.arange(1)).to(device)
-    frozen = frozen_copy(model, first) if threats else None
-    attacked = AttackedModel(model, images.shape, replace(runtime, compile=False), size, stand_in=frozen)
+    frozen = frozen_copy(model, first, channels_last=runtime.channels_last) if threats else None
+    eager = replace(runtime, compile=False)
+    attacked = AttackedModel(model, images.shape, eager, size, stand_in=frozen, pads_batches=device.type != "cpu")
     certifier = _certifier(model, first) if plan.recipe.select == "certified" else None
     names = ["clean", *(threat.norm for threat in threats), *(["certified"] if certifier else [])]
     found = {name: torch.zeros(len(images), device=device) for name in names}
@@ -54,14 +63,14 @@ def _outcomes(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, Tenso
         if not len(ids):
             continue
         x, labels = images.take(ids).to(device), images.labels[ids].to(device)
-        right = ~misclassified(attacked.true_logits(x), labels)
+        right = ~misclassified(attacked.with_enough_memory(partial(attacked.true_logits, x)), labels)
         if not right.any():
             continue
         ids, x, labels = ids[right.cpu()], x[right], labels[right]
         found["clean"][ids] = 1
         for threat in threats:
-            validation_attack(plan.recipe).run(arena := Arena(attacked, threat, ids, x, labels, 0))
-            found[threat.norm][ids] = (~(arena.fooled | arena.errored)).float()
+            race = partial(_survivors, plan.recipe, attacked, threat, ids, x, labels)
+            found[threat.norm][ids] = attacked.with_enough_memory(race).float()
         if certifier:
             with true_fp32(device):
                 proofs = [certifier.certify(x, labels, get_norm(t.norm), float(t.radius)) for t in plan.threats]

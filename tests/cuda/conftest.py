@@ -30,5 +30,4 @@ def simulator():
     if module is None:
         pytest.skip("needs the simulated device")
     module.COUNTS.clear()
-    module.CONV_BATCHES.clear()
     return module

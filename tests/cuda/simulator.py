@@ -30,8 +30,6 @@ DEVICE = torch.device(os.environ.get("SIMULATED_DEVICE", "cuda"), 0)
 IS_APPLE = DEVICE.type == "mps"
 aten = torch.ops.aten
 COUNTS = Counter()
-CONV_BATCHES = set()
-"""The batch sizes at which convs ran. cuDNN plans anew for each."""
 SYNC_MODE = ["default"]
 tape = None  # The operations of the graph that is being captured.
 
@@ -214,7 +212,6 @@ def run(func, args, kwargs):
     if conv:
         COUNTS[f"conv {'tf32' if rounds and plain[0].dtype == torch.float32 else plain[0].dtype}"] += len(plain[0])
         COUNTS[f"conv, tuned={torch.backends.cudnn.benchmark}"] += 1
-        CONV_BATCHES.add(len(plain[0]))
     if IS_APPLE:
         apple.check_kernel(func, plain)
     result = kernel(func, plain, named, rounds)
@@ -394,6 +391,7 @@ def install_device_modules():
         graph=capturing,
         graph_pool_handle=object,
     )
+    torch._C._cuda_endAllocateToPool = nothing
     torch.cuda.random.manual_seed = GENERATOR.manual_seed
 
 

@@ -12,6 +12,7 @@ from muonbench.data.npz import read_npz
 from muonbench.models.classifier import build_network
 from muonbench.runtime.backends import true_fp32, without_tf32
 from muonbench.runtime.captured import Captured
+from muonbench.runtime.compiled import Compiled
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import FrozenCopy
 from muonbench.threats.norm import get_norm
@@ -26,7 +27,8 @@ META = torch.device("meta")
 
 
 def training_attack(model, norm, steps, runtime):
-    return FixedAscent(model, Stepper(get_norm(norm), THREATS[norm], steps), runtime)
+    searched = Compiled(model, runtime) if runtime.compile else model
+    return FixedAscent(searched, Stepper(get_norm(norm), THREATS[norm], steps), runtime)
 
 
 class OnMeta(Runtime):

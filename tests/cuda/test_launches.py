@@ -67,3 +67,4 @@ def test_training_captures_tuned_graphs_and_takes_no_tf32(precision, counts, tra
     train("run", device="cuda", precision=precision, epochs=1, train_samples=64, val_samples=4)
     assert counts["graph, tuned=True"] == 2 and counts["replays"] and not counts["graph, tuned=False"]
     assert counts["conv torch.float32"] and not counts["conv tf32"]
+    assert [count for name, count in counts.items() if name.startswith("graph in pool")] == [2]

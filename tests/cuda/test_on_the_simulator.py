@@ -9,6 +9,7 @@ from tests.toys import ROOT, finish, start
 QUICK = [
     ("cuda", "test_accelerator.py"),
     ("cuda", "test_commands.py"),
+    ("cuda", "test_defaults.py"),
     ("cuda", "test_launches.py"),
     ("cuda", "test_everything.py"),
     ("mps", "test_everything.py"),

@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from muonbench.arena import losses
 from muonbench.attacks.apgd_step import Stepper
@@ -14,6 +14,7 @@ from muonbench.attacks.projected import Climber
 from muonbench.models.modes import in_eval_mode
 from muonbench.plugins import ADVERSARIES
 from muonbench.runtime.captured import Captured
+from muonbench.runtime.compiled import Compiled
 from muonbench.runtime.device import Runtime
 from muonbench.threats.norm import Norm, get_norm
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
@@ -25,10 +26,13 @@ class FixedAscent:
     """Finds the highest-loss points of a batch by one step rule, with no host sync."""
 
     def __init__(
-        self, model: nn.Module, rule: Stepper | Climber, runtime: Runtime, loss: losses.Loss = losses.cross_entropy
+        self,
+        model: Callable[[Tensor], Tensor],
+        rule: Stepper | Climber,
+        runtime: Runtime,
+        loss: losses.Loss = losses.cross_entropy,
     ) -> None:
-        # Only the model repays compiling. A CUDA graph saves the launches of the steps.
-        self.model: Callable[[Tensor], Tensor] = torch.compile(model, dynamic=False) if runtime.compile else model
+        self.model = model
         self.rule: Any = rule
         self.runtime, self.loss = runtime, loss
 
@@ -59,15 +63,19 @@ class APGDInTraining(TrainingAttack):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._graphs: dict[Any, Captured] = {}
+        searched = setting.frozen or setting.model
+        # Only the model repays compiling. A CUDA graph saves the launches of the steps.
+        self._model = Compiled(searched, setting.runtime) if setting.runtime.compile else searched
 
     def rule(self, norm: Norm, radius: float, steps: int) -> Stepper | Climber:
         return Stepper(norm, radius, steps, share=FIRST_SPARSITY)
 
     def _driver(self, index: int, loss: losses.Loss) -> Callable[..., tuple[Tensor, ...]]:
         """A graph would freeze the tensors that a loss has captured, so only a loss without any is recorded."""
-        model, frozen, threats, steps, runtime = self.setting
-        rule = self.rule(get_norm(threats[index].norm), float(threats[index].radius), steps[index])
-        driver = FixedAscent(frozen or model, rule, runtime, loss)
+        runtime = self.setting.runtime
+        threat = self.setting.threats[index]
+        rule = self.rule(get_norm(threat.norm), float(threat.radius), self.setting.steps[index])
+        driver = FixedAscent(self._model, rule, runtime, loss)
         if not (runtime.compile and runtime.device.type == "cuda" and isinstance(loss, FunctionType)):
             return driver
         if loss.__closure__ or loss.__defaults__ or loss.__kwdefaults__:

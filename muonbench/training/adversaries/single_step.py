@@ -5,7 +5,6 @@ Fast-EG-l1, a Euclidean step that is projected on a ball of twice the radius. Th
 are what keep the model from learning to mislead a single step.
 """
 
-from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import torch
@@ -18,6 +17,7 @@ from muonbench.formats.threat import Threat
 from muonbench.models.modes import buffers_kept
 from muonbench.options import listed
 from muonbench.plugins import ADVERSARIES
+from muonbench.runtime.compiled import Compiled
 from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Found, Request, Setting, TrainingAttack
 
@@ -42,10 +42,7 @@ class SingleStep(TrainingAttack):
             raise MuonbenchError(f"the adversary needs one share above 0 for each of the norms {names}, not {shares}")
         if not (noise >= 0 and step > 0):
             raise MuonbenchError("the adversary needs a noise of at least 0 and a step above 0")
-        compiles = setting.runtime.compile
-        self.model: Callable[[Tensor], Tensor] = (
-            torch.compile(setting.model, dynamic=False) if compiles else setting.model
-        )
+        self.model = Compiled(setting.model, setting.runtime) if setting.runtime.compile else setting.model
 
     def _start(self, x: Tensor, threat: Threat) -> Tensor:
         norm, radius = get_norm(threat.norm), float(threat.radius)
