@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel, Look
+from muonbench.arena.interior import Interior
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.losses import Loss, carlini_wagner, finite, margin, rivals
 from muonbench.arena.lowest_points import LowestPoints
@@ -47,8 +48,10 @@ class Arena:
         labels: Tensor,
         seed: int,
         surrogates: Sequence[Surrogate] = (),
+        interior: Interior | None = None,
     ) -> None:
         self.model = model
+        self.interior = interior or Interior()
         self.threat, self.ids, self.seed, self.surrogates = threat, ids, seed, surrogates
         self.radius, self.shape = float(threat.radius), model.shape
         self.x, self.labels = images.flatten(1), labels

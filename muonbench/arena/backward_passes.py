@@ -25,6 +25,15 @@ class StraightThrough(TorchFunctionMode):
         return result
 
 
+class IgnoreNoGrad(TorchFunctionMode):
+    """What the model runs under `torch.no_grad()` keeps its gradients."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "_set_grad_enabled":
+            return None
+        return func(*args, **(kwargs or {}))
+
+
 class SoftReLU(TorchFunctionMode):
     """A ReLU gets the gradient of a softplus, so that the search feels the units that are just switched off.
 

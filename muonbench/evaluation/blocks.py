@@ -14,6 +14,7 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena, Surrogate
 from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.interior import Interior
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.verifier import Verifier
 from muonbench.attacks.base import CannotRun, Stage
@@ -56,13 +57,14 @@ class BlockRunner:
     surrogates: Sequence[Surrogate] = ()
     time_limit: TimeLimit = field(default_factory=TimeLimit)
     meter: Meter = field(default_factory=Meter)
+    interior: Interior = field(default_factory=Interior)
 
     def load(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         device = self.model.runtime.device
         return self.images.take(ids).to(device), self.images.labels[ids].to(device)
 
     def arena(self, threat: Threat, ids: Tensor) -> Arena:
-        return Arena(self.model, threat, ids, *self.load(ids), self.seed, self.surrogates)
+        return Arena(self.model, threat, ids, *self.load(ids), self.seed, self.surrogates, self.interior)
 
     def classify(self, title: str = "clean") -> tuple[Tensor, list[Shard]]:
         """Which of the images the model gets right. In the shards, `fooled` means misclassified."""

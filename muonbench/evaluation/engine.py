@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from muonbench.arena.fast_path import compile_if_it_repays
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.probe import probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
@@ -258,6 +259,8 @@ class Evaluation:
         self._ledgers = list(ledgers.values())
         searches = [_Search(threat, added, curves.get(threat)) for added in (False, True) for threat in ledgers]
         self._set_meter(runner, correct, searches)
+        first = probed_images(self.data.images, self.runtime.device)
+        compile_if_it_repays(runner.model, first, sum(runner.meter.parts) / ranks.count(), findings)
         for threat, added, curve in searches:
             self._search(ledgers[threat], added)
             if curve and curve is not ledgers[threat]:
