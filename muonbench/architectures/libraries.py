@@ -1,6 +1,7 @@
 """Architectures that timm and torchvision define. Each import is late, as timm takes seconds to load."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -19,15 +20,22 @@ def check_timm_name(name: str) -> None:
         raise unknown("timm model", name, timm.list_models())
 
 
+def refuse_options_that_load(library: str, options: Iterable[str]) -> None:
+    """A manifest must not be able to make a library fetch or open a file."""
+    for option in options:
+        if option.startswith(("pretrained", "checkpoint", "cache", "weights")):
+            raise MuonbenchError(
+                f"{library}'s {option} is not an architecture option: use `muonbench import` and --init"
+            )
+
+
 @register_architecture("timm:NAME", pattern=r"timm:(?P<name>[\w.]+)")
 def timm_model(classes: int, shape: Shape, name: str, **options: Any) -> nn.Module:
     """Any timm model; options go to its constructor."""
     import timm
 
     check_timm_name(name)
-    for option in options:
-        if option.startswith(("pretrained", "checkpoint", "cache")):
-            raise MuonbenchError(f"timm's {option} is not an architecture option: use `muonbench import` and --init")
+    refuse_options_that_load("timm", options)
     size = {"img_size": shape[1:]} if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False) else {}
     return timm.create_model(name, num_classes=classes, in_chans=shape[0], **(size | options))
 
@@ -66,13 +74,22 @@ def torchvision_weights(name: str) -> Any:
     return torchvision.models.get_model_weights(name).DEFAULT
 
 
-@register_architecture("torchvision:NAME", pattern=r"torchvision:(?P<name>\w+)")
-def torchvision_model(classes: int, shape: Shape, name: str) -> nn.Module:
-    """Any torchvision classifier."""
+def torchvision_takes(name: str, option: str) -> bool:
+    """Its builders take any keyword, and mention those that they set for the published weights alone."""
     import torchvision.models
 
     torchvision_weights(name)
-    builder = torchvision.models.get_model_builder(name)
+    return f'"{option}"' in inspect.getsource(torchvision.models.get_model_builder(name))
+
+
+@register_architecture("torchvision:NAME", pattern=r"torchvision:(?P<name>\w+)")
+def torchvision_model(classes: int, shape: Shape, name: str, **options: Any) -> nn.Module:
+    """Any torchvision classifier; options go to its constructor."""
+    import torchvision.models
+
+    refuse_options_that_load("torchvision", options)
     # The builders of GoogLeNet and Inception switch this on for their published weights alone.
-    published = {"transform_input": True} if "transform_input" in inspect.getsource(builder) else {}
-    return builder(num_classes=classes, **published)
+    usual: dict[str, Any] = {"transform_input": True} if torchvision_takes(name, "transform_input") else {}
+    if name.lower().startswith("vit_"):
+        usual["image_size"] = shape[1]
+    return torchvision.models.get_model(name, num_classes=classes, **usual | options)

@@ -21,4 +21,4 @@ def command(model: Path, out: Path, trust_code: bool) -> None:
 
     beside, difference = export(model, out, trust_code)
     click.echo(printable(f"Exported {out}. Reopened, it gives the model's logits to within {difference:.1e}."))
-    click.echo(printable(f"Its resize, crop and class names are in {beside}."))
+    click.echo(printable(f"It carries its description. Its resize, crop and class names are also in {beside}."))

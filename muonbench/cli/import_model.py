@@ -8,7 +8,7 @@ import click
 from muonbench.cli import flags as shared
 from muonbench.cli.declared import Command
 from muonbench.cli.flags import PATH
-from muonbench.errors import printable, some
+from muonbench.errors import printable
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class _Command(Command):
         """`--mean 0.5 0.5 0.5` is `--mean 0.5,0.5,0.5`."""
         joined: list[str] = []
         for word in args:
-            if len(joined) > 1 and joined[-2] in ("--mean", "--std") and re.fullmatch(r"-?[\d.]+,?", word):
+            if len(joined) > 1 and joined[-2] in ("--mean", "--std") and re.fullmatch(r"-?[\d./]+,?", word):
                 joined[-1] += f",{word}"
             else:
                 joined.append(word)
@@ -43,6 +43,7 @@ def command(source: str, out: Path, **options: Any) -> None:
     from muonbench.formats.documents import validate
     from muonbench.importing.importer import Import
     from muonbench.importing.options import ImportOptions
+    from muonbench.importing.summary import summary
 
     runtime = shared.take_runtime(options)
     work = Import(source, validate(ImportOptions, options, "options"), runtime)
@@ -50,18 +51,11 @@ def command(source: str, out: Path, **options: Any) -> None:
     work.findings.adopt(work.about_data)
     if files:
         work.findings.note(f"Copied into the model's folder, and so published with it: {', '.join(files)}.")
-    spec = manifest.preprocessing
-    names = f" ({some(manifest.class_names)})" if manifest.class_names else ""
-    facts = f"{manifest.classes} classes{names}, images of shape {spec.shape}, mean {spec.mean}, std {spec.std}"
-    side = int(min(spec.shape[1:]) / spec.crop_fraction + 1e-6)
-    resize = {"shorter-side": f"their shorter side resized to {side}", "squash": f"both sides resized to {side}"}
-    steps = f"{resize[spec.resize]} ({spec.interpolation}), and " if spec.resize in resize else ""
-    lines = (f"{out}: {facts}", f"Image files get {steps}their centre cropped.", work.account, *work.findings.notes)
-    for line in filter(None, lines):
+    for line in filter(None, (*summary(out, manifest, work.origins), work.account, *work.findings.notes)):
         click.echo(printable(line))
-    if (accuracy := manifest.clean_accuracy) is None:
-        click.echo("Clean accuracy was not measured: give --dataset and --data-dir for it.")
-    else:
+    if samples and (accuracy := manifest.clean_accuracy) is not None:
         click.echo(f"Clean accuracy: {100 * accuracy:.2f}% ({round(accuracy * samples)} of {samples})")
+    else:
+        click.echo("Clean accuracy was not measured: give --dataset and --data-dir for it.")
     for warning in work.findings.warnings:
         log.warning("%s", warning)

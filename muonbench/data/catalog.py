@@ -13,6 +13,7 @@ from muonbench.data.class_names import labeller, places
 from muonbench.data.images import Split
 from muonbench.data.npz import read_npz
 from muonbench.errors import MuonbenchError, some, unknown
+from muonbench.formats.columns import FIRST
 from muonbench.formats.manifest import Preprocessing
 
 DEFAULT_DATA_DIR = Path("data")
@@ -131,9 +132,24 @@ def open_split(
     columns: Mapping[str, str] | None = None,
 ) -> Split:
     """The `train` or `test` images, with the labels of a model that has `class_names`. Files get `preprocessing`."""
-    found = _read(dataset, data_dir, split, preprocessing, class_names, columns or {})
-    found.columns = dict(columns or {})
-    return matched(found, class_names, usual_class_names(dataset)) if dataset in DATASETS and class_names else found
+    layout = dict(columns or {})
+    first = layout.pop(FIRST, None)
+    data = _read(dataset, data_dir, split, preprocessing, class_names if first is None else None, layout)
+    data.source = dataset
+    data.columns = dict(columns or {})
+    if first is not None:
+        return data.counted_from(int(first), class_names)
+    if dataset in DATASETS and class_names:
+        return matched(data, class_names, usual_class_names(dataset))
+    return by_numbered_names(data, class_names) or data
+
+
+def by_numbered_names(data: Split, class_names: list[str] | None) -> Split | None:
+    """Where a model's classes are named by numbers, as after training on numbered folders, a label is such a name."""
+    if data.class_names or not (class_names and all(name.isdecimal() for name in class_names)):
+        return None
+    names = {int(name): name for name in class_names}
+    return data.in_order_of(class_names, [names.get(label, "") for label in range(data.classes)])
 
 
 def matched(data: Split, class_names: list[str], names: list[str] | None = None) -> Split:

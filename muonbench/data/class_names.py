@@ -22,6 +22,28 @@ def _loose(name: str) -> str:
     return " ".join(composed(name).casefold().replace("_", " ").split())
 
 
+def spelling(name: str) -> str:
+    """The same for two names that differ only by a slip of typing, or by the marks that an export put around one."""
+    printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    return _loose(printable.strip("*`'\"“”‘’ ").rstrip(". "))
+
+
+def numbers_in(names: list[str]) -> list[int] | None:
+    """The number of each class, if the names are numbered as `7`, `class_7` or `7_cat` are."""
+    groups = [re.findall(r"[0-9]{1,18}", name) for name in names]
+    one_pattern = len({re.sub(r"[0-9]+", "0", name) for name in names}) == 1
+    if not (all(groups) and (one_pattern or all(name[:1].isdecimal() for name in names))):
+        return None
+    columns = ([int(number) for number in column] for column in zip(*groups, strict=False))
+    return next((numbers for numbers in columns if len(set(numbers)) == len(names)), None)
+
+
+def numbers_by_label(names: list[str], label_of: Callable[[str, object], int]) -> dict[int, int]:
+    """For `Split.numbers`, of data whose classes have these `names`."""
+    numbers = numbers_in(names) or []
+    return {label_of(name, ""): number for name, number in zip(names, numbers, strict=False)}
+
+
 @cache
 def _synsets() -> dict[str, int]:
     from timm.data import ImageNetInfo
@@ -54,9 +76,12 @@ def labeller(class_names: list[str]) -> Callable[[str, object], int]:
             return _synsets()[name]
         if len(labels) != 1:
             fault = f"the name of {len(labels)}" if labels else "not one"
+            advice = "Rename it, or import the model with other --class-names"
+            if name.isdecimal() and int(name) == len(class_names):
+                advice += ". If the classes count from 1, give --columns first=1"
             raise MuonbenchError(
                 f"{where}: {name!r} is {fault} of the {len(class_names)} classes ({', '.join(class_names[:3])}, ...)."
-                " Rename it, or import the model with other --class-names"
+                f" {advice}"
             )
         return labels[0]
 

@@ -16,6 +16,7 @@ from muonbench.data.fingerprints import MOST_KEPT, fingerprint
 from muonbench.data.images import Batches, Images, Split, check_labels
 from muonbench.data.npz import array_header, channels_first, read_array, reading
 from muonbench.errors import MuonbenchError
+from muonbench.formats.columns import FIRST
 from muonbench.formats.manifest import Preprocessing
 from muonbench.runtime.randomness import generator
 
@@ -55,7 +56,8 @@ class Mapped(Images):
             if augment:
                 dice = torch.rand(len(ids), 3, generator=generator(augment.seed, *ids[:8].tolist()))
                 pixels = crop_and_flip(pixels, dice, augment.padding, augment.flip)
-            yield pixels.to(device, non_blocking=True).float() / 255, labels.to(device, non_blocking=True)
+            pixels, labels = (part.to(device, non_blocking=device.type == "cuda") for part in (pixels, labels))
+            yield pixels.float() / 255, labels
 
 
 def _mapped_array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
@@ -95,7 +97,8 @@ def open_extra(
     if path.suffix.lower() == ".npz":
         images: Images = _read_npz(path)
     else:
-        extra = open_split(dataset_name(path), None, "train", preprocessing, class_names)
+        numbering = {role: value for role, value in real.columns.items() if role == FIRST}
+        extra = open_split(dataset_name(path), None, "train", preprocessing, class_names, numbering)
         log.info("Extra data, %s", extra.summary())
         images = extra.images
     if images.shape != real.images.shape:

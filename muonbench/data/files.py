@@ -22,7 +22,8 @@ from muonbench.data.images import Batches, Images
 from muonbench.errors import MuonbenchError, brief
 from muonbench.formats.manifest import MAX_SIDE, Preprocessing
 from muonbench.runtime.randomness import forked
-from muonbench.runtime.signals import ignore_interrupts, unheard_by_children
+from muonbench.runtime.signals import ignore_interrupts
+from muonbench.runtime.workers import starting_workers
 from muonbench.store import digest
 
 MAX_RESIZED_PIXELS = 4 * MAX_SIDE**2
@@ -75,8 +76,7 @@ def prepared(image: Image.Image, spec: Preprocessing) -> Tensor:
     """Resized, and cropped at its centre."""
     size = list(spec.shape[1:])
     if spec.resize != "none":
-        scaled = [int(side / spec.crop_fraction + 1e-6) for side in size]
-        scaled = scaled if spec.resize == "squash" else _covering(image, scaled)
+        scaled = spec.resize_to if spec.resize == "squash" else _covering(image, spec.resize_to)
         if scaled[0] * scaled[1] > MAX_RESIZED_PIXELS:
             raise MuonbenchError(
                 f"an image of {image.height}×{image.width} would be resized to {scaled[0]:,}×{scaled[1]:,}, "
@@ -119,8 +119,14 @@ class Files(Images):
             image = transform.resized_crop(image, *box, size, InterpolationMode(spec.interpolation))
             return transform.to_tensor(transform.hflip(image) if augment.flip and torch.rand(()) < 0.5 else image)
 
+    def prepared_as(self, preprocessing: Preprocessing) -> "Files":
+        outside_the_model = {"shape", "crop_fraction", "interpolation", "resize", "crop_rounds_down"}
+        if all(getattr(preprocessing, name) == getattr(self.preprocessing, name) for name in outside_the_model):
+            return self
+        return Files(self.paths, self.names, self.labels, preprocessing)
+
     def stored_size(self) -> tuple[int, int] | None:
-        """The height and width of the first few files, if they agree."""
+        """It goes by the first few files."""
         sizes = {_decode(path, 1).size[::-1] for path in self.paths[:32]}
         return sizes.pop() if len(sizes) == 1 else None
 
@@ -165,13 +171,14 @@ class Files(Images):
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # Else the loader draws from the global one.
         )
-        with unheard_by_children():  # The workers must outlive a stop, until the run has saved its state.
+        with starting_workers():
             iterator: Any = iter(loader)
         try:
             for batch in iterator:
                 if isinstance(batch, MuonbenchError):
                     raise batch
-                yield batch[0].to(device, non_blocking=True), batch[1].to(device, non_blocking=True)
+                images, labels = (part.to(device, non_blocking=device.type == "cuda") for part in batch)
+                yield images, labels
         finally:
             if workers:
                 iterator._shutdown_workers()  # At exit, Python would send them SIGTERM and then wait for ever.

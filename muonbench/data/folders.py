@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from muonbench.data.class_names import composed, labeller, places
+from muonbench.data.class_names import composed, labeller, numbers_by_label, places
 from muonbench.data.files import Files
 from muonbench.data.images import Split
 from muonbench.data.splits import choose_split, exact_split, named_split
@@ -44,8 +44,12 @@ def files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
             yield from files_under(path, inside)
 
 
-def _is_image(path: Path) -> bool:
-    if path.suffix.lower() in _SUFFIXES:
+def has_image_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _SUFFIXES
+
+
+def is_image(path: Path) -> bool:
+    if has_image_suffix(path.name):
         return True
     try:
         with Image.open(path) as image:
@@ -68,7 +72,7 @@ class _Layout(NamedTuple):
 def _nested(folder: Path) -> set[str]:
     """The names of its subfolders, if it has no image of its own."""
     with os.scandir(folder) as entries:
-        if any(Path(each.name).suffix.lower() in _SUFFIXES and not each.name.startswith(".") for each in entries):
+        if any(has_image_suffix(each.name) and not each.name.startswith(".") for each in entries):
             return set()
     return set(_subfolders(folder))
 
@@ -111,11 +115,11 @@ def _find_split(root: Path, split: str, class_names: list[str] | None = None, ar
 def _list_images(layout: _Layout, class_names: list[str]) -> tuple[dict[str, tuple[Path, int]], list[str], str]:
     """Files and labels by relative path; a note that counts the skipped files; and an account of it all."""
     folder, found, label_of = layout.folder, {}, labeller(class_names)
-    skipped = [path for path in _visible(folder) if path.is_file() and path.suffix.lower() in _SUFFIXES]
+    skipped = [path for path in _visible(folder) if path.is_file() and has_image_suffix(path.name)]
     for name, subfolder in _subfolders(folder).items():
         label, home = label_of(name, subfolder), subfolder / (layout.inner or "")
         for path in files_under(home, frozenset({folder.resolve()})) if home.is_dir() else ():
-            if _is_image(path):
+            if is_image(path):
                 found[composed(path.relative_to(folder).as_posix())] = (path, label)
             else:
                 skipped.append(path)
@@ -139,7 +143,7 @@ def read_folder(
     """Labels follow `class_names`, else the sorted class folders of the training split, else those of this one."""
     if dict(columns) not in ({}, {"label": "folder"}):
         raise MuonbenchError(
-            f"{root} is a folder, and has no columns. The only --columns that it takes is label=folder"
+            f"{root} is a folder, and has no columns. The only --columns that it takes are label=folder and first=N"
         )
     layout, names = _find_split(root, split, class_names, bool(columns)), class_names
     if names is None:
@@ -152,7 +156,10 @@ def read_folder(
                 names = theirs if exact_split(training.name) or set(names) <= set(theirs) else names
     found, notes, account = _list_images(layout, names)
     images = Files.shuffled(found, preprocessing)
-    return Split(root.resolve().name, images, len(names), layout.split, names, notes, not class_names, account=account)
+    data = Split(root.resolve().name, images, len(names), layout.split, names, notes, not class_names, account=account)
+    if class_names:
+        data.numbers = numbers_by_label(list(_subfolders(layout.folder)), labeller(class_names))
+    return data
 
 
 def _robustbench_list(*folders: Path) -> list[str] | None:

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from muonbench.checkpoint import raw_bytes
 from muonbench.data.augment import Augmentation, crop_and_flip
-from muonbench.data.class_names import places
+from muonbench.data.class_names import numbers_in, places
 from muonbench.data.fingerprints import fingerprint
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, some
 from muonbench.formats.manifest import MAX_CLASSES, MAX_SIDE, Preprocessing
 from muonbench.runtime.randomness import generator
 
@@ -36,12 +35,24 @@ class Images(ABC):
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def are_files(self) -> bool:
+        return self.preprocessing is not None
+
     @abstractmethod
     def take(self, ids: Tensor) -> Tensor:
         """These images as float32 in [0,1], (batch, channels, height, width)."""
 
     def subset(self, ids: Tensor) -> "Images":
         return _Subset(self, ids)
+
+    def prepared_as(self, preprocessing: Preprocessing) -> "Images":
+        """The same images, resized and cropped in another way if they are files."""
+        return self
+
+    def stored_size(self) -> tuple[int, int] | None:
+        """The height and width of the images before any resizing, if they agree."""
+        return self.shape[1:]
 
     def digest(self, quick: bool = False) -> str:
         """SHA-256 of the images and labels, in order. If `quick`, a file's name and size stand for its contents."""
@@ -120,37 +131,60 @@ class Split:
     columns: dict[str, str] = field(default_factory=dict)
     account: str = ""
     """For the terminal: which folders, columns or arrays were read, and which were not."""
+    numbers: dict[int, int] | None = None
+    """What `class_numbers` gives, once the labels have been changed to a model's."""
 
     def summary(self) -> str:
         return f"{self.name}: {len(self.images):,} images. {self.account}".strip()
+
+    def class_numbers(self) -> dict[int, int]:
+        """By label, the number that the data itself gives each class, in its name or as its label. It may be empty."""
+        if self.numbers is not None:
+            return self.numbers
+        if self.class_names and self.sorted_classes:
+            return dict(enumerate(numbers_in(self.class_names) or []))
+        return {label: label for label in range(max(self.classes, 1 + int(self.images.labels.max())))}
+
+    def _relabelled(self, labels: dict[int, int], **changes: Any) -> "Split":
+        """`labels` has the new label for each present one."""
+        images = copy.copy(self.images)
+        images.labels = torch.tensor([labels.get(label, 0) for label in range(1 + max(labels))])[images.labels]
+        numbers = {labels[label]: number for label, number in self.class_numbers().items() if label in labels}
+        return replace(self, images=images, numbers=numbers, sorted_classes=False, **changes)
 
     def in_order_of(self, class_names: list[str] | None, names: list[str] | None = None) -> "Split | None":
         """With the labels of a model that has these `class_names`. None unless each class here is one of them.
 
         `names` are those of this split's classes, if it does not have them itself.
         """
-        if not (class_names and (names := self.class_names or names)):
+        names = self.class_names or names
+        if not (class_names and names):
             return None
-        labels, present = places(names, class_names), self.images.labels.unique().tolist()
-        if max(present) >= len(labels) or any(labels[label] is None for label in present):
+        labels = {label: place for label, place in enumerate(places(names, class_names)) if place is not None}
+        if not set(self.images.labels.unique().tolist()) <= set(labels):
             return None
-        images = copy.copy(self.images)
-        images.labels = torch.tensor([label or 0 for label in labels])[images.labels]
-        return replace(self, images=images, classes=len(class_names), class_names=class_names, sorted_classes=False)
+        return self._relabelled(labels, classes=len(class_names), class_names=class_names)
+
+    def counted_from(self, first: int, class_names: list[str] | None) -> "Split":
+        """With the class whose number is `first` as the first output of a model that has these `class_names`."""
+        numbers = self.class_numbers()
+        if not numbers:
+            raise MuonbenchError(
+                f"--columns first={first} is for numbered classes, but those of {self.name} are"
+                f" {some(self.class_names or [])}. Import the model with --class-names in the order of its outputs"
+            )
+        lowest = min(numbers[label] for label in self.images.labels.unique().tolist())
+        if lowest < first:
+            raise MuonbenchError(f"{self.name} has the class {lowest}, so it can't count from --columns first={first}")
+        labels = {label: number - first for label, number in numbers.items() if number >= first}
+        check_labels(0, max(labels.values()))
+        classes = len(class_names) if class_names else 1 + max(labels.values())
+        return self._relabelled(labels, classes=classes, class_names=class_names)
 
     def doubt_about_labels(self, classes: int) -> str | None:
-        """Why the labels may not be those of a model with so many classes, if there is a reason."""
-        names = self.class_names if self.sorted_classes and self.class_names else []
-        numbers = [[int(part) for part in re.findall(r"\d+", name)] for name in names]
-        one_pattern = len({re.sub(r"\d+", "0", name) for name in names}) == 1
-        advice = "Give `muonbench import` the names in the order of the model's outputs, with --class-names."
-        if names and len(names) < classes:
-            return f"The data has {len(names)} classes and the model {classes}, so labels may be shifted. {advice}"
-        if one_pattern and numbers != sorted(numbers):
-            return (
-                f"The classes are numbered, but labels follow their text order ({', '.join(names[:4])}, ...). {advice}"
-            )
-        return None
+        from muonbench.data.label_checks import doubt_about_labels
+
+        return doubt_about_labels(self, classes)
 
 
 def _as_tensor(values: Any) -> Tensor:
@@ -190,7 +224,7 @@ def checked_arrays(x: Any, y: Any, bytes_allowed: bool = False) -> Arrays:
         raise MuonbenchError(f"y must hold one class index for each of {len(pixels)} images, not {tuple(labels.shape)}")
     if labels.is_floating_point() and not bool((labels.isfinite() & (labels == labels.round())).all()):
         raise MuonbenchError("the labels must be whole numbers")
-    check_labels(*map(int, torch.aminmax(labels.double())))
+    check_labels(*map(int, torch.aminmax(labels.cpu().double())))
     return Arrays(pixels if bytes_allowed and pixels.dtype == torch.uint8 else _in_the_box(pixels), labels.reshape(-1))
 
 

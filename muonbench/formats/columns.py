@@ -1,5 +1,7 @@
-"""`--columns`: which column of a table, or which level of a folder, holds what."""
+"""`--columns`: which column of a table, or which level of a folder, holds what; and from where the labels count."""
 
+import re
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -8,7 +10,9 @@ from pydantic import BeforeValidator
 from muonbench.errors import unknown
 from muonbench.options import Flag, listed
 
-ROLES = ("file", "label", "split")
+FIRST = "first"
+"""The role whose value is the number of the class that is the model's first output."""
+ROLES = ("file", "label", "split", FIRST)
 
 
 def _by_role(value: Any) -> dict[str, str]:
@@ -18,9 +22,19 @@ def _by_role(value: Any) -> dict[str, str]:
             raise ValueError("write it as file=NAME,label=NAME,split=NAME, or some of those")
         value = {role: name for role, _, name in pairs}
     roles = {str(role).strip().lower(): str(name).strip() for role, name in value.items()}
-    for role in set(roles) - set(ROLES):
-        raise unknown("role in --columns", role, ROLES)
+    for role in roles:
+        if role not in ROLES:
+            raise unknown("role in --columns", role, ROLES)
+    if not re.fullmatch(r"-?[0-9]{1,9}", roles.get(FIRST, "0")):
+        raise ValueError("first takes the number of the class that is the model's first output, such as first=1")
     return roles
 
 
-Columns = Annotated[dict[str, str], BeforeValidator(_by_role), Flag("file=NAME,label=NAME,split=NAME", repeats=True)]
+Columns = Annotated[
+    dict[str, str], BeforeValidator(_by_role), Flag("file=NAME,label=NAME,split=NAME,first=N", repeats=True)
+]
+
+
+def columns_flag(columns: Mapping[str, str]) -> str:
+    """As a user would type it."""
+    return "--columns " + shlex.quote(",".join(f"{role}={name}" for role, name in columns.items()))

@@ -16,6 +16,7 @@ MAX_SIDE, MAX_CLASSES = 4096, 10**6
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
+Resize = Literal["shorter-side", "squash", "none"]
 Status = Literal["running", "finished", "diverged"]
 
 
@@ -25,16 +26,32 @@ def _is_base64(text: str) -> str:
 
 
 class Preprocessing(BaseModel):
-    """Files are resized and cropped to `shape` before any attack; `mean` and `std` apply inside the model."""
+    """Files are resized and cropped to `shape` before any attack.
+
+    Inside the model, `bgr`, `network_size`, `mean` and `std` then apply, in that order.
+    """
 
     shape: tuple[Side, Side, Side]
     mean: list[FiniteFloat] = [0.0]
     std: list[Annotated[FiniteFloat, Field(gt=0)]] = [1.0]
     crop_fraction: float = Field(1.0, gt=0, le=2)
     interpolation: Interpolation = "bilinear"
-    resize: Literal["shorter-side", "squash", "none"] = "shorter-side"
+    resize: Resize = "shorter-side"
     crop_rounds_down: bool = False
     """Whether an odd margin is split as transformers splits it, and not as torchvision does."""
+    bgr: bool = False
+    """Whether the network takes the channels in reverse order."""
+    network_size: tuple[Side, Side] | None = None
+    """The height and width to which each image is scaled for the network, if that takes another size than `shape`."""
+
+    @property
+    def network_shape(self) -> tuple[int, int, int]:
+        return (self.shape[0], *self.network_size) if self.network_size else self.shape
+
+    @property
+    def resize_to(self) -> list[int]:
+        """The height and width that an image file is resized to cover, before its centre is cropped."""
+        return [int(side / self.crop_fraction + 1e-6) for side in self.shape[1:]]
 
     @model_validator(mode="after")
     def _one_value_a_channel(self) -> Self:
@@ -79,6 +96,8 @@ class RunSettings(BaseModel):
     """Of the files of an --arch FILE.py:FUNCTION."""
     extra_sha256: str | None = None
     """Of the --extra-data."""
+    files_sha256: str | None = None
+    """Of the contents of the image files, which the other hashes know by name and size. Not known before version 4."""
     plugins: dict[str, str] | None = None
     """The hash of the files of each plug-in, by the part that it plays. Not known before version 3."""
 
@@ -139,6 +158,8 @@ class Manifest(Document):
     architecture_options: Arguments = {}
     code: Code | None = None
     classes: int = Field(ge=2, le=MAX_CLASSES)
+    single_output: bool = False
+    """Whether the network has one output for its two classes."""
     class_names: list[str] | None = None
     new_head: bool = False
     """Whether the last layer is replaced by one for `classes`, after the network is built."""
@@ -161,6 +182,18 @@ class Manifest(Document):
     environment: dict[str, Any] = {}
     training_images: Annotated[str, AfterValidator(_is_base64)] | None = None
     """The fingerprints of the images that trained or selected the model, those of its --init included."""
+    exported_from: str | None = None
+    """For a model that was imported from an export: the `weights_sha256` of the model that was exported."""
+
+    @property
+    def outputs(self) -> int:
+        """The number of the network's own outputs."""
+        return 1 if self.single_output else self.classes
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether `import` wrote this folder, and so could write it again."""
+        return self.training is None or self.exported_from is not None
 
 
 class RunInfo(Document, RunSettings):

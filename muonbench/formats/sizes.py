@@ -1,6 +1,7 @@
 """An image's size as people type it."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -25,3 +26,8 @@ ImageSize = Annotated[int | list[int] | None, BeforeValidator(_parse), Flag("SID
 
 def height_and_width(size: int | list[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def format_size(size: Sequence[int]) -> str:
+    """A height and a width, as --image-size takes them."""
+    return "x".join(map(str, dict.fromkeys(size)))

@@ -1,10 +1,13 @@
-"""`muonbench export`: a model as one file that runs without muonbench."""
+"""`muonbench export`: a model as one file that runs without muonbench, and that carries the model's description."""
 
 import hashlib
 import io
 import json
 import logging
 import math
+import mmap
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -13,22 +16,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 import muonbench
 from muonbench.data.catalog import usual_class_names
+from muonbench.data.fingerprints import pack
+from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, from_extra, located
+from muonbench.formats.export import FORMAT, Description
 from muonbench.formats.manifest import Manifest
+from muonbench.importing.descriptions import described_beside, side_file
+from muonbench.models.exported import has_torchscript
 from muonbench.models.folder import open_model
+from muonbench.outputs import FileKind, writing
+from muonbench.privacy import without_real_folders
 from muonbench.runtime.randomness import generator
-from muonbench.store import file_digest, require_replaceable, write_atomic
+from muonbench.store import file_digest
 
-_FORMAT = "muonbench.export"
 _BATCHES = (1, 2, 5)
 _TOLERANCE = 1e-3
 """Of the largest logit."""
+_SIGNATURE = f'"format": "{FORMAT}"'
+_SHORTEST_PRIVATE_FOLDER = 6
+"""A shorter name could stand among the bytes of the weights by chance."""
 
 Runner = Callable[[Tensor], Tensor]
+Converter = Callable[[torch.export.ExportedProgram, Tensor, str], tuple[bytes, Runner]]
+"""From a program, images and the description, to the file's content and to that content opened again."""
 
 
 @contextmanager
@@ -42,81 +56,74 @@ def _quietly() -> Iterator[None]:
 
 
 def _program(model: nn.Module, images: Tensor) -> torch.export.ExportedProgram:
-    export = partial(torch.export.export, model, (images[:3].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    """The model's graph for any batch size, without the stack traces, which name the files of this machine."""
+    if has_torchscript(model):
+        from torch._export.converter import TS2EPConverter
+
+        model = TS2EPConverter(torch.jit.trace(model, images.clone()), (images.clone(),)).convert().module()
+    trace = partial(torch.export.export, model, (images.clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     try:
-        return export()
+        program = trace()
     except Exception:  # A forward that calls len(x) keeps a free batch size only when its bytecode is traced.
-        return export(strict=True)
+        program = trace(strict=True)
+    for module in program.graph_module.modules():  # Branches, loops and autocast blocks have graphs of their own.
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
+    return program
 
 
-def _as_pt2(model: nn.Module, images: Tensor) -> tuple[bytes, Runner]:
-    program = _program(model, images)
-    for node in program.graph.nodes:  # These name the files of this machine.
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, file := io.BytesIO())
-    return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+def _as_pt2(program: torch.export.ExportedProgram, images: Tensor, description: str) -> tuple[bytes, Runner]:
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files={FORMAT: description})
+    content = file.getvalue()
+    return content, torch.export.load(io.BytesIO(content)).module()
 
 
-def _as_onnx(model: nn.Module, images: Tensor) -> tuple[bytes, Runner]:
-    runtime, _ = (from_extra(name, "onnx", "ONNX export needs") for name in ("onnxruntime", "onnxscript"))
+def _clear_annotations(message: Any) -> None:
+    """The ONNX exporter notes where each part came from, in every graph, function, node and value."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type and field.message_type.name != "TensorProto":
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _clear_annotations(part)
+
+
+def _as_onnx(program: torch.export.ExportedProgram, images: Tensor, description: str) -> tuple[bytes, Runner]:
+    runtime = from_extra("onnxruntime", "onnx", "ONNX export needs")
+    from_extra("onnxscript", "onnx", "ONNX export needs")
     names: Any = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
-    written: Any = torch.onnx.export(_program(model, images), (images[:3],), **names)
-    proto = written.model_proto
-    for node in proto.graph.node:
-        del node.metadata_props[:]
+    converted: Any = torch.onnx.export(program, (images,), **names)
+    proto = converted.model_proto
+    _clear_annotations(proto)
+    proto.metadata_props.add(key=FORMAT, value=description)
     content = proto.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda x: torch.from_numpy(session.run(None, {"images": x.numpy()})[0])
 
 
-_WRITERS = {".pt2": _as_pt2, ".onnx": _as_onnx}
-
-
-def _description(manifest: Manifest, content: bytes) -> dict[str, Any]:
-    spec = manifest.preprocessing
-    return {
-        "format": _FORMAT,
-        "muonbench": muonbench.__version__,
-        "model": manifest.name,
-        "weights_sha256": manifest.weights_sha256,
-        "file_sha256": hashlib.sha256(content).hexdigest(),
-        "input": "float32 (batch, channels, height, width) in [0,1]. The normalisation is inside the model.",
-        "output": "logits (batch, classes)",
-        **spec.model_dump(mode="json", exclude={"mean", "std"}),
-        "resize_to": [int(side / spec.crop_fraction + 1e-6) for side in spec.shape[1:]],
-        "classes": manifest.classes,
-        "class_names": manifest.class_names or usual_class_names(manifest.dataset),
-    }
-
-
-def _require_free(out: Path, beside: Path) -> None:
-    """Only a file that an earlier export describes is replaced."""
-    require_replaceable(beside, f'"format": "{_FORMAT}"', "the description of an export")
-    if out.exists() and not (out.is_file() and beside.is_file() and file_digest(out) in beside.read_text("utf-8")):
-        raise MuonbenchError(
-            f"{out} exists and is not an earlier export, so it is kept. Delete it, or use another --out"
-        )
+_CONVERTERS: dict[str, Converter] = {".pt2": _as_pt2, ".onnx": _as_onnx}
 
 
 @torch.no_grad()
-def export(path: Path, out: Path, trust_code: bool = False) -> tuple[Path, float]:
-    """Nothing is written unless the file, once reopened, gives the model's logits at several batch sizes.
-
-    Returns the description that is written beside it, and the largest difference in a logit.
-    """
-    if (write := _WRITERS.get(out.suffix.lower())) is None:
-        raise MuonbenchError(f"cannot tell the format from {out.name}: give --out a name that ends in .pt2 or .onnx")
-    _require_free(out, beside := out.with_name(f"{out.name}.json"))
-    model, manifest = open_model(path, trust_code)
+def converted(model: nn.Module, manifest: Manifest, suffix: str, description: str = "") -> tuple[bytes, float]:
+    """The file's content, once that has given the model's logits at several batch sizes, and the largest difference."""
     images = torch.rand(sum(_BATCHES), *manifest.preprocessing.shape, generator=generator("export"))
+    example = images[:3].clone()
     expected = [model.requires_grad_(False)(batch.clone()) for batch in images.split(_BATCHES)]
     try:
         with _quietly():
-            content, run = write(model, images)
+            content, run = _CONVERTERS[suffix](_program(model, example), example, description)
             found = [run(batch.clone()) for batch in images.split(_BATCHES)]
     except MuonbenchError:
         raise
     except Exception as error:  # Any Python may be in a forward.
+        if has_torchscript(model):
+            raise MuonbenchError(
+                f"{manifest.name} is TorchScript that torch can't convert for export ({located(error)}). Import the"
+                " Python model that it was made from, as a FILE.py:FUNCTION"
+            ) from error
         raise MuonbenchError(f"{manifest.name} cannot be exported for any batch size: {located(error)}") from error
     same_shape = [each.shape for each in found] == [each.shape for each in expected]
     difference = float((torch.cat(found) - torch.cat(expected)).abs().max()) if same_shape else math.inf
@@ -125,6 +132,59 @@ def export(path: Path, out: Path, trust_code: bool = False) -> tuple[Path, float
             f"the exported file would give other logits than {manifest.name} (by {difference:.3g}), so it was not"
             " written. A model that is randomised, or that computes outside torch, can't be exported"
         )
-    write_atomic(out, content)
-    write_atomic(beside, json.dumps(_description(manifest, content), indent=1) + "\n")
+    return content, difference
+
+
+def _require_no_private_folder(content: bytes, model_folder: Path) -> None:
+    """The exporters' own notes are gone by now, but a graph may also hold any text that the model's code gave it."""
+    package = Path(muonbench.__file__).parent
+    for folder in (model_folder.resolve(), Path.cwd(), os.path.expanduser("~"), sys.prefix, package):
+        name = os.fsencode(os.path.join(folder, ""))
+        if len(name) >= _SHORTEST_PRIVATE_FOLDER and name in content:
+            raise MuonbenchError(
+                f"the exported file would name your folder {folder}, so it was not written. Take that path out of the"
+                " model's messages and labels"
+            )
+
+
+def _is_our_export(path: Path) -> bool:
+    """It has its description inside, or else its side file has its hash."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_SIGNATURE.encode()) >= 0:
+            return True
+    beside = described_beside(path)
+    return beside is not None and beside.file_sha256 == file_digest(path)
+
+
+_EXPORT = FileKind("an earlier export", _is_our_export)
+_SIDE_FILE = FileKind("the description of an export", _SIGNATURE)
+
+
+def _describe(manifest: Manifest) -> Description:
+    if manifest.training_images is None and (seen := seen_in_training(manifest)):
+        manifest = manifest.model_copy(update={"training_images": pack(seen)})
+    names = manifest.class_names or usual_class_names(manifest.dataset)
+    return Description.of(manifest, names if len(names or ()) == manifest.classes else None, muonbench.__version__)
+
+
+def _as_text(description: Description, without: str) -> str:
+    return without_real_folders(json.dumps(description.model_dump(mode="json", exclude={without}), indent=1) + "\n")
+
+
+def export(path: Path, out: Path, trust_code: bool = False) -> tuple[Path, float]:
+    """Returns the side file, which repeats how to prepare an image, and the largest difference in a logit."""
+    suffix = out.suffix.lower()
+    if suffix not in _CONVERTERS:
+        raise MuonbenchError(f"cannot tell the format from {out.name}: give --out a name that ends in .pt2 or .onnx")
+    beside = side_file(out)
+    _SIDE_FILE.require_replaceable(beside)
+    _EXPORT.require_replaceable(out)
+    model, manifest = open_model(path, trust_code)
+    description = _describe(manifest)
+    content, difference = converted(model, manifest, suffix, _as_text(description, without="file_sha256"))
+    _require_no_private_folder(content, path)
+    description.file_sha256 = hashlib.sha256(content).hexdigest()
+    with writing() as output:
+        output.file(beside, _as_text(description, without="manifest"), _SIDE_FILE)
+        output.file(out, content, _EXPORT)
     return beside, difference

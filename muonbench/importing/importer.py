@@ -1,16 +1,12 @@
 """`muonbench import`: someone else's model becomes a model folder, and its clean accuracy shows whether it arrived."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from muonbench.architectures import zoo
 from muonbench.data.catalog import (
     DATASETS,
     PHOTOS,
@@ -19,35 +15,36 @@ from muonbench.data.catalog import (
     dataset_name,
     first_samples,
     open_split,
+    relocated,
     usual_class_names,
 )
-from muonbench.data.images import Arrays, Split
-from muonbench.errors import MuonbenchError, some
+from muonbench.data.images import Split
+from muonbench.data.label_checks import require_fitting_labels
+from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
 from muonbench.formats.documents import validate
-from muonbench.formats.manifest import CODE, MANIFEST, MAX_SIDE, WEIGHTS, Citation, Manifest, Preprocessing
-from muonbench.formats.sizes import height_and_width
+from muonbench.formats.manifest import MANIFEST, Citation, Manifest, Preprocessing
 from muonbench.formats.threat import format_radius, parse_threats
-from muonbench.importing.layouts import (
-    load_from_checkpoint,
-    stored_class_names,
-    stored_classes,
-    stored_normalisation,
-    stored_preprocessing,
-)
+from muonbench.importing.diagnosis import diagnose
+from muonbench.importing.entries import entries_of
+from muonbench.importing.layouts import WeightShapes
+from muonbench.importing.loading import Loading
 from muonbench.importing.options import ImportOptions
 from muonbench.importing.pipeline import require_same_pipeline
-from muonbench.importing.sources import find_source
-from muonbench.models.adapter import clean_logits, materialise
+from muonbench.importing.preparation import DataShape, Preparation
+from muonbench.importing.sources import Source, find_source
+from muonbench.importing.stored_settings import StoredSettings, Unused
+from muonbench.models.adapter import clean_logits
 from muonbench.models.classifier import Classifier
-from muonbench.models.folder import is_model_or_run, open_model, save_model, storable_weights
+from muonbench.models.folder import is_model_or_run, open_model, save_model
 from muonbench.models.user_code import OwnNetwork
-from muonbench.models.weights import read_checkpoint
+from muonbench.models.weights import Checkpoint, read_checkpoint
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import default_batch_size
-from muonbench.runtime.randomness import all_forked
 
 MOST_SAMPLES = 10_000
+_OF_THE_WEIGHTS = ("training", "checkpoint", "citation", "clean_accuracy")
+"""What an export says of its model, and no longer holds once --weights gives it others."""
 
 
 class Imported(NamedTuple):
@@ -56,7 +53,7 @@ class Imported(NamedTuple):
     files: dict[str, bytes]
     """For the folder `code/`."""
     samples: int
-    """The number of images that the clean accuracy is from."""
+    """The number of images that the clean accuracy is from. It is 0 if that was not measured."""
 
 
 @dataclass
@@ -65,200 +62,249 @@ class Import:
     """Of the source, as the user typed it."""
     options: ImportOptions
     runtime: Runtime
+    measures: bool = True
+    """Without, the data says only what size the model takes, as for a model that will be trained on other classes."""
     findings: Findings = field(default_factory=Findings)
     """About the model. They go into its manifest."""
     about_data: Findings = field(default_factory=Findings)
     """`attack` looks for these again, in whatever data it is given."""
-    for_training: bool = False
-    """The model is to be fine-tuned, perhaps on other classes, so the data says only what size it takes."""
     account: str = ""
     """Of the data that was read."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """By the title of each setting, where it came from."""
 
     def run(self, out: Path) -> Imported:
-        self._check_free(out)
+        self._require_free(out)
         imported = self.build(out.resolve().name)
-        self._check_free(out)  # Another import may have finished first.
-        save_model(out, imported.model, imported.manifest, imported.files, replace=self.options.overwrite)
+        save_model(out, imported.model, imported.manifest, imported.files, self._require_free)
         return imported
 
-    def _check_free(self, out: Path) -> None:
+    def _require_free(self, out: Path) -> None:
         """--overwrite replaces only what an earlier import wrote."""
-        names = {path.name for path in out.glob("*")}
-        if not (names or out.is_file()):
+        if not (out.is_file() or any(out.glob("*"))):
             return
         if not self.options.overwrite:
             raise MuonbenchError(
                 f"{out} exists, and a model is never overwritten unasked: pass --overwrite, or use another --out"
             )
-        if MANIFEST not in names or names - {MANIFEST, WEIGHTS, CODE} or Manifest.load(out / MANIFEST).training:
-            raise MuonbenchError(
-                f"{out} is not just an imported model, so --overwrite leaves it alone: use another --out"
-            )
+        if not ((out / MANIFEST).is_file() and Manifest.load(out / MANIFEST).is_imported):
+            raise MuonbenchError(f"{out} is not an imported model, so --overwrite leaves it alone: use another --out")
 
     def build(self, name: str) -> Imported:
+        declared = self._declared()
+        self._open_source()
+        try:
+            model, built, new_head, data = self._assemble()
+        except MuonbenchError as error:  # An entry that was not used may be the cause.
+            clues = [unused for unused in self.stored.unused(self.source.options) if unused.flag]
+            if not clues:
+                raise
+            raise MuonbenchError(f"{str(error).rstrip('.')}. {_not_used(clues)}") from error
+        self._name_unused_entries(built, model.classes)
+        facts = self._known(declared) | {
+            "name": name,
+            "architecture": self.source.architecture,
+            "architecture_options": self.source.options,
+            "code": built.code,
+            "classes": model.classes,
+            "single_output": model.convention.single_output is not None,
+            "class_names": self.class_names,
+            "new_head": new_head,
+            "preprocessing": model.preprocessing,
+            "environment": self.runtime.describe(),
+        }
+        model.manifest = Manifest(**facts | vars(self.findings))
+        samples = self._measure(model, model.manifest, data) if data else 0
+        return Imported(model, model.manifest, built.files, samples)
+
+    def _declared(self) -> dict[str, Any]:
+        """What the flags say about the model. It is checked before any long work."""
         options = self.options
-        radii = {threat.norm: format_radius(threat.radius) for threat in parse_threats(options.eps)}
-        cited = options.model_dump(include=set(Citation.model_fields), exclude_defaults=True)
-        citation = validate(Citation, cited, "options") if cited else None
+        declared: dict[str, Any] = {
+            "radii": {threat.norm: format_radius(threat.radius) for threat in parse_threats(options.eps)}
+        }
+        if cited := options.model_dump(include=set(Citation.model_fields), exclude_defaults=True):
+            declared["citation"] = validate(Citation, cited, "options")
+        if options.extra_data:
+            declared["extra_data"] = True
+        return declared
+
+    def _open_source(self) -> None:
+        options = self.options
         given = dataset_name(options.dataset) if options.dataset else None
-        self.source = source = find_source(self.name, options, given)
-        self.dataset = given or source.dataset
-        for warning in source.warnings:
-            self.findings.warn("preprocessing", warning)
+        checkpoint = read_checkpoint(options.weights, options.trust_code) if options.weights else None
+        self.source: Source = find_source(self.name, options, given, checkpoint)
+        source = self.source
+        self.findings.adopt(source.findings)
         if source.pipeline and source.preprocessing:
             require_same_pipeline(source.pipeline, source.preprocessing, source.architecture)
-        path = options.weights or source.weights or (source.entry.fetch(options.model_dir) if source.entry else None)
-        if options.weights_key and not path:
+        if checkpoint is None and (path := source.entry.fetch(options.model_dir) if source.entry else source.weights):
+            checkpoint = read_checkpoint(path, options.trust_code)
+        if options.weights_key and checkpoint is None:
             raise MuonbenchError("--weights-key picks among the weights of a checkpoint: give --weights FILE")
-        content = read_checkpoint(path, options.trust_code) if path else None
-        self.names = names = options.class_names or source.class_names or stored_class_names(content)
-        if stored := stored_preprocessing(content):
-            self.findings.note(f"The checkpoint has its own {', '.join(stored)}, which count unless flags are given.")
-        preprocessing = self._preprocessing(stored)
-        data = None if self.for_training else self._data(preprocessing)
-        known = options.classes or (names and len(names)) or source.classes
-        known = known or (stored_classes(content) if self.for_training else conventions(self.dataset).classes)
-        build = partial(source.build, known or (data and data.classes) or None, preprocessing.shape)
-        network, code, files = self._built(build, preprocessing.shape, "load")
-        if path:
-            preprocessing = self._preprocessing(stored | self._load_weights(network, content, path))
-        elif code and code.function:
-            self._doubt_own_weights(network, self._built(build, preprocessing.shape, "again").network)
-        model = Classifier(network.float(), preprocessing).to(self.runtime.device)
+        self.checkpoint: Checkpoint | None = checkpoint
+        # RobustBench's models are built with all their settings, whatever their checkpoints say.
+        has_settings = checkpoint is not None and source.entry is None
+        parts = (checkpoint.content, checkpoint.header) if checkpoint and has_settings else ()
+        entries = [entry for part in parts for entry in entries_of(part)]
+        self.stored = StoredSettings(entries, WeightShapes.of(checkpoint.content if checkpoint else None))
+        self.dataset = given or (source.dataset and relocated(source.dataset, options.data_dir))
+        same_data = source.manifest and Path(str(self.dataset)).name == Path(str(source.dataset)).name
+        self.columns = options.columns or (source.manifest.columns if source.manifest and same_data else {})
+        self.class_names = self._given_class_names()
+
+    def _given_class_names(self) -> list[str] | None:
+        if self.options.class_names:
+            self.origins["Class order"] = "from --class-names"
+            return self.options.class_names
+        if stored := self.stored.class_names():
+            self.origins["Class order"] = f"from the checkpoint's {stored[1]}"
+            return stored[0]
+        if self.source.class_names:
+            self.origins["Class order"] = f"from {self.source.origin}"
+            return self.source.class_names
+        self.origins["Class order"] = "not known, so labels will be taken as the numbers of the outputs (--class-names)"
+        return None
+
+    def _assemble(self) -> tuple[Classifier, OwnNetwork, bool, Split | None]:
+        """The model; what it was built from; whether its head was replaced; and the data to measure it on."""
+        preparation = self._prepare()
+        data = self._data(preparation.preprocessing) if self.measures else None
+        shape = preparation.preprocessing.network_shape
+        loading = Loading(self.source, self.options, self.findings, self._expected_classes(data), shape)
+        built = loading.network_with(self.checkpoint)
+        self.stored.leave_out_weights(built.network.state_dict())
+        preparation.take_stored_normalisation()
+        self.origins = preparation.origins_by_title() | self.origins | {"Options": self.source.describe_options(built)}
+        preprocessing = preparation.preprocessing
+        model = Classifier(built.network.float(), preprocessing).to(self.runtime.device)
         clean_logits(model, torch.full((1, *preprocessing.shape), 0.5, device=self.runtime.device))
-        model.manifest = Manifest(
-            name=name,
-            architecture=source.architecture,
-            architecture_options=source.options,
-            code=code,
-            classes=model.classes,
-            class_names=self._class_names(names, data, model.classes),
-            preprocessing=preprocessing,
-            dataset=source.dataset or self.dataset if self.for_training else self.dataset,
-            columns=options.columns,
-            radii=conventions(self.dataset).radii | radii,
-            extra_data=options.extra_data,
-            citation=citation,
-            clean_accuracy=self._accuracy(model, data) if data else None,
-            environment=self.runtime.describe(),
-            **vars(self.findings),
-        )
-        return Imported(model, model.manifest, files, len(data.images) if data else 0)
-
-    def _built(self, build: Callable[[], nn.Module | OwnNetwork], shape: tuple[int, int, int], seed: str) -> OwnNetwork:
-        with all_forked(torch.device("cpu"), seed):
-            built = build()
-            own = built if isinstance(built, OwnNetwork) else OwnNetwork(built, None, {})
-            materialise(own.network, shape)
-        storable_weights(own.network)
-        return own
-
-    def _doubt_own_weights(self, network: nn.Module, again: nn.Module) -> None:
-        """`again` was built under another seed, so weights in which the two differ are random."""
-        theirs = again.state_dict()
-        if random := [name for name, tensor in network.state_dict().items() if not torch.equal(tensor, theirs[name])]:
-            self.findings.warn(
-                "untrained",
-                f"The model was imported without --weights, and its function leaves {some(random)} random. Import it"
-                " again with --weights.",
+        if self.class_names and len(self.class_names) != model.classes:
+            raise MuonbenchError(
+                f"there are {len(self.class_names)} class names {self.origins['Class order']} for the model's"
+                f" {model.classes} classes: name each one with --class-names"
             )
-        else:
-            self.findings.note("The model was imported without --weights, so it has those that its function gives it.")
+        if data:
+            require_fitting_labels(data, model.classes)
+        return model, built, loading.new_head, data
 
-    def _preprocessing(self, stored: dict[str, Any]) -> Preprocessing:
-        """The user's flags, over what the checkpoint has `stored`, over the library's, over the data set's."""
-        options, own = self.options, self.source.preprocessing
-        usual = own or conventions(self.dataset).preprocessing
-        settings = usual.model_dump() if usual else {}
-        if not (own or self.source.normalised_like_the_data):
-            settings = {name: value for name, value in settings.items() if name not in ("mean", "std")}
-        channels, *size = self.source.shape or self._stored_shape(bool(own)) or settings.get("shape", (3, 0, 0))
-        size = list(height_and_width(options.image_size)) if options.image_size else stored.get("size", size)
-        if not size[0]:
+    def _prepare(self) -> Preparation:
+        data = None if self.source.shape else self._data_shape()
+        preparation = Preparation(self.options, self.stored)
+        preparation.take_usual(self.source, self.dataset, data)
+        preparation.take_size(data)
+        if "size" not in preparation.values:
             advice = (
                 "the files differ in size, so give --image-size" if self.dataset else "give --dataset or --image-size"
             )
             raise MuonbenchError(f"cannot tell what size of image the model takes: {advice}")
-        flags = options.model_dump(include={"mean", "std", "resize", "crop_fraction", "interpolation"})
-        if isinstance(options.resize, int):
-            if options.crop_fraction or options.resize < 1:
-                raise MuonbenchError("give --resize a side of at least 1 pixel, or give --crop-fraction, but not both")
-            flags |= {"resize": "shorter-side", "crop_fraction": min(size) / options.resize}
-        settings |= stored | {name: value for name, value in flags.items() if value}
-        if max(options.mean, default=0) > 1 and max(options.std, default=1) > 1:
-            raise MuonbenchError("--mean and --std apply to pixels in [0,1]: divide them by 255")
-        if (options.resize or options.crop_fraction) and min(size) / settings.get("crop_fraction", 1) > MAX_SIDE + 0.5:
-            raise MuonbenchError(f"images would be resized past the limit of {MAX_SIDE:,} pixels a side")
-        return validate(Preprocessing, settings | {"shape": (options.channels or channels, *size)}, "preprocessing")
+        preparation.take_crop()
+        preparation.take_normalisation_flags()
+        return preparation
 
-    def _stored_shape(self, resizes: bool) -> tuple[int, ...] | None:
-        """The shape that the data has of itself, unless it comes as files and the model `resizes` them."""
+    def _expected_classes(self, data: Split | None) -> int | None:
+        """The number that the network is built for. Its weights may still show another."""
+        if known := self.options.classes or len(self.class_names or ()) or self.source.classes:
+            return known
+        if self.measures:
+            return conventions(self.dataset).classes or (data.classes if data else None)
+        outputs = self.stored.weights.outputs
+        return max(2, outputs[-1]) if outputs else None
+
+    def _data_shape(self) -> DataShape | None:
+        """The shape that the data has of itself, unless it comes as files that the model's library resizes."""
         if self.dataset is None or self.dataset == "imagenet":
             return None
-        if self.dataset in DATASETS:
-            return getattr(conventions(self.dataset).preprocessing, "shape", None)
-        names = None if self.for_training else self.names
-        images: Any = open_split(
-            self.dataset, self.options.data_dir, "test", PHOTOS, names, self.options.columns
-        ).images
-        if isinstance(images, Arrays):
-            return images.shape
-        return None if resizes else (size := images.stored_size()) and (3, *size)
+        if usual := conventions(self.dataset).preprocessing:
+            return DataShape(usual.shape, is_fixed=True)
+        names = self.class_names if self.measures else None
+        images = open_split(self.dataset, self.options.data_dir, "test", PHOTOS, names, self.columns).images
+        if not images.are_files:
+            return DataShape(images.shape, is_fixed=True)
+        size = None if self.source.preprocessing else images.stored_size()
+        return DataShape((3, *size), is_fixed=False) if size else None
 
     def _data(self, preprocessing: Preprocessing) -> Split | None:
         if not (self.dataset and at_hand(self.dataset, self.options.data_dir)):
             return None
-        data = open_split(self.dataset, self.options.data_dir, "test", preprocessing, self.names, self.options.columns)
-        if not self.names and (ordered := data.in_order_of(usual_class_names(self.source.dataset))):
+        data = open_split(self.dataset, self.options.data_dir, "test", preprocessing, self.class_names, self.columns)
+        if not self.class_names and (ordered := data.in_order_of(usual_class_names(self.source.dataset))):
             data = ordered
         self.account = data.summary() if data.account else ""
         if data.images.shape != preprocessing.shape:
             raise MuonbenchError(
                 f"{self.dataset} has images of shape {data.images.shape}, not {preprocessing.shape}. Only image files"
-                " are resized"
+                " are resized; --network-size scales other images inside the model"
             )
         self.about_data.notes += data.notes
-        return first_samples(data, self.options.samples or min(MOST_SAMPLES, len(data.images)))
+        return data
 
-    def _load_weights(self, network: nn.Module, content: Any, path: Path) -> dict[str, Any]:
-        """Returns the normalisation that the checkpoint holds among its tensors, if any."""
-        entry, key = self.source.entry, self.options.weights_key
-        if entry:
-            key = key or (entry.weights_key if isinstance(content, dict) and entry.weights_key in content else None)
-            optional, convert = zoo.normalisation_constants(network), partial(entry.convert, network)
-            load_from_checkpoint(network, content, path, self.findings, key, optional, convert)
-            return {}
-        if stored := stored_normalisation(load_from_checkpoint(network, content, path, self.findings, key)):
-            self.findings.note(f"{path} has its own mean and std, which count unless --mean and --std are given.")
-        return stored
+    def _name_unused_entries(self, built: OwnNetwork, classes: int) -> None:
+        """An entry is a doubt if it clearly is a setting, and no flag has settled that."""
+        options = self.options
+        settled = {
+            "--mean and --std": options.mean or options.std,
+            "--bgr": options.bgr is not None,
+            "--image-size": options.image_size or options.network_size,
+            "--resize and --crop-fraction": options.resize or options.crop_fraction,
+            "--class-names": options.class_names,
+            "--image-size, --mean and --std": options.image_size or options.mean or options.std,
+            "--arch-opt": options.arch_opt,
+        }
+        unused = self.stored.unused(self.source.options | dict(built.options), classes)
+        if doubts := [each for each in unused if each.flag and not settled[each.flag]]:
+            self.findings.warn("preprocessing", _not_used(doubts))
+        if others := [str(each.entry) for each in unused if each not in doubts]:
+            self.findings.note(f"These entries of the checkpoint were not used: {', '.join(others)}.")
 
-    def _class_names(self, names: list[str] | None, data: Split | None, classes: int) -> list[str] | None:
-        """Names in doubt are not stored, so that `attack` warns of them again."""
-        if names and len(names) != classes:
-            raise MuonbenchError(
-                f"there are {len(names)} --class-names for the model's {classes} classes: name each one"
-            )
-        if data and data.classes > classes:
-            raise MuonbenchError(
-                f"{self.dataset} has {data.classes} classes, but the model has {classes}. Labels must count from 0"
-            )
-        if data and (doubt := data.doubt_about_labels(classes)):
-            self.about_data.warn("labels", doubt)
-            return None
-        return names or (data.class_names if data and data.classes == classes else None)
+    def _known(self, declared: dict[str, Any]) -> dict[str, Any]:
+        """The fields of the manifest that say where the model is from. An export brings those of its model."""
+        known: dict[str, Any] = {}
+        if exported := self.source.manifest:
+            known = dict(exported) | {"exported_from": exported.weights_sha256}
+            if self.options.weights:
+                known |= dict.fromkeys(_OF_THE_WEIGHTS)
+        if self.measures or not self.source.dataset:
+            known |= {"dataset": self.dataset, "columns": self.columns}
+        else:
+            known["dataset"] = self.source.dataset
+        radii = conventions(self.dataset).radii | known.get("radii", {}) | declared["radii"]
+        return known | declared | {"radii": radii}
 
-    def _accuracy(self, model: Classifier, data: Split) -> float:
+    def _measure(self, model: Classifier, manifest: Manifest, data: Split) -> int:
+        """Adds the clean accuracy to `manifest`, and the data's class names. Returns the number of images."""
+        data = first_samples(data, self.options.samples or min(MOST_SAMPLES, len(data.images)))
+        images = data.images
+        device = self.runtime.device
         correct: list[bool] = []
-        images, device = data.images, self.runtime.device
-        for ids in torch.arange(len(images)).split(default_batch_size(images.shape, device)):
+        for ids in torch.arange(len(images)).split(default_batch_size(model.preprocessing.network_shape, device)):
             correct += (clean_logits(model, images.take(ids).to(device)).argmax(1).cpu() == images.labels[ids]).tolist()
+        manifest.clean_accuracy = sum(correct) / len(images)
         self.about_data.check_clean_accuracy(correct, images.labels.tolist(), model.classes, None)
-        return sum(correct) / len(images)
+        self.about_data.adopt(diagnose(model, data, model.classes, device, manifest.clean_accuracy))
+        if not self.class_names:
+            self.origins["Class order"] = _origin_of_labels(data)
+            # Names in doubt are not stored, so that `attack` warns of them again.
+            if data.classes == model.classes and "labels" not in self.about_data.flags:
+                manifest.class_names = data.class_names
+        return len(images)
+
+
+def _not_used(unused: list[Unused]) -> str:
+    entries = ", ".join(f"{each.entry} (see {each.flag})" for each in unused)
+    return f"The checkpoint has entries that look like settings of the model, and were not used: {entries}."
+
+
+def _origin_of_labels(data: Split) -> str:
+    if data.sorted_classes:
+        return "from the data's class names, sorted as text (--class-names)"
+    return f"from what is usual for {data.name}" if data.source in DATASETS else "from the data's labels"
 
 
 def open_source(name: str, shape: tuple[int, int, int], trust_code: bool) -> Classifier:
     """The model folder or the source `name`, for images of this shape, without writing anything."""
     if is_model_or_run(Path(name)):
         return open_model(name, trust_code)[0]
-    options = ImportOptions(image_size=list(shape[1:]), channels=shape[0], samples=1, trust_code=trust_code)
-    return Import(name, options, Runtime.choose("cpu")).build(Path(name).name if os.path.isabs(name) else name).model
+    options = ImportOptions(image_size=list(shape[1:]), channels=shape[0], trust_code=trust_code)
+    work = Import(name, options, Runtime.choose("cpu"), measures=False)
+    return work.build(Path(name).name if os.path.isabs(name) else name).model

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from muonbench.data.class_names import in_output_order
 from muonbench.errors import MuonbenchError, some
 from muonbench.findings import Findings
 from muonbench.models.weights import bare, fitted, load_strictly
@@ -18,6 +16,8 @@ Weights = dict[str, Tensor]
 _USUAL = ("state_dict", "model_state_dict", "model", "net", "weights")
 """Of several sets that fit, the one under the earliest of these keys is taken."""
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|average|shadow|teacher)", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(r"(n_averaged|(?<!running_)mean|std)$")
+"""A count of steps, and a normalisation, which is used or named as a setting."""
 _DEEPEST = 4
 
 
@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
         return bool(_AVERAGED.search(self.key)), places, len(self.prefix)
 
 
-def _tables(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Weights]]:
+def weight_tables(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Weights]]:
     """Every dict in `content` that has named tensors."""
     content = content.state_dict() if isinstance(content, nn.Module) else content
     if isinstance(content, Mapping | list | tuple) and len(path) <= _DEEPEST:
@@ -47,13 +47,13 @@ def _tables(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[st
         if tensors := {key: value for key, value in items if isinstance(key, str) and isinstance(value, Tensor)}:
             yield path, tensors
         for key, value in items:
-            yield from _tables(value, (*path, str(key)))
+            yield from weight_tables(value, (*path, str(key)))
 
 
 def _candidates(content: Any, network: nn.Module) -> Iterator[Candidate]:
     """Each table whole, and under each prefix that stands before the name of the network's first parameter."""
     first = bare(next((name for name, _ in network.named_parameters()), ""))
-    for path, table in _tables(content):
+    for path, table in weight_tables(content):
         prefixes = {key.removesuffix(first) for key in table if first and key.endswith(f".{first}")}
         # Without a prefix, the network's weights may lie beside a second set that has one.
         unprefixed = {key: tensor for key, tensor in table.items() if not key.startswith(tuple(prefixes))}
@@ -80,7 +80,7 @@ def load_from_checkpoint(
     key: str | None = None,
     optional: Collection[str] = (),
     convert: Callable[[Weights], Weights] = dict,
-) -> Candidate:
+) -> None:
     """Load the set of weights that `key` names, or else the raw ones, and say which it was."""
     candidates = sorted(_candidates(content, network), key=lambda each: each.preference)
     if not candidates:
@@ -97,7 +97,7 @@ def load_from_checkpoint(
         raise MuonbenchError(f"{source} has no weights under {key!r} that fit. Give --weights-key one of: {keys}")
     taken, weights = named[0]
     network.load_state_dict(weights)
-    others = list(dict.fromkeys(each.key for each, own in fitting if not _same(weights, own)))
+    others = list(dict.fromkeys(each.key for each, theirs in fitting if not _same(weights, theirs)))
     took = f"Took the weights {'at the top level' if taken.key == '.' else f'under {taken.key!r}'} of {source}."
     if others and key is None:
         findings.warn(
@@ -107,55 +107,26 @@ def load_from_checkpoint(
         findings.note(took)
     copies = tuple(each.prefix for each, _ in fitting if each.path == taken.path and each.prefix)
     left = [name for name in taken.beside if not name.startswith(copies) and bare(name) not in map(bare, weights)]
-    if left := [
-        name for name in left if not name.endswith(("n_averaged", "normalizer.new_mean", "normalizer.new_std"))
-    ]:
+    if left := [name for name in left if not _NOT_WEIGHTS.search(name)]:
         findings.warn("weights", f"These tensors of {source} are outside the network, and were left: {some(left)}.")
-    return taken
 
 
-def stored_normalisation(taken: Candidate) -> dict[str, list[float]]:
-    """MadryLab's checkpoints keep `mean` and `std` beside the network."""
-    suffixes = {"mean": "normalizer.new_mean", "std": "normalizer.new_std"}
-    return {
-        name: tensor.flatten().tolist()
-        for name, suffix in suffixes.items()
-        for key, tensor in taken.beside.items()
-        if key.endswith(suffix)
-    }
+def fits(network: nn.Module, content: Any) -> bool:
+    """Whether the checkpoint has some whole set of weights for the network."""
+    return any(not fitted(network, each.weights)[1] for each in _candidates(content, network))
 
 
-def _entries(content: Any) -> dict[str, Any]:
-    """The top of a checkpoint, with the arguments of its run."""
-    top = content if isinstance(content, Mapping) else {}
-    inner = (top.get(key) for key in ("args", "hyper_parameters", "meta", "config"))
-    tables = [each if isinstance(each, Mapping) else getattr(each, "__dict__", {}) for each in inner]
-    return {key: value for table in (*tables, top) for key, value in table.items()}
+class WeightShapes(NamedTuple):
+    """What the shapes in a checkpoint show before any network is built."""
 
+    outputs: list[int]
+    """Those of each linear layer and each 1×1 conv, in order."""
+    inputs: list[int]
+    has_convs: bool
 
-def stored_class_names(content: Any) -> list[str] | None:
-    entries = _entries(content)
-    for key in ("class_to_idx", "idx_to_class", "id2label", "label2id", "class_names", "classes", "CLASSES"):
-        if isinstance(entries.get(key), Mapping | list | tuple) and entries[key]:
-            return in_output_order(entries[key])
-    return None
-
-
-def stored_preprocessing(content: Any) -> dict[str, Any]:
-    """What timm's training script keeps among its arguments, and others under the same names."""
-    entries, found = _entries(content), dict[str, Any]()
-    if all(isinstance(entries.get(name), list | tuple) for name in ("mean", "std")):
-        found = {name: list(entries[name]) for name in ("mean", "std")}
-    if isinstance(side := entries.get("img_size"), int):
-        found["size"] = [side, side]
-    if isinstance(shape := entries.get("input_size"), list | tuple) and len(shape) == 3:
-        found["size"] = list(shape[1:])
-    if isinstance(entries.get("crop_pct"), float):
-        found["crop_fraction"] = entries["crop_pct"]
-    return found
-
-
-def stored_classes(content: Any) -> int | None:
-    """The outputs of the last weight matrix in the checkpoint."""
-    matrices = [tensor for _, table in islice(_tables(content), 1) for tensor in table.values() if tensor.ndim >= 2]
-    return len(matrices[-1]) if matrices else None
+    @classmethod
+    def of(cls, content: Any) -> "WeightShapes":
+        table = max((table for _, table in weight_tables(content)), key=len, default={})
+        shapes = [tensor.shape for tensor in table.values() if tensor.ndim >= 2]
+        matrices = [shape for shape in shapes if set(shape[2:]) <= {1}]
+        return cls([shape[0] for shape in matrices], [shape[1] for shape in matrices], len(matrices) < len(shapes))

@@ -1,28 +1,36 @@
 """The weights and the preprocessing that timm and torchvision publish."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
-from muonbench.architectures.libraries import check_timm_name, torchvision_weights
+from muonbench.architectures.libraries import (
+    check_timm_name,
+    refuse_options_that_load,
+    torchvision_takes,
+    torchvision_weights,
+)
 from muonbench.errors import MuonbenchError, brief
 from muonbench.formats.documents import validate
 from muonbench.formats.manifest import Preprocessing
 from muonbench.importing.pipeline import Pipeline
 
 
-def pretrained(architecture: str) -> nn.Module:
+def pretrained(architecture: str, options: Mapping[str, Any]) -> nn.Module:
     """The network with the weights that its library publishes, from the library's cache or its hub."""
     library, _, name = architecture.partition(":")
+    refuse_options_that_load(library, options)
     try:
         if library == "timm":
             import timm
 
-            return timm.create_model(name, pretrained=True)
+            return timm.create_model(name, pretrained=True, **options)
         import torchvision.models
 
-        return torchvision.models.get_model(name, weights=torchvision_weights(name))
+        return torchvision.models.get_model(name, weights=torchvision_weights(name), **options)
+    except TypeError as error:
+        raise MuonbenchError(f"cannot build {architecture} ({brief(error)}). Check its --arch-opt") from error
     except Exception as error:  # Each hub client has errors of its own.
         raise MuonbenchError(
             f"cannot get the weights of {architecture} ({brief(error)}). Download them by hand and pass --weights"
@@ -47,10 +55,10 @@ def _timm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
-    own = _timm_settings(config)
-    settings = {name: own[name] for name in ("mean", "std", "interpolation")}
-    settings |= {"shape": own["input_size"], "crop_fraction": own["crop_pct"]}
-    resize = "squash" if own["crop_mode"] == "squash" else "shorter-side"
+    published = _timm_settings(config)
+    settings = {name: published[name] for name in ("mean", "std", "interpolation")}
+    settings |= {"shape": published["input_size"], "crop_fraction": published["crop_pct"]}
+    resize = "squash" if published["crop_mode"] == "squash" else "shorter-side"
     return validate(Preprocessing, settings | {"resize": resize}, "the model's timm configuration")
 
 
@@ -58,6 +66,25 @@ def timm_pipeline(config: Mapping[str, Any]) -> Pipeline:
     from timm.data import create_transform
 
     return create_transform(**_timm_settings(config))
+
+
+def library_origin(architecture: str) -> str:
+    """The published weights whose preprocessing an architecture gets."""
+    library, _, name = architecture.partition(":")
+    if library == "timm":
+        config = _timm_config(name)
+        return f"timm's configuration of {name.partition('.')[0]}.{config.get('tag') or ''}".rstrip(".")
+    return f"torchvision's {torchvision_weights(name)}" if library == "torchvision" else architecture
+
+
+def chosen_options(architecture: str, weight_names: Collection[str] | None) -> dict[str, Any]:
+    """The options that torchvision sets for its published weights alone. `weight_names` are those of a user's."""
+    library, _, name = architecture.partition(":")
+    if library != "torchvision" or not torchvision_takes(name, "transform_input"):
+        return {}
+    if weight_names is None:
+        return {"transform_input": True, "aux_logits": name.lower() != "googlenet"}
+    return {"transform_input": True, "aux_logits": any("aux" in each.lower() for each in weight_names)}
 
 
 def published_classes(architecture: str) -> int:

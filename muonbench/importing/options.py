@@ -2,6 +2,7 @@
 
 import os
 import re
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,8 +16,10 @@ from muonbench.formats.sizes import ImageSize
 from muonbench.options import Flag, Options, listed
 
 
-def _numbers(texts: Any) -> list[str]:
-    return [word for text in listed(texts) for word in re.findall(r"[^\s,()\[\]]+", str(text))]
+def _numbers(texts: Any) -> list[Any]:
+    """A fraction such as 1/255 is a number too."""
+    words = [word for text in listed(texts) for word in re.findall(r"[^\s,()\[\]]+", str(text))]
+    return [float(Fraction(word)) if re.fullmatch(r"[0-9]{1,9}/[1-9][0-9]{0,8}", word) else word for word in words]
 
 
 def _names(value: Any) -> Any:
@@ -38,15 +41,19 @@ class ImportOptions(Options):
     dataset: str | None = None
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
     columns: Columns = {}
-    """The headings of a table's columns. split=NAME:VALUE takes the rows with that value as the test split."""
+    """A table's headings. split=NAME:VALUE tests on the rows with that value; first=1 counts the classes from 1."""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     mean: PerChannel = []
     """Per-channel mean, which is subtracted from pixels in [0,1]."""
     std: PerChannel = []
     """Per-channel standard deviation, by which pixels are divided."""
+    bgr: bool | None = None
+    """The network takes blue, green and red, in that order, as do its --mean and --std."""
     image_size: ImageSize = None
-    """[default: the library's or the data's]"""
+    """[default: the checkpoint's, the library's or the data's]"""
+    network_size: ImageSize = None
+    """Scale each image to this size inside the model, as for CIFAR images and a network that was trained at 224."""
     resize: Annotated[int | Literal["shorter-side", "squash", "none"] | None, Flag("SIDE|shorter-side|squash|none")] = (
         None
     )
@@ -59,9 +66,9 @@ class ImportOptions(Options):
     channels: int | None = Field(None, ge=1)
     """1 reads an image folder as grey."""
     classes: int | None = Field(None, ge=2, le=10**6)
-    """[default: the data set's]"""
+    """[default: the weights', or the data set's]"""
     arch_opt: Annotated[dict[str, Any], BeforeValidator(parse_pairs), Flag("KEY=VALUE", repeats=True)] = {}
-    """An option of the architecture."""
+    """An option of the architecture, of its library's constructor, or of your function."""
     eps: Annotated[list[str], Flag("NORM=RADIUS", repeats=True)] = []
     """The radii that `attack` will default to."""
     samples: int | None = Field(None, ge=1)

@@ -1,7 +1,7 @@
 """The kinds of source that `muonbench import` takes, each reduced to the same few facts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,15 @@ from torch import nn
 from muonbench.architectures import zoo
 from muonbench.data.class_names import in_output_order
 from muonbench.errors import MuonbenchError
-from muonbench.formats.documents import read_json
-from muonbench.formats.manifest import Preprocessing
+from muonbench.findings import Findings
+from muonbench.formats.documents import read_json, validate
+from muonbench.formats.manifest import Manifest, Preprocessing
 from muonbench.importing import hugging_face
+from muonbench.importing.descriptions import read_description
+from muonbench.importing.layouts import Weights, weight_tables
 from muonbench.importing.libraries import (
+    chosen_options,
+    library_origin,
     own_pipeline,
     own_preprocessing,
     pretrained,
@@ -26,6 +31,7 @@ from muonbench.importing.pipeline import Pipeline
 from muonbench.models.classifier import architecture_options, build_network
 from muonbench.models.exported import example_inputs, export_format, load_exported
 from muonbench.models.user_code import OwnNetwork, own_network, require_trust, run_factory, split_factory
+from muonbench.models.weights import Checkpoint, read_checkpoint
 
 Shape = tuple[int, int, int]
 
@@ -36,6 +42,8 @@ class Source:
     build: Callable[[int | None, Shape], nn.Module | OwnNetwork]
     """Takes the number of classes, if that is known, and the shape of an image."""
     options: dict[str, Any] = field(default_factory=dict)
+    origin: str = ""
+    """Where its preprocessing, its shape and its class names are from, as in "from timm's configuration"."""
     preprocessing: Preprocessing | None = None
     """As its library publishes it."""
     normalised_like_the_data: bool = False
@@ -44,34 +52,77 @@ class Source:
     dataset: str | None = None
     """The one that it is for, unless --dataset names another."""
     class_names: list[str] | None = None
+    classes: int | None = None
     entry: zoo.Entry | None = None
-    warnings: list[str] = field(default_factory=list)
     weights: Path | None = None
     """Its own, unless --weights names others."""
-    classes: int | None = None
+    backbone: Callable[[], Weights] | None = None
+    """Gets its pretrained weights, for a checkpoint that holds only a head."""
     pipeline: Pipeline | None = None
     """Its library's own way from an image to the network's input, which ours must match."""
+    manifest: Manifest | None = None
+    """That of the model which was exported to make it."""
+    findings: Findings = field(default_factory=Findings)
+    other_options: str = ""
+    """Where those of its constructor's options are from that `options` does not have."""
+
+    def describe_options(self, built: OwnNetwork) -> str:
+        """The options that the network was built with. Its weights need not show a wrong one."""
+        options = {name: value for name, value in (self.options | dict(built.options)).items() if name != "config"}
+        listed = ", ".join(
+            f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in options.items()
+        )
+        others = f"{'the others ' if listed else ''}from {self.other_options}" if self.other_options else ""
+        return f"{'; '.join(filter(None, [listed, others]))} (--arch-opt)" if listed or others else "none"
 
 
-def _registered(name: str, options: ImportOptions, dataset: str | None) -> Source:
+def _registered(name: str, options: ImportOptions, dataset: str | None, checkpoint: Checkpoint | None) -> Source:
     family, colon, rest = name.partition(":")
-    library, name = family.lower() if colon else None, family.lower() + colon + rest
-    entry = zoo.Entry(rest, dataset or "cifar10", options.threat) if library == "robustbench" else None
-    chosen = {"dataset": dataset or "cifar10", "threat": options.threat} if entry else {}
+    library = family.lower() if colon else None
+    name = family.lower() + colon + rest
+    if library == "robustbench":
+        return _from_the_zoo(name, options, dataset or "cifar10")
+    weight_names = [key for _, table in weight_tables(checkpoint.content) for key in table] if checkpoint else None
+    chosen = chosen_options(name, weight_names)
     resolved = architecture_options(name, chosen | options.arch_opt)
-    published = library in ("timm", "torchvision") and not options.weights
-    if not (entry or published or options.weights):
+    has_published = library in ("timm", "torchvision")
+    if not (has_published or checkpoint):
         raise MuonbenchError(f"{name} is an architecture without weights: give --weights FILE")
 
     def build(classes: int | None, shape: Shape) -> nn.Module:
         if not (classes or library):
             raise MuonbenchError("cannot tell how many classes the model has: give --dataset or --classes")
-        return pretrained(name) if published else build_network(name, resolved, classes or 1000, shape)
+        return build_network(name, resolved, classes or 1000, shape) if checkpoint else pretrained(name, resolved)
 
-    if entry:
-        return Source(name, build, resolved, entry.preprocessing, True, dataset="cifar10", entry=entry)
-    usual = "imagenet" if published and published_classes(name) == 1000 else None
-    return Source(name, build, resolved, own_preprocessing(name), True, dataset=usual, pipeline=own_pipeline(name))
+    source = Source(name, build, resolved, library_origin(name), own_preprocessing(name), normalised_like_the_data=True)
+    if has_published:
+        source.pipeline = own_pipeline(name)
+        source.backbone = lambda: pretrained(name, resolved).state_dict()
+        source.other_options = f"{library}'s defaults"
+    if not checkpoint and published_classes(name) == 1000:
+        source.dataset = "imagenet"
+    if checkpoint and "transform_input" in chosen and "transform_input" not in options.arch_opt:
+        source.findings.warn(
+            "preprocessing",
+            f"{name} was built with transform_input=true, as it is for torchvision's published weights and those that"
+            " were fine-tuned from them. For weights that were trained from scratch, give --arch-opt"
+            " transform_input=false.",
+        )
+    return source
+
+
+def _from_the_zoo(name: str, options: ImportOptions, dataset: str) -> Source:
+    entry = zoo.Entry(name.partition(":")[2], dataset, options.threat)
+    resolved = architecture_options(name, {"dataset": dataset, "threat": options.threat} | options.arch_opt)
+    return Source(
+        name,
+        lambda classes, shape: build_network(name, resolved, classes or 1000, shape),
+        resolved,
+        "RobustBench's entry",
+        entry.preprocessing,
+        dataset="cifar10",
+        entry=entry,
+    )
 
 
 def _is_timm_folder(folder: Path) -> bool:
@@ -80,24 +131,28 @@ def _is_timm_folder(folder: Path) -> bool:
 
 def _timm_folder(folder: Path, options: ImportOptions) -> Source:
     """As `timm.models.save_for_hf` writes one, and as the hub has timm's models."""
-    config, files = read_json(folder / "config.json"), (folder / "model.safetensors", folder / "pytorch_model.bin")
-    name, own = f"timm:{config.get('architecture')}", config["pretrained_cfg"]
+    config = read_json(folder / "config.json")
+    name = f"timm:{config.get('architecture')}"
+    published = config["pretrained_cfg"]
     pooling = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
     arguments = {k: v for k, v in config.get("model_args", {}).items() if k not in ("num_classes", "in_chans")}
     resolved = architecture_options(name, pooling | arguments | options.arch_opt)
-    names, classes = (
-        config.get("label_names") or config.get("labels"),
-        config.get("num_classes", own.get("num_classes")),
-    )
+    names = config.get("label_names") or config.get("labels")
+    classes = config.get("num_classes", published.get("num_classes"))
+    files = (folder / "model.safetensors", folder / "pytorch_model.bin")
+    weights = next((file for file in files if file.is_file()), files[0])
     return Source(
         name,
         lambda count, shape: build_network(name, resolved, classes or count or 1000, shape),
         resolved,
-        timm_preprocessing(own),
+        "its config.json",
+        timm_preprocessing(published),
         class_names=in_output_order(names) if names else None,
-        weights=next((file for file in files if file.is_file()), files[0]),
         classes=classes,
-        pipeline=timm_pipeline(own),
+        weights=weights,
+        backbone=lambda: read_checkpoint(weights, options.trust_code).content,
+        pipeline=timm_pipeline(published),
+        other_options="timm's defaults",
     )
 
 
@@ -111,32 +166,68 @@ def _own_code(file: Path, function: str, options: ImportOptions) -> Source:
     return Source(f"{file.name}:{function}", build)
 
 
-def _exported(path: Path) -> Source:
+def _exported(path: Path, options: ImportOptions) -> Source:
+    if options.arch_opt:
+        raise MuonbenchError(f"{path} is a finished graph, which has no constructor to take --arch-opt")
     network = load_exported(path)
-    sides = next((tuple(each.shape[1:]) for each in example_inputs(network)), ())
-    shape: Any = sides if sides and all(type(side) is int for side in sides) else None
-    return Source(f"exported:{path.name}", lambda *_: own_network(network, path, "", {}), shape=shape)
+    source = Source(f"exported:{path.name}", lambda *_: own_network(network, path, "", {}), origin="the exported file")
+    sides: Any = next((tuple(each.shape[1:]) for each in example_inputs(network)), ())
+    if sides and all(type(side) is int for side in sides):
+        source.shape = sides
+    if description := read_description(path, source.findings):
+        source.origin = "the export's description"
+        source.preprocessing = validate(Preprocessing, description.preprocessing, f"the description of {path}")
+        source.shape = description.shape
+        source.class_names = description.class_names
+        source.manifest = description.manifest
+    if manifest := source.manifest:
+        source.class_names = manifest.class_names
+        source.dataset = manifest.dataset
+        source.findings.adopt(Findings(manifest.warnings, manifest.flags, manifest.notes))
+    return source
 
 
 def _from_hugging_face(name: str, options: ImportOptions) -> Source:
-    published = hugging_face.load_published(name, needs_processor=not (options.mean and options.std))
-    own, names = hugging_face.own_preprocessing(published), published.class_names
-    advice = "Check the clean accuracy, and set --mean, --std, --resize and --crop-fraction if it is low."
-    unknown = own is None and not (options.mean and options.std)
-    warnings = [f"The model has no image processor, so its normalisation is unknown. {advice}"] if unknown else []
-    return Source(
+    published = hugging_face.load_published(name, options.arch_opt, needs_processor=not (options.mean and options.std))
+    if published.missing and not options.weights:
+        raise MuonbenchError(
+            f"{name} is not a trained classifier: it lacks {published.missing[0]}. Fine-tune it first, or give the"
+            " weights of its head with --weights"
+        )
+    preprocessing = hugging_face.own_preprocessing(published)
+    names = published.class_names
+    source = Source(
         f"hf:{Path(name).resolve().name if Path(name).is_dir() else name}",
         lambda *_: published.network,
         {"config": published.config},
-        own,
+        "its configuration and image processor",
+        preprocessing,
         dataset="imagenet" if names and len(names) == 1000 and names[0].startswith("tench") else None,
         class_names=names,
-        warnings=warnings,
-        pipeline=published.pixel_values if own else None,
+        backbone=published.weights,
+        pipeline=published.pixel_values if preprocessing else None,
+        other_options="its config.json" + "".join(f", with {key}={value}" for key, value in options.arch_opt.items()),
     )
+    if preprocessing is None and not (options.mean and options.std):
+        source.findings.warn(
+            "preprocessing",
+            "The model has no image processor, so its normalisation is unknown. Check the clean accuracy, and set"
+            " --mean, --std, --resize and --crop-fraction if it is low.",
+        )
+    return source
 
 
-def find_source(name: str, options: ImportOptions, dataset: str | None) -> Source:
+def find_source(name: str, options: ImportOptions, dataset: str | None, checkpoint: Checkpoint | None) -> Source:
+    """`checkpoint` is that of --weights."""
+    source = _source(name, options, dataset, checkpoint)
+    if checkpoint and source.class_names and not source.manifest:
+        tensors = (tensor for _, table in weight_tables(checkpoint.content) for tensor in table.values())
+        if not any(tensor.ndim >= 2 and len(tensor) == len(source.class_names) for tensor in tensors):
+            return replace(source, class_names=None, dataset=None)  # The weights are for other classes.
+    return source
+
+
+def _source(name: str, options: ImportOptions, dataset: str | None, checkpoint: Checkpoint | None) -> Source:
     path = Path(name)
     if factory := split_factory(name):
         require_trust(name, options.trust_code)
@@ -155,7 +246,7 @@ def find_source(name: str, options: ImportOptions, dataset: str | None) -> Sourc
         )
     if path.is_file() and export_format(path):
         require_trust(name, options.trust_code)
-        return _exported(path)
+        return _exported(path, options)
     if (
         path.suffix.lower() in (".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".bin", ".tar", ".pkl")
         and ":" not in name
@@ -166,4 +257,4 @@ def find_source(name: str, options: ImportOptions, dataset: str | None) -> Sourc
             f"{name} holds weights, but not the network that they belong to. Name that as the source, as in"
             f" `muonbench import FILE.py:FUNCTION --weights {name}`; `muonbench list archs` has the built-in ones"
         )
-    return _registered(name, options, dataset)
+    return _registered(name, options, dataset, checkpoint)

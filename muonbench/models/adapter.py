@@ -9,15 +9,19 @@ from torch import Tensor, fx, nn
 
 from muonbench.errors import MuonbenchError, blaming_user_code, located
 from muonbench.models.exported import example_inputs
-from muonbench.models.modes import buffers_kept, in_eval_mode, keep_frozen_layers, set_training
+from muonbench.models.modes import in_eval_mode, keep_frozen_layers, set_training
 from muonbench.models.outputs import find_logits, finite_masks, two_classes
+from muonbench.models.state import ADVICE, held_batch_sizes, require_stateless, state_kept
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import first_float
 from muonbench.runtime.memory import is_out_of_memory
-from muonbench.runtime.randomness import all_forked, generator
+from muonbench.runtime.randomness import generator
 
 Model = nn.Module | Callable[[Tensor], Any]
 fx.wrap("find_logits")  # Tracing, which finds the BatchNorm layers to fold, does not enter it.
+_USUAL_BATCHES = (4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
+_MOST_TRIED_VALUES = 2**25
+"""In a batch that is only tried, to find out why a model fails."""
 
 
 class Function(nn.Module):
@@ -52,7 +56,8 @@ class Convention:
 class Adapter(nn.Module):
     def __init__(self, network: nn.Module, convention: Convention | None = None) -> None:
         super().__init__()
-        self.network, self.convention = network, convention or Convention()
+        self.network = network
+        self.convention = convention or Convention()
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -62,13 +67,16 @@ class Adapter(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        own = self.convention
-        if own.dtype or own.mutates_input:
-            x = x.to(own.dtype or x.dtype, copy=own.mutates_input)
-        logits = torch.cat([*map(self._call, x.split(own.largest_batch))]) if own.largest_batch else self._call(x)
-        if own.single_output:
-            return two_classes(logits, own.single_output == "probability")
-        return finite_masks(logits) if own.masks_with_infinity else logits
+        convention = self.convention
+        if convention.dtype or convention.mutates_input:
+            x = x.to(convention.dtype or x.dtype, copy=convention.mutates_input)
+        if convention.largest_batch:
+            logits = torch.cat([self._call(part) for part in x.split(convention.largest_batch)])
+        else:
+            logits = self._call(x)
+        if convention.single_output:
+            return two_classes(logits, convention.single_output == "probability")
+        return finite_masks(logits) if convention.masks_with_infinity else logits
 
     def _call(self, x: Tensor) -> Tensor:
         if self.convention.least_batch == 1 or len(x) >= self.convention.least_batch:
@@ -102,6 +110,18 @@ def _batch_limits(network: nn.Module, image: Tensor) -> tuple[int, int | None]:
     exported = [each.shape[0] for each in example_inputs(network) if type(each.shape[0]) is int]
     if size := next(filter(works, (1, 2, *exported)), None):
         return size, size
+    held = held_batch_sizes(network)
+    larger = [
+        count for count in dict.fromkeys([*held, *_USUAL_BATCHES]) if 2 < count <= _MOST_TRIED_VALUES / image.numel()
+    ]
+    with state_kept(network):
+        size = next((count for count in larger[: 3 * len(_USUAL_BATCHES)] if works(count)), None)
+    if size:
+        state = f"its tensor {held[size]}" if size in held else "some tensor, unless its code has that number"
+        raise MuonbenchError(
+            f"the model takes a batch of {size} images but not one of 1 or 2, as it still holds state from a batch of"
+            f" that size in {state}. {ADVICE}, and take the batch size from the input"
+        )
     if isinstance(failures[0], MuonbenchError):
         raise failures[0]
     shape = tuple(image.shape[1:])
@@ -116,37 +136,6 @@ def _is_probability(adapter: Adapter, image: Tensor) -> bool:
     except Exception:  # It checks its input.
         values = torch.cat([adapter(image), adapter(noise.clamp(0, 1)), adapter((-noise).clamp(0, 1))])
     return not ((values < 0) | (values > 1)).any()
-
-
-def _require_stateless(adapter: Adapter, image: Tensor) -> None:
-    """A model keeps state if its answer depends on its earlier calls, but not once its attributes are put back."""
-
-    def answer(images: Tensor) -> Tensor:
-        with all_forked(image.device, "state"):
-            return adapter(images.clone()).float().nan_to_num(0.0, 0.0, 0.0)
-
-    def from_the_same_state() -> Tensor:
-        attributes = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in adapter.modules()]
-        tensors = [(each, each.clone()) for own, *_ in attributes for each in own.values() if isinstance(each, Tensor)]
-        with buffers_kept(adapter):
-            logits = answer(image)
-        for own, before, buffers in attributes:
-            own.update(before)
-            for name in buffers:
-                own["_buffers"][name] = buffers[name]
-        for tensor, value in tensors:
-            tensor.data.copy_(value)
-        return logits
-
-    def same(one: Tensor, other: Tensor) -> bool:
-        return torch.allclose(one, other, rtol=1e-3, atol=1e-4 * float(one.abs().median()))
-
-    first, _, again = answer(image), answer(image.flip(2, 3).roll(1, 1) / 2 + image.mean() / 4), answer(image)
-    if not same(first, again) and same(from_the_same_state(), from_the_same_state()):
-        raise MuonbenchError(
-            "the model keeps state between calls, so its answer for an image depends on the images before it. Reset"
-            " that state at the start of its forward()"
-        )
 
 
 @torch.no_grad()
@@ -165,7 +154,7 @@ def adapt(network: nn.Module, image: Tensor) -> Adapted:
     if logits.shape[1] == 1:
         meaning: Any = "probability" if _is_probability(adapter, image) else "logit"
         adapter.convention = replace(adapter.convention, single_output=meaning)
-    _require_stateless(adapter, image)
+    require_stateless(adapter, image)
     return Adapted(adapter, max(2, logits.shape[1]))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from muonbench.errors import MuonbenchError, located
@@ -18,15 +19,23 @@ from muonbench.runtime.randomness import forked
 
 
 class Normalize(nn.Module):
+    """The steps from pixels in [0,1] to the network's input."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: list[float], std: list[float]) -> None:
+    def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+        self.bgr = preprocessing.bgr
+        self.size = preprocessing.network_size
+        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(1, -1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.bgr:
+            x = x.flip(1)
+        if self.size:
+            x = F.interpolate(x, self.size, mode="bilinear")
         return (x - self.mean) / self.std
 
 
@@ -38,12 +47,15 @@ class Classifier(Adapter):
     def __init__(self, network: nn.Module, preprocessing: Preprocessing, manifest: Manifest | None = None) -> None:
         """Puts `network` in eval mode, and runs it on a grey image to learn how to call it."""
         super().__init__(network)
-        self.manifest, weight = manifest, first_float(network)
-        self.normalize = Normalize(preprocessing.mean, preprocessing.std).to(None if weight is None else weight.device)
+        self.manifest = manifest
+        self.preprocessing = preprocessing
+        weight = first_float(network)
+        self.normalize = Normalize(preprocessing).to(None if weight is None else weight.device)
         grey = self.normalize(self.normalize.mean.new_full((1, *preprocessing.shape), 0.5))
         with forked(grey.device, "adapt"):
             adapter, self.classes = adapt(self.eval().network, grey)
-        self.convention, self.pixels = adapter.convention, grey.numel()
+        self.convention = adapter.convention
+        self.pixels = grey.numel()
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(self.normalize(x))

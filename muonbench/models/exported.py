@@ -49,12 +49,18 @@ def load_exported(path: Path) -> nn.Module:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of the format's deprecation, and of read-only buffers.
             if export_format(path) == "TorchScript":
-                return _load_script(io.BytesIO(path.read_bytes()), torch.device("cpu"))
-            return torch.export.load(_for_the_cpu(path)).module()
+                network = _load_script(io.BytesIO(path.read_bytes()), torch.device("cpu"))
+            else:
+                network = torch.export.load(_for_the_cpu(path)).module()
     except Exception as error:  # A damaged archive can raise anything.
         raise MuonbenchError(
             f"{path} is damaged, or is from another version of torch ({brief(error)}). Export it again with this one"
         ) from error
+    parameters = [parameter for parameter in network.parameters() if parameter.is_floating_point()]
+    if not any(parameter.requires_grad for parameter in parameters):  # Frozen for inference, which --init must undo.
+        for parameter in parameters:
+            parameter.requires_grad_()
+    return network
 
 
 def _load_script(file: IO[bytes], device: torch.device) -> nn.Module:
@@ -94,6 +100,10 @@ def with_graphs_on(network: nn.Module, device: torch.device) -> nn.Module:
         if (moved := with_graphs_on(child, device)) is not child:
             setattr(network, name, moved)
     return network
+
+
+def has_torchscript(network: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in network.modules())
 
 
 def example_inputs(network: nn.Module) -> list[Tensor]:

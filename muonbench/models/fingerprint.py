@@ -45,7 +45,8 @@ def content_digest(model: nn.Module, weights_sha256: str, manifest: Manifest | N
         mode="json", include={"architecture", "architecture_options", "code", "preprocessing"}
     )
     # Later keys count only when they are set, as `migrate.is_older_record_of` needs the hash that older records hold.
-    for part, key in (("code", "arguments"), ("preprocessing", "crop_rounds_down")):
+    later_keys = [("preprocessing", key) for key in ("crop_rounds_down", "bgr", "network_size")]
+    for part, key in (("code", "arguments"), *later_keys):
         if declared[part] and not declared[part][key]:
             del declared[part][key]
     plugin = "" if manifest.code else ARCHITECTURES.code(manifest.architecture)

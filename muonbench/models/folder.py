@@ -1,6 +1,7 @@
 """A model on disk: `model.safetensors` and `manifest.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,9 +18,10 @@ from muonbench.models.exported import load_exported
 from muonbench.models.head import replace_head
 from muonbench.models.user_code import run_factory
 from muonbench.models.weights import load_strictly
+from muonbench.outputs import FolderKind, writing
 from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.randomness import all_forked
-from muonbench.store import atomic_folder, file_digest, write_atomic
+from muonbench.store import file_digest, write_atomic
 
 
 def storable_weights(network: nn.Module) -> dict[str, Tensor]:
@@ -44,30 +46,55 @@ def _write(folder: Path, network: nn.Module, manifest: Manifest) -> None:
     manifest.model_copy(update=facts).save(folder / MANIFEST)
 
 
+def _model_files(folder: Path) -> set[Path]:
+    """The files of the model that is in `folder`. Its manifest may be too damaged to name its code."""
+    files = {folder / MANIFEST, folder / WEIGHTS}
+    with suppress(MuonbenchError):
+        if code := Manifest.load(folder / MANIFEST).code:
+            files |= {folder / CODE / name for name in code.files}
+    return files
+
+
+_MODEL_FOLDER = FolderKind("a part of the earlier model", _model_files, listed=False)
+
+
 def save_model(
-    folder: Path, model: Classifier, manifest: Manifest, code: Mapping[str, bytes] | None = None, replace: bool = True
+    folder: Path,
+    model: Classifier,
+    manifest: Manifest,
+    code: Mapping[str, bytes] | None = None,
+    require_free: Callable[[Path], None] | None = None,
 ) -> None:
     """The folder appears only once it has been opened again and has given the logits of `model`, which is in eval mode.
 
-    A layer may change its weights with the mode. They are stored as they are in the mode in which it is built.
+    `require_free` may refuse what is in the folder, and is called under its lock.
     """
-    images, device = fixed_images(manifest.preprocessing.shape), model.normalize.mean.device
-    expected = behaviour(model, images.to(device))
-    with atomic_folder(folder, replace) as partial:
+    with writing() as output:
+        staged = output.folder(folder, _MODEL_FOLDER)
+        if require_free:
+            require_free(folder)
         for name, content in (code or {}).items():
-            write_atomic(partial / CODE / name, content)
-        for network in (lambda: model.network, lambda: copy_of(model).train().network):
-            _write(partial, network(), manifest)
-            try:
-                reopened = open_model(partial, trust_code=True)[0].to(device)  # This process has run that code already.
-            except MuonbenchError as error:
-                raise MuonbenchError(f"{folder} would not open again: {error}.{_advice(manifest)}") from error
-            if same_behaviour(expected, behaviour(reopened, images.to(device))):
-                return
-        raise MuonbenchError(
-            f"{folder} would give other logits than the model that it is made from, as a part of that model is neither"
-            f" in its state_dict() nor built the same way each time.{_advice(manifest)}"
-        )
+            write_atomic(staged / CODE / name, content)
+        _write_proved(staged, model, manifest, folder)
+
+
+def _write_proved(staged: Path, model: Classifier, manifest: Manifest, folder: Path) -> None:
+    """A layer may change its weights with the mode. They are stored as they are in the mode in which it is built."""
+    device = model.normalize.mean.device
+    images = fixed_images(manifest.preprocessing.shape).to(device)
+    expected = behaviour(model, images)
+    for network in (lambda: model.network, lambda: copy_of(model).train().network):
+        _write(staged, network(), manifest)
+        try:
+            reopened = open_model(staged, trust_code=True)[0].to(device)  # This process has run that code already.
+        except MuonbenchError as error:
+            raise MuonbenchError(f"{folder} would not open again: {error}.{_advice(manifest)}") from error
+        if same_behaviour(expected, behaviour(reopened, images)):
+            return
+    raise MuonbenchError(
+        f"{folder} would give other logits than the model that it is made from, as a part of that model is neither"
+        f" in its state_dict() nor built the same way each time.{_advice(manifest)}"
+    )
 
 
 def _advice(manifest: Manifest) -> str:
@@ -119,16 +146,17 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
     folder = model_folders(path)[0]
     manifest = check_model(folder, trust_code)
     with all_forked(torch.device("cpu"), "load"):
-        code, shape = manifest.code, manifest.preprocessing.shape
+        code = manifest.code
+        shape = manifest.preprocessing.network_shape
         if code and code.function:
             network = run_factory(folder / CODE / code.entry, code.function, code.arguments).network
             materialise(network, shape)
         elif code:
             network = load_exported(folder / CODE / code.entry)
         else:
-            network = build_network(manifest.architecture, manifest.architecture_options, manifest.classes, shape)
+            network = build_network(manifest.architecture, manifest.architecture_options, manifest.outputs, shape)
         if manifest.new_head:
-            replace_head(network, manifest.classes, shape)
+            replace_head(network, manifest.outputs, shape)
     load_strictly(network, load_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
     model = Classifier(network, manifest.preprocessing, manifest).eval()
     model.folder, model.loaded_sha256 = folder, module_digest(model)

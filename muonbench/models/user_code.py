@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,6 +25,8 @@ class OwnNetwork(NamedTuple):
     code: Code | None
     files: dict[str, bytes]
     """The contents of the files that `code` names."""
+    options: Mapping[str, Any] = MappingProxyType({})
+    """The arguments of the user's function, with the defaults of those that it was not given."""
 
 
 def split_factory(source: str) -> tuple[Path, str] | None:
@@ -100,13 +102,13 @@ def run_factory(
         factory = getattr(module, function)
         takes = [p.name for p in signature(factory).parameters.values() if p.default is p.empty or not keep_defaults]
         wanted = {name: value for name, value in (offered or {}).items() if name in takes}
-        resolve_options(factory, arguments, f"{file}:{function}")
+        defaults = resolve_options(factory, arguments, f"{file}:{function}")
         keywords = wanted | dict(arguments)
         network = factory(**{k: tuple(v) if k == "shape" else v for k, v in keywords.items()})
     if not isinstance(network, nn.Module):
         raise MuonbenchError(f"{file}:{function} returned a {type(network).__name__}, not a torch.nn.Module")
     note_frozen_layers(network)
-    return own_network(network, file, function, keywords, siblings)
+    return own_network(network, file, function, keywords, siblings)._replace(options=defaults | keywords)
 
 
 def own_network(

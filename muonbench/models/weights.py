@@ -4,7 +4,7 @@ import argparse
 import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,10 +41,19 @@ def _unpickle(path: Path, trust_code: bool) -> Any:
         raise MuonbenchError(f"{path} is truncated or is not a PyTorch weights file ({brief(error)})") from error
 
 
-def read_checkpoint(path: Path, trust_code: bool = False) -> Any:
+class Checkpoint(NamedTuple):
+    path: Path
+    content: Any
+    header: dict[str, str]
+    """The metadata of a safetensors file."""
+
+
+def read_checkpoint(path: Path, trust_code: bool = False) -> Checkpoint:
     if not path.is_file():
         raise MuonbenchError(f"there is no weights file at {path}")
-    return load_tensors(path)[0] if path.suffix.lower() == ".safetensors" else _unpickle(path, trust_code)
+    if path.suffix.lower() == ".safetensors":
+        return Checkpoint(path, *load_tensors(path))
+    return Checkpoint(path, _unpickle(path, trust_code), {})
 
 
 def bare(name: str) -> str:
@@ -64,8 +73,8 @@ def fitted(
     """
     expected = network.state_dict(keep_vars=True)
     if set(weights) != set(expected):
-        own = {bare(name): name for name in expected}
-        renamed = {own.get(bare(name), name): tensor for name, tensor in weights.items()}
+        by_bare_name = {bare(name): name for name in expected}
+        renamed = {by_bare_name.get(bare(name), name): tensor for name, tensor in weights.items()}
         weights = renamed if len(renamed) == len(weights) else weights
     # Files from before PyTorch 0.4.1 lack BatchNorm's step counter, which eval mode never reads.
     counters = (name for name in expected if name.endswith("num_batches_tracked"))
@@ -85,11 +94,25 @@ def fitted(
     return weights, {kind: names for kind, names in faults.items() if names}
 
 
+def _refuse_state_of_a_batch(network: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+    """If every parameter fits, a buffer that differs only along its first axis was last filled by a batch."""
+    if any(name not in weights or weights[name].shape != each.shape for name, each in network.named_parameters()):
+        return
+    for name, buffer in network.named_buffers():
+        stored = weights.get(name, buffer).shape
+        if stored != buffer.shape and len(stored) > 1 and (stored[1:] == buffer.shape[1:] or buffer.numel() <= 1):
+            raise MuonbenchError(
+                f"{source} still holds state from a batch of {stored[0]} images, in the buffer {name}. Register that"
+                " with persistent=False and take it out of the file, and reset it at the start of the model's forward()"
+            )
+
+
 def load_strictly(
     network: nn.Module, weights: Mapping[str, Tensor], source: object, optional: Iterable[str] = ()
 ) -> None:
     weights, faults = fitted(network, weights, optional)
     if faults:
+        _refuse_state_of_a_batch(network, weights, source)
         causes = "; ".join(f"{kind}: {some(names)}" for kind, names in faults.items())
         raise MuonbenchError(
             f"{source} does not fit the architecture. {causes}. Check the architecture, its options and its classes"

@@ -1,24 +1,24 @@
 """From a user's options to everything that a run needs, with every refusal made before the work starts."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from muonbench.checkpoint import module_digest
 from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split, usual_class_names
 from muonbench.data.extra import open_extra
-from muonbench.data.fingerprints import pack
+from muonbench.data.fingerprints import MOST_KEPT, pack, unpack
 from muonbench.data.images import Arrays, Images, Split
+from muonbench.data.label_checks import require_fitting_labels
 from muonbench.data.leaks import seen_in_training
 from muonbench.errors import MuonbenchError, unknown
-from muonbench.findings import IMBALANCE
-from muonbench.formats.manifest import CODE, Code, Manifest, Preprocessing, RunInfo
+from muonbench.findings import IMBALANCE, Findings
+from muonbench.formats.manifest import CODE, MANIFEST, Manifest, Preprocessing, RunInfo
 from muonbench.formats.recipe import Recipe
 from muonbench.formats.sizes import height_and_width
 from muonbench.formats.threat import Threat, parse_threats
@@ -28,7 +28,7 @@ from muonbench.models.classifier import Classifier, architecture_options, build_
 from muonbench.models.folder import model_folders, open_model, storable_weights
 from muonbench.models.head import replace_head
 from muonbench.models.modes import set_training
-from muonbench.models.user_code import require_trust, run_factory, split_factory
+from muonbench.models.user_code import OwnNetwork, require_trust, run_factory, split_factory
 from muonbench.models.weights import load_strictly
 from muonbench.objectives.base import make_objective, objective_options
 from muonbench.optimizers.build import optimizer_options
@@ -36,6 +36,8 @@ from muonbench.plugins import ADVERSARIES, ARCHITECTURES, NORMS, OBJECTIVES, OPT
 from muonbench.runtime.randomness import forked, generator
 from muonbench.store import digest
 from muonbench.threats.lookup import is_norm, resolve_threat, threat_name
+from muonbench.training.initial import inherited_findings, warn_unless_exportable
+from muonbench.training.initial_labels import TrainingData, check_initial, read_for_initial
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +59,29 @@ class Plan:
     extra: Images | None = None
 
     @cached_property
+    def _fingerprints(self) -> set[bytes]:
+        parts = (self.training, self.validation, self.extra)
+        return {each for part in parts if part for each in part.fingerprints()}
+
+    @cached_property
     def seen_images(self) -> str:
         """As the manifest stores them."""
-        own = (each for part in (self.training, self.validation, self.extra) if part for each in part.fingerprints())
-        return pack([*own, *self.seen_by_init])
+        return pack(self._fingerprints | self.seen_by_init)
+
+    def require_images_of(self, folder: Path, stored: RunInfo) -> None:
+        """A run before version 4 has no hash of its files' contents, but its last model knows the images it saw."""
+        if stored.files_sha256 or not self.identity.files_sha256:
+            return
+        last = folder / "last" / MANIFEST
+        if not last.is_file():
+            return
+        seen = unpack(Manifest.load(last).training_images or "")
+        if not 0 < len(seen) < MOST_KEPT:
+            log.warning(
+                "%s knows its image files only by their names and sizes, so their pixels were not compared.", folder
+            )
+        elif not self._fingerprints <= seen:
+            raise MuonbenchError(f"{folder} holds another run, with other training images. Use another --out")
 
     @property
     def threats(self) -> list[Threat]:
@@ -177,11 +198,15 @@ class DataFacts(NamedTuple):
     images: int
     sha256: str
     imbalanced: bool
+    files_sha256: str | None = None
+    """Of the contents of the image files, where `sha256` has only their names and sizes."""
 
     @classmethod
     def of(cls, images: Images, quick: bool = True) -> "DataFacts":
         counts = images.labels.unique(return_counts=True)[1]
-        return cls(len(images), images.digest(quick=quick), bool(counts.max() >= IMBALANCE * counts.min()))
+        imbalanced = bool(counts.max() >= IMBALANCE * counts.min())
+        contents = images.digest() if quick and images.are_files else None
+        return cls(len(images), images.digest(quick=quick), imbalanced, contents)
 
 
 def identify_run(recipe: Recipe, data: DataFacts, initial: Classifier | None) -> RunInfo:
@@ -192,78 +217,92 @@ def identify_run(recipe: Recipe, data: DataFacts, initial: Classifier | None) ->
         recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_sizes(recipe, data.images)
     recipe.balance = data.imbalanced if recipe.balance is None else recipe.balance
-    init_sha256 = module_digest(initial) if initial else None
-    hashes = {"data_sha256": data.sha256, "init_sha256": init_sha256, "plugins": _plugins(recipe)}
-    return RunInfo(recipe=recipe.model_dump(mode="json"), **hashes)
+    return RunInfo(
+        recipe=recipe.model_dump(mode="json"),
+        data_sha256=data.sha256,
+        files_sha256=data.files_sha256,
+        init_sha256=module_digest(initial) if initial else None,
+        plugins=_plugins(recipe),
+    )
 
 
 def _network(
     recipe: Recipe, classes: int, shape: tuple[int, int, int], initial: Classifier | None, trust_code: bool
-) -> tuple[nn.Module, Code | None, dict[str, bytes]]:
-    """With the user's code that builds it, which the run's models take along. It has the classes of `initial`."""
-    classes = initial.classes if initial else classes
-    source, own = initial.manifest if initial else None, None
-    factory, arguments = split_factory(recipe.arch), recipe.arch_opt
+) -> OwnNetwork:
+    """With the user's code that builds it, which the run's models take along. It has the outputs of `initial`."""
+    source = initial.manifest if initial else None
+    classes = source.outputs if source else classes
+    factory = split_factory(recipe.arch)
+    arguments = recipe.arch_opt
     copied = source.code if source and source.architecture == recipe.arch else None
     # The copy in the folder of --init serves, unless --arch names a file that is here.
     if initial and copied and not arguments and (recipe.inherits_arch or not (factory and factory[0].is_file())):
         home = model_folders(str(recipe.init))[0] / CODE
-        return initial.network, copied, {name: (home / name).read_bytes() for name in copied.files}
+        return OwnNetwork(initial.network, copied, {name: (home / name).read_bytes() for name in copied.files})
     with forked(torch.device("cpu"), recipe.seed, "initialisation"):
         if factory:
             require_trust(recipe.arch, trust_code)
             offered = {} if copied else {"classes": classes, "shape": list(shape)}
-            own = run_factory(*factory, (copied.arguments if copied else {}) | arguments, offered)
-            materialise(own.network, shape)
-        network = own.network if own else build_network(recipe.arch, recipe.arch_opt, classes, shape)
-    if initial:
+            built = run_factory(*factory, (copied.arguments if copied else {}) | arguments, offered)
+            materialise(built.network, shape)
+        else:
+            built = OwnNetwork(build_network(recipe.arch, recipe.arch_opt, classes, shape), None, {})
         if source and source.new_head:
-            replace_head(network, classes, shape)
-        set_training(network, False)  # As `initial` is.
-        load_strictly(network, initial.network.state_dict(), f"--init {recipe.init}")
-    return own or (network, None, {})
+            replace_head(built.network, classes, shape)
+    if initial:
+        set_training(built.network, False)  # As `initial` is.
+        load_strictly(built.network, initial.network.state_dict(), f"--init {recipe.init}")
+    return built
 
 
-def _training_split(
-    recipe: Recipe, data_dir: str | Path | None, preprocessing: Preprocessing, source: Manifest | None
-) -> tuple[Split, bool]:
-    """With the labels of the model of --init, if its classes are among that model's. Else it needs a new last layer."""
-    # Only the model's own names can say what the numbers in a table of its own data set mean.
-    names = source.class_names if source and source.dataset == recipe.dataset and source.training else None
-    split = open_split(recipe.dataset, data_dir, "train", preprocessing, names, recipe.columns)
-    if source is None:
-        return split, False
-    theirs = source.class_names or (usual_class_names(source.dataset) if source.dataset != recipe.dataset else None)
-    ours = split.class_names or usual_class_names(recipe.dataset)
-    if split.classes == source.classes or source.dataset == recipe.dataset:
-        if ordered := split.in_order_of(theirs, ours):
-            return ordered, False
-        if split.classes == source.classes and not (theirs and ours):
-            return replace(split, class_names=split.class_names or source.class_names), False
-    return split, True
+def _training_data(
+    recipe: Recipe, data_dir: str | Path | None, preprocessing: Preprocessing, initial: Classifier | None
+) -> tuple[TrainingData, Findings]:
+    """With what is known of the initial model, and of how it fits these labels."""
+    findings = Findings()
+    if initial and initial.manifest:
+        data = read_for_initial(recipe, data_dir, preprocessing, initial.manifest)
+        findings.adopt(inherited_findings(initial.manifest))
+        findings.adopt(check_initial(initial, data))
+    else:
+        split = open_split(recipe.dataset, data_dir, "train", preprocessing, None, recipe.columns)
+        data = TrainingData(split, needs_new_head=False)
+    if data.split.account:
+        log.info("%s", data.split.summary())
+    for warning in findings.warnings:
+        log.warning("%s", warning)
+    if data.split.classes < 2:
+        raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
+    return data, findings
+
+
+def _open_extra(
+    recipe: Recipe, split: Split, preprocessing: Preprocessing, data_dir: str | Path | None, identity: RunInfo
+) -> Images | None:
+    """The --extra-data, whose hashes it adds to `identity`."""
+    if not recipe.extra_data:
+        return None
+    names = split.class_names or usual_class_names(recipe.dataset)
+    extra = open_extra(recipe.extra_data, split, names, preprocessing, data_dir)
+    identity.extra_sha256 = extra.digest(quick=True)
+    if extra.are_files:
+        identity.files_sha256 = digest([identity.files_sha256, extra.digest()])
+    return extra
 
 
 def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bool = False) -> Plan:
     recipe = complete_recipe(recipe)
     initial, source = open_model(recipe.init, trust_code) if recipe.init else (None, None)
     preprocessing = _preprocessing(recipe, source)
-    split, new_head = _training_split(recipe, data_dir, preprocessing, source)
-    if split.account:
-        log.info("%s", split.summary())
+    (split, new_head), findings = _training_data(recipe, data_dir, preprocessing, initial)
     if isinstance(split.images, Arrays):
         preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
-    if split.classes < 2:
-        raise MuonbenchError(f"{recipe.dataset} has one class; a classifier needs two")
     identity = identify_run(recipe, DataFacts.of(split.images), initial)
     training, validation = _hold_out(recipe, split.images)
     if recipe.balance:
         log.info("The classes are weighed evenly, in the batches and in the choice of best/.")
-    extra = None
-    if recipe.extra_data:
-        names = split.class_names or usual_class_names(recipe.dataset)
-        extra = open_extra(recipe.extra_data, split, names, preprocessing, data_dir)
-    identity.extra_sha256 = extra.digest(quick=True) if extra else None
-    network, code, files = _network(recipe, split.classes, preprocessing.shape, initial, trust_code)
+    extra = _open_extra(recipe, split, preprocessing, data_dir, identity)
+    network, code, files, _ = _network(recipe, split.classes, preprocessing.network_shape, initial, trust_code)
     if new_head and source:
         log.info(
             "The data's %d classes are not the %d of --init, so it gets a new last layer.",
@@ -271,11 +310,10 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
             source.classes,
         )
         with forked(torch.device("cpu"), recipe.seed, "head"):
-            replace_head(network, split.classes, preprocessing.shape)
+            replace_head(network, split.classes, preprocessing.network_shape)
     storable_weights(network)
     model = Classifier(network, preprocessing)
-    if model.classes < split.classes:
-        raise MuonbenchError(f"{recipe.dataset} has {split.classes} classes, but {recipe.arch} has {model.classes}")
+    require_fitting_labels(split, model.classes)
     identity.code_sha256 = digest(code.files) if code else None
     manifest = Manifest(
         name="",
@@ -283,6 +321,7 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         architecture_options={} if code else recipe.arch_opt,
         code=code,
         classes=model.classes if code else split.classes,
+        single_output=model.convention.single_output is not None,
         class_names=split.class_names,
         new_head=new_head or bool(source and source.new_head),
         preprocessing=preprocessing,
@@ -290,6 +329,9 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         columns=recipe.columns,
         radii=recipe.eps,
         extra_data=bool(extra or (source and (source.extra_data or source.dataset != recipe.dataset))),
+        **vars(findings),
     )
+    if source:
+        warn_unless_exportable(model, source)
     inherited = seen_in_training(source, data_dir) if source else set()
     return Plan(recipe, training, validation, model, manifest, identity, inherited, files, extra)

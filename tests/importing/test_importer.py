@@ -70,9 +70,13 @@ def test_only_an_imported_model_is_overwritten_and_only_when_asked(toy, toy_run,
     cli(*("0.3" if word == "0.25" else word for word in toy[1]), "--overwrite")
     assert Manifest.load("m/manifest.json").preprocessing.std == [0.3]
     shutil.copytree(toy_run.best, "trained")
-    Path("m/notes.txt").touch()
-    for out in ("m", "trained"):
+    Path("mine").mkdir()
+    for folder in ("m", "mine"):
+        Path(folder, "notes.txt").write_text("mine")
+    for out in ("mine", "trained"):
         refused("leaves it alone", *toy[1], "--overwrite", "--out", out)
+    cli(*toy[1], "--overwrite")
+    assert Path("m/notes.txt").read_text() == "mine"
 
 
 def test_a_pickle_that_needs_code_runs_only_when_trusted(toy, cli, refused):

@@ -1,0 +1,128 @@
+"""From the text of a table to its headings and its rows."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from muonbench.errors import MuonbenchError
+from muonbench.formats.documents import read_text
+
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_LINES = 100
+
+
+class Row(NamedTuple):
+    line: int
+    """The line on which it starts."""
+    cells: list[str]
+
+
+class Cells(NamedTuple):
+    headings: list[str] | None
+    """None for a table without a header."""
+    rows: list[Row]
+
+
+def plain(heading: str) -> str:
+    """Without case, spaces or underscores."""
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def _rough_cells(line: str) -> list[str]:
+    """Before the separator is known. Only a line that has no other is split at its spaces."""
+    cells = re.split(f"[{_SEPARATORS}]", line) if set(line) & set(_SEPARATORS) else line.split()
+    return [cell.strip().strip('"') for cell in cells]
+
+
+def _first_line(lines: list[str], files: Collection[str], labels: Collection[str], first_image: int | None) -> int:
+    """The place of the header, or of the first row in a table without one. The lines above it are a title.
+
+    `files` and `labels` are the headings that those two columns may have.
+    """
+    above = lines[: _MOST_TITLE_LINES if first_image is None else first_image]
+    filled = [place for place, line in enumerate(above) if line.strip(f"{_SEPARATORS} \r\n")]
+    words = {place: set(map(plain, _rough_cells(above[place]))) for place in filled}
+    with_files = [place for place in filled if not words[place].isdisjoint(files)]
+    with_labels = [place for place in with_files if not words[place].isdisjoint(labels)]
+    wide = [place for place in with_files if len(words[place]) > 2 and set(above[place]) & set(_SEPARATORS)]
+    if with_labels or wide:
+        return (with_labels or wide)[0]
+    if first_image is None:
+        return filled[0] if filled else 0
+    width = len(_rough_cells(lines[first_image]))
+    like_a_row = [place for place in filled if len(_rough_cells(above[place])) >= width]
+    return like_a_row[0] if like_a_row else first_image
+
+
+def _separator(line: str, path: Path) -> str:
+    masked = re.sub(r'"[^"]*"|\'', "x", line.strip("\r\n"))
+    if not set(masked) & set(_SEPARATORS) and len(masked.split()) > 1:
+        return " "
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", "|", ","]
+    try:
+        return sniffer.sniff(masked, _SEPARATORS).delimiter
+    except csv.Error:
+        raise MuonbenchError(
+            f"{path} has no rows of file names and labels. It needs a header such as `file,label`"
+        ) from None
+
+
+def _split_rows(lines: list[str], start: int, separator: str, path: Path) -> list[Row]:
+    trimmed = map(str.strip if separator == " " else str.rstrip, lines[start:])
+    reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
+    rows: list[Row] = []
+    number = start + 1
+    try:
+        for cells in reader:
+            # A cell may have several lines, but not lines that are rows themselves.
+            taken = lines[number : start + reader.line_num]
+            if rows and any(line.partition('"')[0].count(separator) >= len(rows[0].cells) - 1 for line in taken):
+                raise csv.Error("a quoted cell runs on over further rows")
+            if "".join(cells).strip():
+                rows.append(Row(number, [cell.strip() for cell in cells]))
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise MuonbenchError(f"{path}, line {number}: a quote is not closed where its cell ends ({error})") from error
+    return rows
+
+
+def _is_data(rows: list[Row], names_an_image: Callable[[str], bool]) -> bool:
+    """Whether the first row names an image in a column where the second does.
+
+    Names with a suffix decide, if there are any: pandas's headings 0 and 1 would also fit the files 0.png and 1.png.
+    """
+    second = rows[1 if len(rows) > 1 else 0].cells
+    pairs = [(one, other) for one, other in zip(rows[0].cells, second, strict=False) if "." in other]
+    if with_suffixes := [one for one, other in pairs if names_an_image(other)]:
+        return any("." in one and names_an_image(one) for one in with_suffixes)
+    return any(names_an_image(one) and names_an_image(other) for one, other in zip(rows[0].cells, second, strict=False))
+
+
+def read_cells(
+    path: Path, files: Collection[str], labels: Collection[str], names_an_image: Callable[[str], bool]
+) -> Cells:
+    """A line that names an image is never taken for a header or a title."""
+    lines = io.StringIO(read_text(path)).readlines()
+    with_images = (
+        place
+        for place, line in enumerate(lines[:_MOST_TITLE_LINES])
+        if any("." in cell and names_an_image(cell) for cell in _rough_cells(line))
+    )
+    start = _first_line(lines, files, labels, next(with_images, None))
+    separator = _separator("".join(lines[start : start + 1]), path)
+    rows = _split_rows(lines, start, separator, path)
+    headings = None if _is_data(rows, names_an_image) else rows.pop(0).cells
+    if not rows:
+        raise MuonbenchError(f"{path} has no rows under its header")
+    width = len(headings or rows[0].cells)
+    for row in rows:
+        if any(row.cells[width:]):
+            raise MuonbenchError(
+                f"{path}, line {row.line} has more cells than the {'header' if headings else 'first row'}. Quote a"
+                f" cell that has a {separator!r}"
+            )
+    return Cells(headings, rows)
