@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gate import failure_rate
+from benchmarks.gate import curve_failure_rate, failure_rate
 from muonbench import MuonbenchError, assert_robust
 from muonbench.models.folder import open_model, save_model
 from tests.toys import record, saved, seeded
@@ -247,6 +247,11 @@ def test_false_alarms_are_rare_and_real_drops_are_caught():
     assert failure_rate(2000, churn=0.04, drop=0, trials=200, strict=False) <= 0.05
     assert failure_rate(2000, churn=0.04, drop=0, trials=200, max_drop=1.25) <= 0.05
     assert failure_rate(5000, churn=0.04, drop=0.02, trials=50) >= 0.95
+
+
+def test_a_curve_has_few_false_alarms_and_shorter_distances_are_caught():
+    assert curve_failure_rate(2000, churn=0.04, shrink=0, trials=60) <= 0.05
+    assert curve_failure_rate(1000, churn=0.04, shrink=0.15, trials=20) == 1
 
 
 def test_a_really_damaged_model_fails(toy_run, cli):
