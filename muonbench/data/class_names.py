@@ -1,5 +1,6 @@
 """From the name of a class, as a folder, a table or a loader has it, to its label. Nothing else matches names."""
 
+import html
 import re
 import unicodedata
 from ast import literal_eval
@@ -11,6 +12,7 @@ from typing import Any
 
 from muonbench.errors import MuonbenchError
 from muonbench.formats.documents import read_json, read_text
+from muonbench.options import is_number
 
 
 def composed(name: str) -> str:
@@ -24,7 +26,8 @@ def _loose(name: str) -> str:
 
 def spelling(name: str) -> str:
     """The same for two names that differ only by a slip of typing, or by the marks that an export put around one."""
-    printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    text = html.unescape(re.sub(r"</?[a-z]{1,6}/?>", "", name))
+    printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", text)))
     return _loose(printable.strip("*`'\"“”‘’ ").rstrip(". "))
 
 
@@ -105,8 +108,10 @@ def in_output_order(content: Any) -> list[str]:
         keys = ("id2label", "idx_to_class", "class_to_idx", "label2id", "class_names", "classes", "names", "labels")
         if inner := next((content[key] for key in keys if isinstance(content.get(key), Mapping | list)), None):
             return in_output_order(inner)
-        by_name = all(isinstance(value, int) for value in content.values())
-        pairs = [(str(value), key) if by_name else (str(key), value) for key, value in content.items()]
+        by_index = all(str(key).isdecimal() for key in content) and not all(map(is_number, content.values()))
+        pairs = [
+            (str(key), value) if by_index else (str(value).removesuffix(".0"), key) for key, value in content.items()
+        ]
         numbered = {int(index): name for index, name in pairs if index.isdecimal()}
         first = min(numbered, default=0)
         if first > 1 or sorted(numbered) != list(range(first, first + len(pairs))):
@@ -121,11 +126,15 @@ def in_output_order(content: Any) -> list[str]:
 def read_class_names(path: Path) -> list[str]:
     """A name on each line, perhaps after its number; names between commas; or a list or table in JSON or Python."""
     text = read_text(path).strip()
+    if not text:
+        raise MuonbenchError(f"{path} is empty: it should have the class names")
     if text.startswith(("[", "{")):
         try:
             return in_output_order(read_json(path) if text.startswith("{") and '"' in text[:40] else literal_eval(text))
         except (ValueError, SyntaxError, RecursionError, MuonbenchError) as error:
             raise MuonbenchError(f"cannot read the class names in {path}: {error}") from error
+    if path.suffix.lower() == ".json" or text.startswith("```"):
+        raise MuonbenchError(f"{path} has {text.splitlines()[0]!r} above its class names: take that out")
     lines = [line.strip() for line in (text.splitlines() if "\n" in text else text.split(",")) if line.strip()]
     matches = [match for line in lines if (match := re.fullmatch(r"(\d+)(?:\s*[:.,;)=]\s*|\s+)(\D.*)", line))]
     # "1 euro" and "2 euro" are names, and not numbered lines.

@@ -19,6 +19,7 @@ from muonbench.formats.places import hidden
 
 _NUMBER = re.compile(r"-?\d{1,18}(?:[.,]\d*)?(?:[eE][+-]\d\d?)?")
 """As spreadsheets, pandas and `numpy.savetxt` write one."""
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
 
 
 class _Row(NamedTuple):
@@ -82,12 +83,16 @@ def _read_rows(
     for row in rows:
         if not (row.file and row.label):
             raise MuonbenchError(f"{row.where} has no {'label' if row.file else 'file name'}: fill it in or delete it")
+        if _CONTROL_CHARACTER.search(row.label):
+            raise MuonbenchError(f"{row.where} has the label {row.label!r}: take out its line break, tab or other code")
     taken = (
         f"the {len(chosen):,} of its {len(rows):,} rows that {column} marks" if chosen else f"all {len(rows):,} rows"
     )
     account = f"Read {taken}, with files from {file} and labels from {some(label_columns)}."
     if unused := [each for each in table.columns if each not in (file, column, *label_columns)]:
         account += f" Not used: {', '.join(unused)}."
+    if table.title_lines:
+        account += f" Lines above the table, taken for a title: {table.title_lines}."
     return rows, chosen, account
 
 

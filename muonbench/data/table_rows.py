@@ -29,6 +29,7 @@ class Table:
     """The cells, by heading."""
     has_header: bool
     """Without one, the headings are `column 1`, `column 2` and so on."""
+    title_lines: int
     names_an_image: Callable[[str], bool]
 
     def where(self, row: int) -> str:
@@ -185,10 +186,13 @@ def _may_be_split(heading: str, values: set[str]) -> bool:
 
 def read_table(path: Path, given: Mapping[str, str], names_an_image: Callable[[str], bool]) -> Table:
     files, labels = ([plain(given[role])] if role in given else _HEADINGS[role].split() for role in ("file", "label"))
-    header, rows = read_cells(path, files, labels, names_an_image)
+    usual = _HEADINGS["file"].split()  # The heading `image` does not name the file image.png.
+    header, rows, title_lines = read_cells(
+        path, files, labels, lambda cell: plain(cell) not in usual and names_an_image(cell)
+    )
     headings = header or [""] * len(rows[0].cells)
     columns = {}
     for place, heading in enumerate(headings):
         name = heading if heading and heading not in headings[:place] else f"column {place + 1}"
         columns[name] = [row.cells[place] if place < len(row.cells) else "" for row in rows]
-    return Table(path, [row.line for row in rows], columns, header is not None, names_an_image)
+    return Table(path, [row.line for row in rows], columns, header is not None, title_lines, names_an_image)

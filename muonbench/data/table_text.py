@@ -11,6 +11,7 @@ from muonbench.errors import MuonbenchError
 from muonbench.formats.documents import read_text
 
 _SEPARATORS = ",;\t|"
+_PADDING = f"{_SEPARATORS} \r\n"
 _MOST_TITLE_LINES = 100
 
 
@@ -24,6 +25,8 @@ class Cells(NamedTuple):
     headings: list[str] | None
     """None for a table without a header."""
     rows: list[Row]
+    title_lines: int
+    """The number of lines above the table that are not empty."""
 
 
 def plain(heading: str) -> str:
@@ -43,7 +46,7 @@ def _first_line(lines: list[str], files: Collection[str], labels: Collection[str
     `files` and `labels` are the headings that those two columns may have.
     """
     above = lines[: _MOST_TITLE_LINES if first_image is None else first_image]
-    filled = [place for place, line in enumerate(above) if line.strip(f"{_SEPARATORS} \r\n")]
+    filled = [place for place, line in enumerate(above) if line.strip(_PADDING)]
     words = {place: set(map(plain, _rough_cells(above[place]))) for place in filled}
     with_files = [place for place in filled if not words[place].isdisjoint(files)]
     with_labels = [place for place in with_files if not words[place].isdisjoint(labels)]
@@ -52,9 +55,16 @@ def _first_line(lines: list[str], files: Collection[str], labels: Collection[str
         return (with_labels or wide)[0]
     if first_image is None:
         return filled[0] if filled else 0
-    width = len(_rough_cells(lines[first_image]))
-    like_a_row = [place for place in filled if len(_rough_cells(above[place])) >= width]
-    return like_a_row[0] if like_a_row else first_image
+    return next((place for place in filled if _is_as_wide(above[place], lines[first_image])), first_image)
+
+
+def _is_as_wide(line: str, row: str) -> bool:
+    """A spreadsheet pads a title with empty cells, and pandas leaves only the first heading empty."""
+    separators = set(row) & set(_SEPARATORS)
+    if separators and separators.isdisjoint(line):
+        return False
+    width = len(_rough_cells(row.rstrip(_PADDING)))
+    return sum(map(bool, _rough_cells(line)[1:])) >= width - 1
 
 
 def _separator(line: str, path: Path) -> str:
@@ -72,7 +82,7 @@ def _separator(line: str, path: Path) -> str:
 
 
 def _split_rows(lines: list[str], start: int, separator: str, path: Path) -> list[Row]:
-    trimmed = map(str.strip if separator == " " else str.rstrip, lines[start:])
+    trimmed = (f"{line.strip() if separator == ' ' else line.rstrip()}\n" for line in lines[start:])
     reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
     rows: list[Row] = []
     number = start + 1
@@ -98,7 +108,7 @@ def _is_data(rows: list[Row], names_an_image: Callable[[str], bool]) -> bool:
     second = rows[1 if len(rows) > 1 else 0].cells
     pairs = [(one, other) for one, other in zip(rows[0].cells, second, strict=False) if "." in other]
     if with_suffixes := [one for one, other in pairs if names_an_image(other)]:
-        return any("." in one and names_an_image(one) for one in with_suffixes)
+        return any(names_an_image(one) and not one.isdecimal() for one in with_suffixes)
     return any(names_an_image(one) and names_an_image(other) for one, other in zip(rows[0].cells, second, strict=False))
 
 
@@ -125,4 +135,4 @@ def read_cells(
                 f"{path}, line {row.line} has more cells than the {'header' if headings else 'first row'}. Quote a"
                 f" cell that has a {separator!r}"
             )
-    return Cells(headings, rows)
+    return Cells(headings, rows, sum(bool(line.strip(_PADDING)) for line in lines[:start]))

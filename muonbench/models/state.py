@@ -2,34 +2,45 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from muonbench.errors import MuonbenchError
-from muonbench.models.modes import buffers_kept
 from muonbench.runtime.randomness import all_forked
 
 ADVICE = "Reset that state at the start of its forward()"
 
 
+def _held_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Its buffers, and the tensors in its other attributes, also inside lists and tables. Each has its name."""
+    for name, value in (dict(module.named_buffers(recurse=False)) | vars(module)).items():
+        for leaf in () if name == "_buffers" else tree_leaves(value):
+            is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta
+            if is_dense and not isinstance(leaf, nn.Parameter):
+                yield name, leaf
+
+
 @contextmanager
 def state_kept(model: nn.Module) -> Iterator[None]:
     """Passes inside leave no trace in the attributes and the buffers of the model's modules."""
-    saved = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    values = (value for attributes, *_ in saved for value in attributes.values())
-    tensors = [(value, value.clone()) for value in values if isinstance(value, Tensor)]
+    holders: list[Any] = [vars(module) for module in model.modules()]
+    holders += [value for attributes in holders for value in attributes.values() if type(value) in (list, dict)]
+    contents = [holder.copy() for holder in holders]
+    tensors = [(tensor, tensor.clone()) for module in model.modules() for _, tensor in _held_tensors(module)]
     try:
-        with buffers_kept(model):
-            yield
+        yield
     finally:
-        for attributes, before, buffers in saved:
-            attributes.update(before)
-            for name in buffers:
-                attributes["_buffers"][name] = buffers[name]
+        for holder, content in zip(holders, contents, strict=True):
+            if isinstance(holder, list):
+                holder[:] = content
+            else:
+                holder.update(content)
         for tensor, value in tensors:
-            tensor.data.copy_(value)
+            if not torch.equal(tensor, value):
+                tensor.data = value
 
 
 def require_stateless(model: nn.Module, image: Tensor) -> None:
@@ -65,8 +76,7 @@ def held_batch_sizes(model: nn.Module) -> dict[int, str]:
         for path, module in model.named_modules():
             if isinstance(module, nn.modules.batchnorm._NormBase):
                 continue
-            for name, value in (dict(module.named_buffers(recurse=False)) | vars(module)).items():
-                for tensor in tree_leaves(value):
-                    if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter) and tensor.ndim > axis:
-                        sizes.setdefault(tensor.shape[axis], f"{path}.{name}".lstrip("."))
+            for name, tensor in _held_tensors(module):
+                if tensor.ndim > axis:
+                    sizes.setdefault(tensor.shape[axis], f"{path}.{name}".lstrip("."))
     return sizes

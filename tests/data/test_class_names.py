@@ -41,6 +41,7 @@ TRAIN = [
         "0,good\n1,scratch\n2,dent",
         '["good", "scratch", "dent"]',
         '{"dent": 2, "good": 0, "scratch": 1}',
+        '{"dent": "2", "good": 0.0, "scratch": 1}',
         '{"id2label": {"1": "scratch", "0": "good", "2": "dent"}, "size": null}',
         '{"0": ["n1", "good"], "1": ["n2", "scratch"], "2": ["n3", "dent"]}',
         "{0: 'good',\n 1: 'scratch',\n 2: 'dent'}",
@@ -57,6 +58,13 @@ def test_names_that_start_with_numbers_stay_and_a_gap_is_refused():
     Path("names").write_text('{"a": 0, "b": 2}')
     with pytest.raises(MuonbenchError, match="numbered 0, 1, 2"):
         read_class_names(Path("names"))
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "is empty"), ('// 2024\n["a", "b"]', "'// 2024' above")])
+def test_a_file_without_names_or_with_a_comment_is_refused(text, cause):
+    Path("names.json").write_text(text)
+    with pytest.raises(MuonbenchError, match=cause):
+        read_class_names(Path("names.json"))
 
 
 def photos(folder, names):

@@ -48,6 +48,25 @@ def test_each_way_of_saving_it_gives_the_same_labels(text):
     assert read(text) == LABELS
 
 
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("a,1\nb é,0\nc,2", {}),
+        ("1,img/a.png\n0,img/b é.png\n2,img/c.png", {}),
+        ('img/a.png 1\n"img/b é.png"  0\n img/c.png 2', {}),
+        ("Spring 2024\n\nimg/a.png;1\nimg/b é.png;0\nimg/c.png;2", {}),
+        ("Spring 2024,\n,\na,1\nimg/b é.png,0\nimg/c.png,2", {}),
+        ("img/a.png,1,test\nimg/b é.png,0,test\nimg/c.png,2,test", {}),
+        ("img/a.png,1,x\nimg/b é.png,0,id\nimg/c.png,2,image", {"label": "2"}),
+        ("img/a.png,1,x\nimg/b é.png,0,y\nimg/c.png,2,z", {"file": "img/a.png", "label": "column 2"}),
+        ("a\tcat\t7\nb é\tbird\t7\nc\tdog\t7", {"file": "a", "label": "cat"}),
+        ("0,1\nimg/a.png,1\nimg/b é.png,0\nimg/c.png,2", {"file": "0", "label": "1"}),
+    ],
+)
+def test_every_row_of_a_table_without_a_header_counts(text, columns):
+    assert read(text, **columns) == LABELS
+
+
 def test_names_follow_the_models_classes_and_a_split_column_is_honoured():
     text = "file,label,split\nimg/a.png,Dog,train\nimg/c.png,cat,Test\nimg/b é.png,dog,test"
     assert read(text, "test", ["dog", "cat"]) == {"img/c.png": 1, "img/b é.png": 0}
@@ -64,10 +83,17 @@ def test_names_follow_the_models_classes_and_a_split_column_is_honoured():
         (TABLE.replace(",0", ",-1"), "labels start at 0"),
         *(
             (f"file,label\nimg/a.png,cat\nimg/c.png,{slip}", "in two ways")
-            for slip in ("Cat", "cat.", "ｃａｔ", "cat\0")
+            for slip in ("Cat", "cat.", "ｃａｔ", "<b>cat</b>&nbsp;")
+        ),
+        *(
+            (f'file,label\nimg/a.png,cat\nimg/c.png,"{slip}"', "line 3 has the label .* line break, tab or other code")
+            for slip in ("cat\0", "cat\nor dog", "\x1b[32mcat")
         ),
         ("file,label,split\nimg/a.png,0,test\nimg/c.png,1,tset", "line 3 has the split 'tset'"),
         ("file,label,split\nimg/a.png,0,test\nTotal,6,", "line 3 has the split ''"),
+        ("img/a.png,1,7\nimg/c.png,0,7", "no header, and starts column 1 with 'img/a.png', .* label=NUMBER"),
+        ("img/d.png,1\nimg/c.png,0", "line 1: 'img/d.png' is not a file"),
+        ("file,label\nimg/a.png,**cat**\nimg/c.png,cat\nimg/b é.png,cat", r"line 2 has the label '\*\*cat"),
         ("a,b,c\n1,2,3", "needs a header such as"),
         ("file,label\n", "no rows"),
         ("file,label,split\nimg/a.png,0,test\nimg/c.png,1,test.", "line 3 has the split 'test.', and other rows"),

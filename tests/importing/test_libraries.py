@@ -75,3 +75,30 @@ def test_the_zoos_other_layouts(name, dataset, layout, cli):
     cli("import", f"robustbench:{name}", "--dataset", dataset, "--model-dir", "zoo", "--out", "m")
     x = torch.rand(1, *entry.preprocessing.shape)
     torch.testing.assert_close(load_model("m")(x), network(x))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("aux_logits", [False, True])
+def test_googlenets_transform_of_its_input_is_named_and_can_be_set(aux_logits, cli):
+    from torchvision.models import googlenet
+
+    network = seeded(lambda: googlenet(num_classes=3, aux_logits=aux_logits, init_weights=False)).eval()
+    torch.save(network.state_dict(), "w.pt")
+    words = ["import", "torchvision:googlenet", "--weights", "w.pt", "--image-size", 32, "--mean", 0, "--std", 1]
+    result = cli(*words, "--out", "theirs")
+    assert "transform_input=true" in result.stdout and "--arch-opt transform_input=false" in result.stderr
+    assert not cli(*words, "--arch-opt", "transform_input=false", "--out", "m").stderr
+    x = torch.rand(2, 3, 32, 32)
+    assert torch.equal(load_model("m")(x), network(x)) and load_model("theirs").network.transform_input
+
+
+def test_an_option_reaches_torchvisions_constructor_but_none_that_would_load_a_file(cli, refused):
+    from torchvision.models import squeezenet1_1
+
+    torch.save(squeezenet1_1(num_classes=3).state_dict(), "w.pt")
+    words = ["import", "torchvision:squeezenet1_1", "--weights", "w.pt", "--image-size", 32, "--out", "m"]
+    refused("not an architecture option", *words, "--arch-opt", "weights=DEFAULT")
+    refused("dropuot", *words, "--arch-opt", "dropuot=0.25")
+    assert "Options: dropout=0.25" in cli(*words, "--arch-opt", "dropout=0.25").stdout
+    assert load_model("m").network.classifier[0].p == 0.25
