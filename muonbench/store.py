@@ -18,7 +18,6 @@ from muonbench.errors import Busy, MuonbenchError
 CHECKPOINTS = Path("checkpoints")
 RESULTS = Path("results")
 WORK = ".muonbench-work"
-_SIGNATURE_BYTES = 2**25
 _SLUG_BYTES = 180
 """Most file systems take 255 bytes for a name, and one character may take four."""
 
@@ -70,37 +69,6 @@ def write_atomic(path: Path, content: bytes | str) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def require_replaceable(path: Path, signature: str, what: str) -> None:
-    """A file is replaced only if it is empty, or if the pattern `signature` shows that it is an earlier `what`."""
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if not re.search(signature.encode(), file.read(_SIGNATURE_BYTES)):
-                raise MuonbenchError(f"{path} exists and is not {what}, so it is kept. Delete it, or give another path")
-
-
-@contextmanager
-def atomic_folder(path: Path, replace: bool = True) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` only once it is whole.
-
-    Without `replace`, that fails if anything has been put at `path` in the meantime.
-    """
-    partial, old = sibling(path, f"{os.getpid()}.partial"), sibling(path, "old")
-    with writing_to(path):
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        try:
-            yield partial
-            if path.exists() and replace:
-                shutil.rmtree(old, ignore_errors=True)
-                path.rename(old)
-            elif path.exists():
-                path.rmdir()
-            partial.rename(path)
-            shutil.rmtree(old, ignore_errors=True)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_partials(folder: Path) -> None:

@@ -50,7 +50,7 @@ class AttackOptions(Options):
     dataset: str | None = None
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz.  [default: the model's]"""
     columns: Columns = {}
-    """The headings of a table's columns. split=NAME:VALUE takes the rows with that value as the test split."""
+    """A table's headings. split=NAME:VALUE tests on the rows with that value; first=1 counts the classes from 1."""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
     samples: int | None = Field(None, ge=1)

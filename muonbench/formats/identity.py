@@ -23,6 +23,7 @@ ATTACKS, PLUGIN_CODE = "attacks", "plug-in code"
 """Keys of a question."""
 _RUN_HASHES = {
     "data_sha256": "other training images",
+    "files_sha256": "other training images in its files",
     "init_sha256": "other --init weights",
     "code_sha256": "other code for its --arch",
     "extra_sha256": "other --extra-data",
@@ -105,6 +106,9 @@ def run_differences(stored: RunSettings, wanted: RunSettings, ignored: Iterable[
     old, new = run_settings(stored), run_settings(wanted)
     # The weights stand for the folder of --init, unless the run is so old that it lacks their hash.
     skipped = {*ignored, "init" if stored.init_sha256 else "init_sha256"}
+    # The contents of the files are not known before version 4, nor while the files are not at hand.
+    if not (stored.files_sha256 and wanted.files_sha256) or stored.data_sha256 != wanted.data_sha256:
+        skipped.add("files_sha256")
     found = []
     for name in (name for name in new | old if old.get(name) != new.get(name) and name not in skipped):
         if not name.endswith(" code_sha256"):
@@ -115,8 +119,8 @@ def run_differences(stored: RunSettings, wanted: RunSettings, ignored: Iterable[
 
 
 def method_settings(run: RunSettings) -> Mapping[str, Any]:
-    """A method is a run without its seed."""
-    return {name: value for name, value in run_settings(run).items() if name != "seed"}
+    """A method is a run without its seed. The hash of its files' contents is left out too, as older runs lack it."""
+    return {name: value for name, value in run_settings(run).items() if name not in ("seed", "files_sha256")}
 
 
 def method_key(run: RunSettings) -> str:
