@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from muonbench.data.class_names import composed, labeller, numbers_by_label, spelling
@@ -49,6 +49,9 @@ class _Finder:
         *folders, last = composed(name).casefold().removeprefix("./").split("/")
         ending = "/".join(["", *folders])
         paths = self._by_name.get(last, [])
+        if PureWindowsPath(name).root:  # From the machine on which the table was made, and its folder still whole.
+            inside = {path: composed(path.relative_to(self.home).as_posix()).casefold() for path in paths}
+            return [path for path in paths if f"{ending}/{last}".endswith(f"/{inside[path]}")]
         return [path for path in paths if composed(f"/{path.parent.as_posix()}").casefold().endswith(ending)]
 
     def names_an_image(self, cell: str) -> bool:
@@ -92,7 +95,7 @@ def _read_rows(
     if unused := [each for each in table.columns if each not in (file, column, *label_columns)]:
         account += f" Not used: {', '.join(unused)}."
     if table.title_lines:
-        account += f" Lines above the table, taken for a title: {table.title_lines}."
+        account += f" Lines above the rows, taken for a title or a comment: {table.title_lines}."
     return rows, chosen, account
 
 
@@ -132,6 +135,8 @@ def read_label_table(
     indices = _indices(rows)
     by_index = all(row.label in indices for row in rows) and not any(name.isdecimal() for name in class_names or ())
     names = class_names
+    if by_index and set(indices.values()) == {-1, 1}:
+        raise MuonbenchError(f"{path} has the labels -1 and 1. Write 0 for -1, or import with --class-names=-1,1")
     if by_index:
         check_labels(min(indices.values()), max(indices.values()))
     elif not class_names:

@@ -65,11 +65,11 @@ class Table:
     def file_column(self, given: str | None) -> str:
         if given:
             return self.named(given)
-        if self.has_header:
-            if found := self.headed(_HEADINGS["file"].split()):
-                return found[0]
-            raise self.refusal("needs a header such as `file,label`", "file=NAME,label=NAME")
+        if found := self.headed(_HEADINGS["file"].split()):
+            return found[0]
         found = [each for each, cells in self.columns.items() if "." in cells[0] and self.names_an_image(cells[0])]
+        if self.has_header and len(found) != 1:
+            raise self.refusal("needs a header such as `file,label`", "file=NAME,label=NAME")
         found = found or [each for each, cells in self.columns.items() if all(map(self.names_an_image, cells))]
         found = found or [each for each, cells in self.columns.items() if self.names_an_image(cells[0])]
         if len(found) > 1:  # Labels that are numbers may also be the names of files, but they repeat.

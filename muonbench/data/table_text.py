@@ -26,7 +26,7 @@ class Cells(NamedTuple):
     """None for a table without a header."""
     rows: list[Row]
     title_lines: int
-    """The number of lines above the table that are not empty."""
+    """The number of lines of a title or of comments above the rows."""
 
 
 def plain(heading: str) -> str:
@@ -54,8 +54,11 @@ def _first_line(lines: list[str], files: Collection[str], labels: Collection[str
     if with_labels or wide:
         return (with_labels or wide)[0]
     if first_image is None:
-        return filled[0] if filled else 0
-    return next((place for place in filled if _is_as_wide(above[place], lines[first_image])), first_image)
+        uncommented = (place for place in filled if not above[place].startswith("#"))
+        return next(uncommented, 0)
+    as_wide = [place for place in filled if _is_as_wide(above[place], lines[first_image])]
+    just_above = [place for place in filled[-1:] if len(words[place]) > 2 and not words[place].isdisjoint(labels)]
+    return next(iter(as_wide or just_above), first_image)
 
 
 def _is_as_wide(line: str, row: str) -> bool:
@@ -112,6 +115,16 @@ def _is_data(rows: list[Row], names_an_image: Callable[[str], bool]) -> bool:
     return any(names_an_image(one) and names_an_image(other) for one, other in zip(rows[0].cells, second, strict=False))
 
 
+def _lacks_first_heading(
+    headings: list[str], rows: list[Row], files: Collection[str], names_an_image: Callable[[str], bool]
+) -> bool:
+    """R gives its row names no heading, and CelebA's list gives its files none."""
+    if any(len(row.cells) != len(headings) + 1 for row in rows):
+        return False
+    place = next((place + 1 for place, heading in enumerate(headings) if plain(heading) in files), 0)
+    return names_an_image(rows[0].cells[place])
+
+
 def read_cells(
     path: Path, files: Collection[str], labels: Collection[str], names_an_image: Callable[[str], bool]
 ) -> Cells:
@@ -122,12 +135,21 @@ def read_cells(
         for place, line in enumerate(lines[:_MOST_TITLE_LINES])
         if any("." in cell and names_an_image(cell) for cell in _rough_cells(line))
     )
-    start = _first_line(lines, files, labels, next(with_images, None))
+    first_image = next(with_images, None)
+    start = _first_line(lines, files, labels, first_image)
+    title = [line for line in lines[:start] if line.strip(_PADDING)]
+    for place in range(start + 1, len(lines) if first_image is None else first_image):
+        if not lines[place].startswith("#"):  # Comments may go on under a header that is one of them.
+            break
+        title.append(lines[place])
+        lines[place] = ""
     separator = _separator("".join(lines[start : start + 1]), path)
     rows = _split_rows(lines, start, separator, path)
     headings = None if _is_data(rows, names_an_image) else rows.pop(0).cells
     if not rows:
         raise MuonbenchError(f"{path} has no rows under its header")
+    if headings and _lacks_first_heading(headings, rows, files, names_an_image):
+        headings = ["", *headings]
     width = len(headings or rows[0].cells)
     for row in rows:
         if any(row.cells[width:]):
@@ -135,4 +157,4 @@ def read_cells(
                 f"{path}, line {row.line} has more cells than the {'header' if headings else 'first row'}. Quote a"
                 f" cell that has a {separator!r}"
             )
-    return Cells(headings, rows, sum(bool(line.strip(_PADDING)) for line in lines[:start]))
+    return Cells(headings, rows, len(title))

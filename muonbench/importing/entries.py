@@ -40,6 +40,11 @@ class Entry(NamedTuple):
         return "_".join(words("_".join(parts[-2:] if parts[-1].lower() == "size" else parts[-1:])))
 
     @property
+    def option(self) -> str:
+        """The option of a constructor that it would be. timm's training script shortens one."""
+        return "global_pool" if self.name == "gp" else self.name
+
+    @property
     def context(self) -> set[str]:
         """The words of the tables that it lies in."""
         return set(words(self.key.rpartition(".")[0]))

@@ -169,8 +169,8 @@ class Import:
     def _assemble(self) -> tuple[Classifier, OwnNetwork, bool, Split | None]:
         """The model; what it was built from; whether its head was replaced; and the data to measure it on."""
         preparation = self._prepare()
-        data = self._data(preparation.preprocessing) if self.measures else None
-        shape = preparation.preprocessing.network_shape
+        data = self._data(preparation.of_the_images) if self.measures else None
+        shape = preparation.of_the_images.network_shape
         loading = Loading(self.source, self.options, self.findings, self._expected_classes(data), shape)
         built = loading.network_with(self.checkpoint)
         self.stored.leave_out_weights(built.network.state_dict())
@@ -249,10 +249,10 @@ class Import:
             "--resize and --crop-fraction": options.resize or options.crop_fraction,
             "--class-names": options.class_names,
             "--image-size, --mean and --std": options.image_size or options.mean or options.std,
-            "--arch-opt": options.arch_opt,
         }
-        unused = self.stored.unused(self.source.options | dict(built.options), classes)
-        if doubts := [each for each in unused if each.flag and not settled[each.flag]]:
+        unused = self.stored.unused(self.source.options | dict(built.options) | options.arch_opt, classes)
+        unsettled = (each for each in unused if each.flag and not settled.get(each.flag))
+        if doubts := [each for each in unsettled if each.entry.option not in options.arch_opt]:
             self.findings.warn("preprocessing", _not_used(doubts))
         if others := [str(each.entry) for each in unused if each not in doubts]:
             self.findings.note(f"These entries of the checkpoint were not used: {', '.join(others)}.")

@@ -18,7 +18,7 @@ from muonbench.importing.sources import Source
 from muonbench.importing.stored_settings import StoredSettings
 
 _TITLES = {
-    "Size": ("size", "network_size"),
+    "Size": ("size", "channels", "network_size"),
     "Crop": ("crop_fraction", "resize", "interpolation"),
     "Mean": ("mean",),
     "Std": ("std",),
@@ -48,7 +48,7 @@ class Preparation:
     def _set(self, values: Mapping[str, Any], origin: str) -> None:
         values = dict(values)
         if "shape" in values:
-            values["channels"], *values["size"] = values.pop("shape")
+            self.values["channels"], *values["size"] = values.pop("shape")
         self.values |= values
         self.origins |= dict.fromkeys(values, origin)
 
@@ -84,6 +84,8 @@ class Preparation:
             self._set_flag("network_size", height_and_width(self.options.network_size))
         if self.options.channels:
             self._set_flag("channels", self.options.channels)
+        elif not is_fixed and (stored_channels := self.stored.channels()):
+            self._set({"channels": stored_channels[0]}, f"the checkpoint's {stored_channels[1]}")
 
     def take_crop(self) -> None:
         options = self.options
@@ -122,9 +124,24 @@ class Preparation:
             self._set({name: found[0][name] for name in wanted}, f"the checkpoint's {found[1]}")
 
     @property
+    def of_the_images(self) -> Preprocessing:
+        """Without the normalisation, which the checkpoint may yet give."""
+        return self._validated({"mean": [0.0], "std": [1.0]})
+
+    @property
     def preprocessing(self) -> Preprocessing:
+        for name in ("mean", "std"):
+            count = len(self.values.get(name, [0]))
+            if count not in (1, self.values["channels"]):
+                raise MuonbenchError(
+                    f"the {name} from {self.origins[name]} is for {count} channels, but the model takes"
+                    f" {self.values['channels']}: give --mean and --std with one value, or one for each channel"
+                )
+        return self._validated({})
+
+    def _validated(self, changes: dict[str, Any]) -> Preprocessing:
         shape = (self.values["channels"], *self.values["size"])
-        return validate(Preprocessing, self.values | {"shape": shape}, "preprocessing")
+        return validate(Preprocessing, self.values | changes | {"shape": shape}, "preprocessing")
 
     def origins_by_title(self) -> dict[str, str]:
         found = {}

@@ -27,6 +27,7 @@ _SIZES = [
 ]
 """Of two that differ, the earlier one is nearer to what the network gets."""
 _RESIZE = re.compile(_OF_THE_TEST + r"resize(?:_size)?")
+_CHANNELS = re.compile(_OF_THE_TEST + r"in_chans|(?:in|input|img|image)_channels")
 _CROP_FRACTION = re.compile(_OF_THE_TEST + r"crop_(?:pct|fraction)")
 _INTERPOLATION = re.compile(_OF_THE_TEST + "interpolation")
 _OF_PIXELS = r"(?:(?:img|image|pixel|input|channel|rgb|data|dataset|train|new|norm|normali[sz](?:e|ation))_)*"
@@ -59,7 +60,7 @@ _OTHER_QUANTITIES = re.compile(
 )
 _USUAL_SIDES = {28, 227, 260, 299, 300, 331, 380, 518, *range(32, 641, 16)}
 _SETTING_IN_TEXT = re.compile(r"(?i)(mean|std|(img|image|input|crop)_?size)\W{0,2}\s*[:=(]")
-_CONSTRUCTOR_OPTIONS = {"gp", "global_pool", "act_layer", "activation", "norm_layer", "bn_eps", "transform_input"}
+_CONSTRUCTOR_OPTIONS = {"global_pool", "act_layer", "activation", "norm_layer", "bn_eps", "transform_input"}
 
 
 class Unused(NamedTuple):
@@ -109,8 +110,8 @@ def _flag_for(entry: Entry, options: Mapping[str, Any]) -> str | None:
     name = entry.name
     words = set(name.split("_"))
     text = entry.value if isinstance(entry.value, str) else ""
-    if name in options or name in _CONSTRUCTOR_OPTIONS or "kwargs" in entry.context:
-        return None if options.get(name) == entry.value else "--arch-opt"
+    if entry.option in options or entry.option in _CONSTRUCTOR_OPTIONS or {"model", "kwargs"} <= entry.context:
+        return None if options.get(entry.option) == entry.value else "--arch-opt"
     if _SETTING_IN_TEXT.search(text):
         return "--image-size, --mean and --std"
     flags = (flag for flag, pattern in _FLAGS_BY_WORD.items() if re.search(f"_(?:{pattern})_", f"_{name}_"))
@@ -160,6 +161,9 @@ class StoredSettings:
         if taken:
             self.used |= {entry.key for entry in entries if _as_shape(entry.value) == (None, taken[0][1])}
         return taken
+
+    def channels(self) -> tuple[int, str] | None:
+        return self._take(self._named(_CHANNELS), lambda value: type(value) is int and value in (1, 3) and value)
 
     def crop_fraction(self, side: int) -> tuple[float, str] | None:
         """`side` is the shorter one of the crop."""

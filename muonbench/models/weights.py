@@ -2,7 +2,7 @@
 
 import argparse
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +64,18 @@ def bare(name: str) -> str:
     return name
 
 
+def _without_additions(weights: Mapping[str, Tensor], expected: Collection[str]) -> dict[str, Tensor]:
+    """Pruning splits a weight into its values and a mask, and the profiler thop adds counters. This undoes both."""
+    plain = dict(weights)
+    for name in weights:
+        stem = name.removesuffix("_orig")
+        if stem != name and bare(stem) in expected and f"{stem}_mask" in weights:
+            plain[stem] = plain.pop(name) * plain.pop(f"{stem}_mask")
+        elif name.rpartition(".")[2] in ("total_ops", "total_params") and bare(name) not in expected:
+            del plain[name]
+    return plain
+
+
 def fitted(
     network: nn.Module, weights: Mapping[str, Tensor], optional: Iterable[str] = ()
 ) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
@@ -73,6 +85,7 @@ def fitted(
     """
     expected = network.state_dict(keep_vars=True)
     if set(weights) != set(expected):
+        weights = _without_additions(weights, {bare(name) for name in expected})
         by_bare_name = {bare(name): name for name in expected}
         renamed = {by_bare_name.get(bare(name), name): tensor for name, tensor in weights.items()}
         weights = renamed if len(renamed) == len(weights) else weights

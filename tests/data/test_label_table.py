@@ -56,6 +56,11 @@ def test_each_way_of_saving_it_gives_the_same_labels(text):
         ('img/a.png 1\n"img/b é.png"  0\n img/c.png 2', {}),
         ("Spring 2024\n\nimg/a.png;1\nimg/b é.png;0\nimg/c.png;2", {}),
         ("Spring 2024,\n,\na,1\nimg/b é.png,0\nimg/c.png,2", {}),
+        ('#Image CLASS-ID X\n#ID: 1:3 Class ids\na 1 0\n"b é" 0 0\nc 2 0', {}),
+        ('# Made in spring\na 1\n"b é" 0\nc 2', {}),
+        ('"path" "label"\n"1" "img/a.png" 1\n"2" "img/b é.png" 0\n"3" "img/c.png" 2', {}),
+        ('3\nOld Kind Big\nimg/a.png 0 1 0\n"img/b é.png" 0 0 0\nimg/c.png 0 2 0', {"label": "Kind"}),
+        ("/content/img/a.png,1\nC:\\data\\img\\b é.png,0\n/content/img/c.png,2", {}),
         ("img/a.png,1,test\nimg/b é.png,0,test\nimg/c.png,2,test", {}),
         ("img/a.png,1,x\nimg/b é.png,0,id\nimg/c.png,2,image", {"label": "2"}),
         ("img/a.png,1,x\nimg/b é.png,0,y\nimg/c.png,2,z", {"file": "img/a.png", "label": "column 2"}),
@@ -63,7 +68,7 @@ def test_each_way_of_saving_it_gives_the_same_labels(text):
         ("0,1\nimg/a.png,1\nimg/b é.png,0\nimg/c.png,2", {"file": "0", "label": "1"}),
     ],
 )
-def test_every_row_of_a_table_without_a_header_counts(text, columns):
+def test_every_row_counts_without_a_header_or_under_an_unusual_one(text, columns):
     assert read(text, **columns) == LABELS
 
 
@@ -94,6 +99,8 @@ def test_names_follow_the_models_classes_and_a_split_column_is_honoured():
         ("img/a.png,1,7\nimg/c.png,0,7", "no header, and starts column 1 with 'img/a.png', .* label=NUMBER"),
         ("img/d.png,1\nimg/c.png,0", "line 1: 'img/d.png' is not a file"),
         ("file,label\nimg/a.png,**cat**\nimg/c.png,cat\nimg/b é.png,cat", r"line 2 has the label '\*\*cat"),
+        ("file,label\nimg/a.png,-1\nimg/c.png,1", "--class-names=-1,1"),
+        ("file,label\n/content/other/a.png,1", "is not a file"),
         ("a,b,c\n1,2,3", "needs a header such as"),
         ("file,label\n", "no rows"),
         ("file,label,split\nimg/a.png,0,test\nimg/c.png,1,test.", "line 3 has the split 'test.', and other rows"),

@@ -75,6 +75,21 @@ def test_madrylabs_layout_brings_its_normalisation(toy, toy_run, toy_data, cli):
     assert torch.equal(load_model("m")(x), load_model(toy_run)(x)) and not result.stderr
 
 
+def test_pruned_weights_and_a_profilers_counters(toy, toy_run, cli):
+    state = dict(toy[0])
+    weight = state.pop("0.weight")
+    mask = (weight > 0).float()
+    state |= {
+        "0.weight_orig": weight,
+        "0.weight_mask": mask,
+        "total_ops": torch.ones(1),
+        "0.total_params": torch.ones(1),
+    }
+    torch.save(state, "w.pt")
+    cli(*toy[1])
+    assert torch.equal(load_model("m").network[0].weight, weight.clamp_min(0))
+
+
 def test_tensors_outside_the_network_are_named(toy, cli):
     torch.save({"state_dict": under("backbone.", toy[0]) | {"head.weight": torch.ones(2, 4)}}, "w.pt")
     assert "were left: head.weight" in cli(*toy[1]).stderr

@@ -154,3 +154,17 @@ def test_arrays_of_another_size_are_scaled_inside_the_model(weights, cli):
 def test_a_refusal_names_the_entries_that_may_be_its_cause(refused):
     torch.save({"model": pixel_model(3), "img_height": 4}, "w.pt")
     refused("img_height=4 (see --image-size)", *IMPORT, "--image-size", 5, "--out", "m")
+
+
+def test_timms_arguments_for_a_grey_network_with_other_pooling(cli, refused):
+    import timm
+
+    network = timm.create_model("test_resnet", num_classes=3, in_chans=1, global_pool="max").eval()
+    torch.save({"state_dict": network.state_dict(), "args": Namespace(in_chans=1, gp="max", img_size=32)}, "w.pt")
+    words = ["import", "timm:test_resnet", "--weights", "w.pt", "--overwrite", "--out", "m"]
+    refused("is for 3 channels, but the model takes 1: give --mean and --std", *words)
+    words += ["--mean", 0, "--std", 1]
+    assert "args.gp='max' (see --arch-opt)" in cli(*words, "--arch-opt", "drop_rate=0.1").stderr
+    assert "not used" not in cli(*words, "--arch-opt", "global_pool=max").output
+    x = torch.rand(2, 1, 32, 32)
+    assert torch.equal(load_model("m")(x), network(x))
