@@ -101,6 +101,8 @@ def train(
 def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | None:
     """None if the run is finished."""
     stored = ranks.on_first(lambda: run.check_free(plan.identity))
+    if stored:
+        ranks.on_first(lambda: plan.require_images_of(run.path, stored))
     if stored and stored.plugins is None and plan.identity.plugins:
         log.warning(
             "%s is from a version that did not record the code of plug-ins, so that was not compared.", run.path
