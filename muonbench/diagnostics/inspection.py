@@ -67,5 +67,9 @@ def inspect_model(
         images = open_split(name, data_dir, "test", manifest.preprocessing, manifest.class_names, columns).images
         if images.shape != manifest.preprocessing.shape or images.labels.max() >= manifest.classes:
             raise MuonbenchError(f"the images or labels of {name} do not fit {manifest.name}")
-        found |= _radii(model, manifest, images, samples, bound)
+        try:
+            found |= _radii(model, manifest, images, samples, bound)
+        except NotAvailable as reason:
+            found |= {"lipschitz_bound": None, "no_certificate": str(reason)}
+            found |= _radii(model, manifest, images, samples, None)
     return found

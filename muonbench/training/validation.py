@@ -1,5 +1,7 @@
 """Accuracy on the held-out split under a short form of the race. It picks checkpoints and learning rates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -35,9 +37,10 @@ def validation_name(recipe: Recipe) -> str:
     return "lipschitz" if recipe.select == "certified" else f"short race:caution={validation_attack(recipe).caution:g}"
 
 
-def _certifier(model: nn.Module, images: Tensor) -> Lipschitz:
+@contextmanager
+def _needing_a_bound() -> Iterator[None]:
     try:
-        return Lipschitz(model, images)
+        yield
     except NotAvailable as reason:
         raise MuonbenchError(f"--select certified needs a Lipschitz bound, but {reason}") from None
 
@@ -48,6 +51,7 @@ def _survivors(recipe: Recipe, model: AttackedModel, threat: Threat, ids: Tensor
     return ~(arena.fooled | arena.errored)
 
 
+@_needing_a_bound()
 def _outcomes(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, Tensor]:
     """By metric, the images that count among those that this rank took."""
     images, threats, device = plan.validation, plan.validation_threats, runtime.device
@@ -56,7 +60,7 @@ def _outcomes(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, Tenso
     frozen = frozen_copy(model, first, channels_last=runtime.channels_last) if threats else None
     eager = replace(runtime, compile=False)
     attacked = AttackedModel(model, images.shape, eager, size, stand_in=frozen, pads_batches=device.type != "cpu")
-    certifier = _certifier(model, first) if plan.recipe.select == "certified" else None
+    certifier = Lipschitz(model, first) if plan.recipe.select == "certified" else None
     names = ["clean", *(threat.norm for threat in threats), *(["certified"] if certifier else [])]
     found = {name: torch.zeros(len(images), device=device) for name in names}
     for ids in torch.arange(len(images))[ranks.rank() :: ranks.count()].split(_BATCHES_IN_A_BLOCK * size):
