@@ -35,8 +35,10 @@ gate: install
 	$(BIN)/muonbench attack checkpoints/reference --norms l2 --samples 200 --device cpu --out results/gate/reference.json
 	$(BIN)/muonbench check results/gate/reference.json --baseline checkpoints/reference/baseline.json --min union=60
 
-gpu: install
-	$(BIN)/python -m benchmarks.gpu
+# It installs nothing, as a GPU machine may have no network: without .venv, it takes the machine's own Python.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(GPU_OPTIONS)
 
 leaderboard: install
 	$(BIN)/python -m leaderboard.page

@@ -18,8 +18,8 @@ from muonbench.data.catalog import conventions
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime, keep_freed_memory
 from muonbench.threats.norm import get_norm
-from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan, make_plan
+from muonbench.training.proven import proven_learner
 from muonbench.training.run import resolve_recipe
 
 STEPS_IN_AN_EPOCH = 49_000 // 128
@@ -36,8 +36,8 @@ def _median_seconds(step: Callable[[], object], device: torch.device, seconds: f
     while len(times) < 3 or sum(times[1:]) < seconds:
         start = time.perf_counter()
         step()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
         times.append(time.perf_counter() - start)
     return median(times[1:])
 
@@ -65,7 +65,7 @@ def tuned(options: dict[str, object], where: str, seconds: float) -> tuple[float
     keep_freed_memory()  # As `muonbench train` does.
     plan, runtime = make_plan(resolve_recipe(None, options)), Runtime.choose(where)
     with set_for_training(runtime.device):
-        learner, (x, y) = Learner(plan, runtime), _batch(plan, runtime.device)
+        learner, (x, y) = proven_learner(plan, runtime), _batch(plan, runtime.device)
         whole = _median_seconds(lambda: learner.step(0, x, y, [0]), runtime.device, seconds)
         return whole, _median_seconds(learner.optimizer.step, runtime.device, seconds / 10)
 

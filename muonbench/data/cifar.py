@@ -48,11 +48,17 @@ class Cifar:
         pixels, labels = (torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
         return Split(self.name, Arrays(pixels.view(-1, 3, 32, 32), labels), self.classes, split)
 
-    def _locate(self, data_dir: Path) -> Path:
+    def find(self, data_dir: Path) -> Path | None:
+        """The folder of its files, if they are there."""
         names = [Path(name) for files in self.binary_files.values() for name in files]
         for folder in (data_dir / self.binary_folder, data_dir / self.python_folder, data_dir):
             if any((folder / name).is_file() or (folder / name.stem).is_file() for name in names):
                 return folder
+        return None
+
+    def _locate(self, data_dir: Path) -> Path:
+        if folder := self.find(data_dir):
+            return folder
         fetch_folder(self.url, self.checksum, data_dir / self.binary_folder)
         return data_dir / self.binary_folder
 

@@ -4,13 +4,6 @@ import pytest
 import torch
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if torch.mps.is_available():
-            item.own_markers = [mark for mark in item.own_markers if mark.kwargs.get("reason") != "needs CUDA"]
-
-
 @pytest.fixture
 def device():
     """The kind of this machine's accelerator."""

@@ -11,7 +11,6 @@ process, so it gets one of its own:
 """
 
 import contextlib
-import copy
 import os
 import sys
 from collections import Counter
@@ -302,52 +301,6 @@ def suspended():
         yield
 
 
-def moved(module, device):
-    """`module` with its parameters, its other tensors and the devices that its graphs name all on `device`."""
-    for part in module.to(device).modules():
-        vars(part).update({name: value.to(device) for name, value in vars(part).items() if torch.is_tensor(value)})
-        if isinstance(part, torch.fx.GraphModule):
-            for node in part.graph.nodes:
-                node.args, node.kwargs = torch.fx.node.map_aggregate(
-                    (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
-                )
-            part.recompile()
-    return module
-
-
-class ProgramOnDevice:
-    """torch.export can't fake a simulated tensor. So it traces a copy on the CPU, whose graph then moves back."""
-
-    def __init__(self, program):
-        self.program = program
-
-    def __getattr__(self, name):
-        return getattr(self.program, name)
-
-    def run_decompositions(self, *args, **kwargs):
-        with suspended():
-            return ProgramOnDevice(self.program.run_decompositions(*args, **kwargs))
-
-    def module(self, **options):
-        with suspended():
-            module = copy.deepcopy(self.program.module(**options))
-        return moved(module, OnCuda.device)
-
-
-def install_export():
-    export = torch.export.export
-
-    def exported(model, args, *more, **options):
-        if not any(isinstance(each, OnCuda) for each in args):
-            return suspended()(export)(model, args, *more, **options)
-        model = moved(copy.deepcopy(model), CPU)
-        args = walk(args, torch.Tensor.cpu)
-        return ProgramOnDevice(suspended()(export)(model, args, *more, **options))
-
-    torch.export.export = exported
-    torch.onnx.export = suspended()(torch.onnx.export)
-
-
 def nothing(*args, **kwargs):
     pass
 
@@ -404,7 +357,8 @@ def install():
     if not IS_APPLE:
         optimizer._foreach_supported_types.append(OnCuda)
     install_device_modules()
-    install_export()
+    torch.export.export = suspended()(torch.export.export)
+    torch.onnx.export = suspended()(torch.onnx.export)
     torch.dummy.is_available = lambda: False  # Optimizers would ask it for a stream.
     torch._has_compatible_shallow_copy_type = lambda a, b: isinstance(a, OnCuda) == isinstance(b, OnCuda)
     torch.compile = lambda model, **_: model

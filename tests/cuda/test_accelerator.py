@@ -1,6 +1,7 @@
 """The CUDA path: what a CPU can check of it, and the tests that need a GPU."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -94,9 +95,11 @@ def test_bf16_training_learns_as_fp32_does(train, toy_run):
 
 @pytest.mark.gpu
 @norms
-@pytest.mark.parametrize("suite", ["fast", "apgd", "autoattack"])
-def test_gpu_attacks_reach_the_exact_optimum(norm, suite, device, request):
-    if suite != "fast" and request.config.pluginmanager.has_plugin("tests.cuda.simulator"):
+@pytest.mark.parametrize(
+    "suite", ["fast", *(pytest.param(name, marks=pytest.mark.slow) for name in ("apgd", "autoattack"))]
+)
+def test_gpu_attacks_reach_the_exact_optimum(norm, suite, device):
+    if suite != "fast" and "tests.cuda.simulator" in sys.modules:
         pytest.skip("minutes of work on the simulator")
     model = linear()
     x, y = labelled(model, 40)

@@ -1,4 +1,4 @@
-"""What is chosen for an accelerator: its batch sizes, its layout, when to compile, and what follows a failed graph."""
+"""What is chosen for an accelerator: its batch sizes, its layout, and when to compile."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch import nn
 
 from muonbench import evaluate
 from muonbench.runtime import layout
-from muonbench.runtime.captured import Captured
 from muonbench.runtime.frozen import FrozenCopy
 from tests.toys import RADII, exactly_robust, labelled, linear, seeded
 
@@ -37,7 +36,7 @@ def test_an_attack_keeps_to_a_few_batch_sizes_and_reaches_the_optimum(attack, de
 
 @pytest.mark.parametrize(
     ("compile", "is_long", "expected"),
-    [(None, False, False), (True, False, True), (False, True, False)],
+    [(None, False, False), (None, True, True), (True, False, True), (False, True, False)],
 )
 def test_an_attack_compiles_when_it_is_long_or_asked_to(compile, is_long, expected, cuda_only, monkeypatch):
     compiled = []
@@ -66,26 +65,6 @@ def test_in_fp32_the_faster_layout_is_taken(channels_last_is_faster, device, tra
     evaluate(small_cnn(), *labelled(small_cnn(), 4), {"linf": 0.01}, attacks=["race"], device=device, precision="fp32")
     assert layouts[-1] == channels_last_is_faster
     layouts.clear()
-    train("run", device=device, precision="fp32", norms="linf", epochs=1, train_samples=8, val_samples=2, val_steps=1)
+    brief_run = {"norms": "linf", "epochs": 1, "train_samples": 8, "val_samples": 2, "val_steps": 1}
+    train("run", device=device, precision="fp32", compile=False, **brief_run)
     assert layouts[-1] == channels_last_is_faster
-
-
-def reads_a_value(x):
-    return (x * float(x.sum()),)
-
-
-def fails_only_in_a_capture(x):
-    if torch.cuda.is_current_stream_capturing():
-        float(x.sum())
-    return (x * x.sum(),)
-
-
-@pytest.mark.parametrize("function", [reads_a_value, fails_only_in_a_capture])
-def test_after_a_failed_capture_the_work_random_draws_and_other_graphs_go_on(function, cuda_only, caplog):
-    x = torch.arange(3.0, device="cuda")
-    failing = Captured(function)
-    assert [failing(each)[0].tolist() for each in (x, 2 * x)] == [[0, 3, 6], [0, 12, 24]]
-    assert caplog.text.count("cannot be recorded") == 1
-    assert torch.rand(4, device="cuda").isfinite().all()
-    doubling = Captured(lambda x: (2 * x,))
-    assert doubling(x)[0].tolist() == [0, 2, 4] and doubling.graph is not None

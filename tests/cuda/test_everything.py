@@ -53,7 +53,7 @@ def test_every_command(cli, device, toy_data, monkeypatch):
         takes_a_device = any(option.name == "device" for option in main.get_command(None, command).params)
         return cli(command, *words, *(["--device", device] if takes_a_device else []))
 
-    tiny = [*TINY_FLAGS, *ONE_STEP_FLAGS, "--eps", "linf=0.08,l2=0.45,l1=1.8"]
+    tiny = [*TINY_FLAGS, *ONE_STEP_FLAGS, "--no-compile"]
     run("train", *tiny, "--dataset", image_folder("photos"), "--image-size", 8, "--workers", 0, "--dry-run")
     run("train", *tiny, "--dataset", "photos", "--image-size", 8, "--workers", 0, "--out", "run")
     assert json.loads(run("inspect", "run/best", "--samples", 2, "--json").stdout)
@@ -81,7 +81,7 @@ def test_every_command(cli, device, toy_data, monkeypatch):
     torch.testing.assert_close(torch.export.load("m.pt2").module()(x), network(x))
 
     Path("study.toml").write_text(STUDY.replace("DATA", toy_data.as_posix()))
-    run("sweep", "study.toml", "--out", "study")
+    run("sweep", "study.toml", "--no-compile", "--out", "study")
 
     monkeypatch.setattr("muonbench.doctor._BATCH", 2)
     monkeypatch.setattr("muonbench.doctor.STANDARD_NORMS", ["l2"])

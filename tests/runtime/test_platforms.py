@@ -3,6 +3,7 @@
 import os
 import signal
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +29,32 @@ def test_files_stream_without_signal_masks_and_on_few_cores(workers, monkeypatch
         warnings.simplefilter("error", UserWarning)
         ((pixels, _),) = images.stream(torch.arange(4)[None], None, torch.device("cpu"), workers)
     assert torch.equal(pixels, images.take(torch.arange(4)))
+
+
+UNGUARDED = """
+import multiprocessing
+multiprocessing.set_start_method("METHOD", force=True)
+import muonbench, torch
+from torch.utils.data import DataLoader, TensorDataset
+"""
+
+
+def test_a_script_without_a_main_guard_trains_where_processes_spawn():
+    image_folder("photos")
+    options = "dataset='photos', image_size=8, arch='small-cnn', optimizer='sgd', norms='none', epochs=1, workers=1"
+    Path("script.py").write_text(UNGUARDED.replace("METHOD", "spawn") + f"muonbench.train({options}, out='run')")
+    finish(start(module="script"))
+    assert Path("run/best/manifest.json").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_users_loader_in_a_script_without_a_main_guard_is_refused_with_the_remedy(method):
+    loader = "DataLoader(TensorDataset(torch.rand(4, 1, 2, 2), torch.arange(4)), num_workers=1)"
+    call = f"muonbench.evaluate(torch.nn.Flatten(), {loader}, threats=dict(linf=0.1))"
+    Path("script.py").write_text(UNGUARDED.replace("METHOD", method) + call)
+    last_error = finish(start(module="script"), code=1).rpartition("MuonbenchError")[2]
+    assert '`if __name__ == "__main__":`' in last_error
 
 
 def test_arrays_are_read_without_sysconf(toy_data, monkeypatch):
