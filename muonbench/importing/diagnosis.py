@@ -200,7 +200,7 @@ def _other_orders(trial: _Trial, data: Split, classes: int, manifest: Manifest |
 def _explanations(trial: _Trial, data: Split, classes: int, manifest: Manifest | None) -> Iterator[_Explanation]:
     """The plainest come first."""
     yield from _other_numberings(trial, data, classes)
-    for other in other_inputs(trial.preprocessing, trial.images, manifest):
+    for other in other_inputs(trial.preprocessing, data, manifest):
         right = trial.right_with(other.preprocessing)
         if right is not None:
             yield _Explanation(f"The model seems to take {other.description}", other.remedy, "clean", right)

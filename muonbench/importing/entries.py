@@ -1,6 +1,7 @@
 """The small values that a checkpoint holds beside its weights, at any depth: arguments, configurations, transforms."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,6 +9,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _DEEPEST = 8
@@ -15,6 +17,7 @@ _MOST_VALUES = 4
 """A larger tensor is not a value for each channel."""
 _MOST_STEPS = 32
 """A longer list of tables is a history, and not a pipeline."""
+_OF_CLASSES = re.compile(r"(?<![a-z])(class|classes|labels?)(?![a-z])")
 _OF_THE_OPTIMISATION = re.compile(r"optimi[sz]er|scheduler|scaler|callbacks|loops|rng|random_state", re.IGNORECASE)
 
 
@@ -54,13 +57,25 @@ class Entry(NamedTuple):
         return f"{self.key}={shown if len(shown) <= 48 else shown[:45] + '...'}"
 
 
-def _is_table_of_names(content: Mapping[Any, Any]) -> bool:
-    """Of indices by name, or of names by index."""
-    indices = sorted(value for value in content.values() if type(value) is int)
-    by_name = len(indices) == len(content) and indices in (list(range(len(content))), list(range(1, len(content) + 1)))
-    return len(content) > 1 and (
-        by_name or all(str(key).isdecimal() and isinstance(content[key], str) for key in content)
-    )
+def _is_table_of_names(content: Mapping[Any, Any], key: str) -> bool:
+    """Its key says so, or it has indices by name, or names by index."""
+    if len(content) < 2 or not all(map(_is_plain, content.values())):
+        return False
+    if _OF_CLASSES.search("_".join(words(key))):
+        return True
+    if all(type(value) is int for value in content.values()):
+        return set(content.values()) in (set(range(len(content))), set(range(1, len(content) + 1)))
+    return all(str(index).isdecimal() and isinstance(name, str) for index, name in content.items())
+
+
+def _is_small_array(content: Tensor | np.ndarray) -> bool:
+    if isinstance(content, Tensor):
+        is_real = content.layout == torch.strided and not (
+            content.is_complex() or content.is_quantized or content.is_meta
+        )
+    else:
+        is_real = content.dtype.kind in "biuf"
+    return is_real and 0 < math.prod(content.shape) <= _MOST_VALUES
 
 
 def _is_plain(value: Any) -> bool:
@@ -90,7 +105,8 @@ def _parts(content: Any) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in attributes.items() if not name.startswith("_") and name != "training"]
 
 
-def _entries(content: Any, path: tuple[str, ...], visited: set[int]) -> Iterator[Entry]:
+def _entries(content: Any, path: tuple[str, ...], visited: dict[int, Any]) -> Iterator[Entry]:
+    """`visited` keeps each object alive, so that no other gets its id."""
     if isinstance(content, str):
         with suppress(ValueError, RecursionError):  # The header of a safetensors file holds only text.
             content = json.loads(content.replace("(", "[").replace(")", "]") if content.startswith("(") else content)
@@ -99,18 +115,19 @@ def _entries(content: Any, path: tuple[str, ...], visited: set[int]) -> Iterator
     if isinstance(content, np.ndarray) and content.dtype.kind in "UO":
         content = content.tolist()
     if isinstance(content, Tensor | np.ndarray):
-        if 0 < np.prod(content.shape) <= _MOST_VALUES:
+        if _is_small_array(content):
             yield Entry(path, content.flatten().tolist(), is_tensor=True)
     elif _is_plain(content):
         yield Entry(path, _as_lists(content))
-    elif path and isinstance(content, Mapping) and _is_table_of_names(content):
-        yield Entry(path, dict(content))
+    elif path and isinstance(content, Mapping) and _is_table_of_names(content, path[-1]):
+        yield Entry(path, {key: _as_lists(value) for key, value in content.items()})
     elif len(path) < _DEEPEST and id(content) not in visited:
+        visited[id(content)] = content
         for name, value in _parts(content):
             if not _OF_THE_OPTIMISATION.search(name):
-                yield from _entries(value, (*path, name), visited | {id(content)})
+                yield from _entries(value, (*path, name), visited)
 
 
 def entries_of(content: Any) -> list[Entry]:
     """An entry that is empty says nothing, and is left out."""
-    return [entry for entry in _entries(content, (), set()) if entry.path and entry.value not in ("", [])]
+    return [entry for entry in _entries(content, (), {}) if entry.path and entry.value not in ("", [])]

@@ -20,7 +20,7 @@ from muonbench.data.catalog import (
 )
 from muonbench.data.images import Split
 from muonbench.data.label_checks import require_fitting_labels
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, some
 from muonbench.findings import Findings
 from muonbench.formats.documents import validate
 from muonbench.formats.manifest import MANIFEST, Citation, Manifest, Preprocessing
@@ -95,11 +95,11 @@ class Import:
         self._open_source()
         try:
             model, built, new_head, data = self._assemble()
-        except MuonbenchError as error:  # An entry that was not used may be the cause.
-            clues = [unused for unused in self.stored.unused(self.source.options) if unused.flag]
+        except MuonbenchError as error:
+            clues = self._clues()
             if not clues:
                 raise
-            raise MuonbenchError(f"{str(error).rstrip('.')}. {_not_used(clues)}") from error
+            raise MuonbenchError(" ".join([f"{str(error).rstrip('.')}.", *clues])) from error
         self._name_unused_entries(built, model.classes)
         facts = self._known(declared) | {
             "name": name,
@@ -116,6 +116,14 @@ class Import:
         model.manifest = Manifest(**facts | vars(self.findings))
         samples = self._measure(model, model.manifest, data) if data else 0
         return Imported(model, model.manifest, built.files, samples)
+
+    def _clues(self) -> list[str]:
+        """The entries of the checkpoint that may be the cause of a refusal, by being used or by not being used."""
+        unused = [each for each in self.stored.unused(self.source.options) if each.flag]
+        clues = [_not_used(unused)] if unused else []
+        if used := [str(entry) for entry in self.stored.entries if entry.key in self.stored.used]:
+            clues.append(f"These entries of the checkpoint were used, as no flag overrides them: {some(used)}.")
+        return clues
 
     def _declared(self) -> dict[str, Any]:
         """What the flags say about the model. It is checked before any long work."""

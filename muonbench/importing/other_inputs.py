@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from muonbench.data.catalog import DATASETS, PHOTOS
-from muonbench.data.images import Images
+from muonbench.data.catalog import DATASETS, PHOTOS, conventions
+from muonbench.data.images import Images, Split
 from muonbench.formats.manifest import Manifest, Preprocessing
 from muonbench.formats.sizes import format_size
 
@@ -29,11 +29,14 @@ class OtherInput(NamedTuple):
     remedy: str
 
 
-def _changes_of_pixels(present: Preprocessing) -> Iterator[tuple[str, dict[str, Any]]]:
+def _changes_of_pixels(present: Preprocessing, dataset: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     channels = present.shape[0]
+    usual = conventions(dataset).preprocessing
+    of_the_data = {f"pixels normalised as is usual for {dataset}": (usual.mean, usual.std)} if usual else {}
+    others = {description: pair for description, pair in _NORMALISATIONS.items() if pair not in of_the_data.values()}
     normalisations = {
         description: {"mean": mean, "std": std}
-        for description, (mean, std) in _NORMALISATIONS.items()
+        for description, (mean, std) in (of_the_data | others).items()
         if len(mean) in (1, channels) and (mean, std) != (present.mean, present.std)
     }
     order = f"its channels as {'RGB' if present.bgr else 'BGR'}"
@@ -99,11 +102,11 @@ def _remedy(change: dict[str, Any], manifest: Manifest | None) -> str:
     return f"Export the model as a .pt2, and import that with {_as_flags(change)}"
 
 
-def other_inputs(present: Preprocessing, images: Images, manifest: Manifest | None) -> Iterator[OtherInput]:
+def other_inputs(present: Preprocessing, data: Split, manifest: Manifest | None) -> Iterator[OtherInput]:
     """The plainest changes come first. `manifest` is None for a caller's own module or function."""
-    of_pixels = list(_changes_of_pixels(present))
-    of_size = list(_changes_of_size(present, images))
-    changes = of_size + of_pixels if images.are_files else of_pixels + of_size
+    of_pixels = list(_changes_of_pixels(present, data.source))
+    of_size = list(_changes_of_size(present, data.images))
+    changes = of_size + of_pixels if data.images.are_files else of_pixels + of_size
     if manifest and manifest.training:  # Its size and normalisation are known, but not the channels of its data.
         changes = [(description, change) for description, change in changes if set(change) == {"bgr"}]
     for description, change in changes:

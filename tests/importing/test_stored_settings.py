@@ -85,6 +85,7 @@ def test_class_names_are_found_at_any_depth(entries, imported):
         ({"to_rgb": False}, "to_rgb", True),
         ({"config": "img_norm_cfg = dict(mean=[1, 2, 3])"}, "config=", True),
         ({"hyper_parameters": {"activation": "gelu"}}, "activation='gelu' (see --arch-opt)", True),
+        ({"class_to_idx": {"a": 0, "b": 2, "c": 5}}, "class_to_idx=", True),
         ({"species": ["c", "a", "b"]}, "species=", True),
         ({"args": Namespace(train_crop_size=176)}, "train_crop_size", False),
         ({"val_acc": {"mean": 0.9, "std": 0.01}}, "val_acc.mean", False),
@@ -154,6 +155,16 @@ def test_arrays_of_another_size_are_scaled_inside_the_model(weights, cli):
 def test_a_refusal_names_the_entries_that_may_be_its_cause(refused):
     torch.save({"model": pixel_model(3), "img_height": 4}, "w.pt")
     refused("img_height=4 (see --image-size)", *IMPORT, "--image-size", 5, "--out", "m")
+    torch.save({"model": pixel_model(3), "resolution": 5}, "w.pt")
+    refused("were used, as no flag overrides them: resolution=5", *IMPORT, "--out", "m")
+
+
+def test_entries_of_any_kind_are_passed_over(imported):
+    loop = {"id2label": {np.int64(index): name for index, name in enumerate("cab")}}
+    loop["parent"] = loop
+    odd = [torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.complex64), np.array([b"a"]), None, int, {1, 2}, b"1"]
+    entries = {"loop": loop, "size": float("nan"), "mean": {"a": []}} | {f"std_{n}": each for n, each in enumerate(odd)}
+    assert imported(entries)[1].class_names == ["c", "a", "b"]
 
 
 def test_timms_arguments_for_a_grey_network_with_other_pooling(cli, refused):
