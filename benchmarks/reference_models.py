@@ -1,9 +1,10 @@
-"""Seven small published networks, and the images that go with them.
+"""Published networks, and the images that go with them.
 
 Their weights are not part of this project: docs/contributing.md names their sources and says where they go.
 """
 
 from collections import OrderedDict
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -65,10 +66,46 @@ def mnist_trades() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
+def mnist_madry_tiny() -> nn.Module:
+    convs = [nn.Conv2d(1, 4, 5, 2, 2), nn.ReLU(), nn.Conv2d(4, 8, 5, 2, 2), nn.ReLU()]
+    return nn.Sequential(*convs, nn.Flatten(), nn.Linear(392, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def cifar10_marabou() -> nn.Module:
+    convs = [nn.Conv2d(3, 8, 4, 2), nn.ReLU(), nn.Conv2d(8, 16, 4, 2), nn.ReLU()]
+    head = [nn.Linear(576, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10)]
+    return nn.Sequential(*convs, nn.Flatten(), *head)
+
+
+class PaddedBlock(nn.Module):
+    """Where it widens, its shortcut takes every second pixel and appends channels of zeros."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.stride = outputs // inputs
+        self.added_channels = outputs - inputs
+        first = nn.Conv2d(inputs, outputs, 3, self.stride, 1, bias=False)
+        second = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.body = nn.Sequential(first, nn.BatchNorm2d(outputs), nn.ReLU(), second, nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = nn.functional.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, 0, self.added_channels))
+        return (self.body(x) + shortcut).relu()
+
+
+def cifar10_resnet20() -> nn.Module:
+    stem = [nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+    blocks = [PaddedBlock(*widths) for widths in pairwise([16] * 4 + [32] * 3 + [64] * 3)]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
 _MNIST = str(TEST_DATA / "data" / "mnist-test-1000.npz")
 PUBLISHED = {
     "cifar10_resnet2b": (cifar10_resnet2b, "cifar10"),
     "cifar10_resnet4b": (cifar10_resnet4b, "cifar10"),
+    "cifar10_resnet20": (cifar10_resnet20, "cifar10"),
+    "cifar10_marabou": (cifar10_marabou, "cifar10"),
+    "mnist_madry_tiny": (mnist_madry_tiny, _MNIST),
     "cifar10_mmr": (cifar10_mmr, "cifar10"),
     "fashion_mmr": (mnist_fgsm, "fashion-mini"),
     "fashion_wong_kolter": (mnist_fgsm, "fashion-mini"),
@@ -76,16 +113,17 @@ PUBLISHED = {
     "mnist_trades": (mnist_trades, _MNIST),
 }
 """By name: the function that builds the layers, and the data set."""
+_NORMALISED = ("cifar10_resnet2b", "cifar10_resnet4b")
 
 
 def load(name: str) -> nn.Module:
-    """One of the seven by name, or else the model folder at `name`: [0,1] images in, logits out."""
+    """A published network by name, or else the model folder at `name`: [0,1] images in, logits out."""
     if name not in PUBLISHED:
         return load_model(name)
     network = PUBLISHED[name][0]()
     network.load_state_dict(load_file(TEST_DATA / "models" / f"{name}.safetensors"))
     cifar = conventions("cifar10").preprocessing
-    return (Classifier(network, cifar) if cifar and "resnet" in name else network).eval()
+    return (Classifier(network, cifar) if cifar and name in _NORMALISED else network).eval()
 
 
 def images(model: str, count: int, split: str = "test") -> tuple[Tensor, Tensor]:
