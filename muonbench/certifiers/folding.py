@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from muonbench.certifiers.operations import Affine, Concatenation, Conv, Dense, Network, Operation, Selection
@@ -19,6 +20,11 @@ def _by_channel(values: Tensor, channels: int, positions: int) -> Tensor | None:
 
 def _index(selection: Selection) -> Tensor:
     return torch.arange(selection.size, device=selection.weight.device) if selection.index is None else selection.index
+
+
+def _without_idle_index(selection: Selection) -> Selection:
+    every_input = torch.arange(selection.inputs[0].size, device=selection.weight.device)
+    return replace(selection, index=None) if torch.equal(_index(selection), every_input) else selection
 
 
 def _positions(layer: Conv | Dense, of_output: bool) -> int:
@@ -62,13 +68,50 @@ def _weight_with_previous(selection: Selection, layer: Conv | Dense) -> Tensor |
     return wider.index_add_(1, starts // positions, weight)
 
 
+def _padding_moved(selection: Selection, conv: Conv) -> tuple[Selection, Conv]:
+    """If the selection pads the conv's input, as for `same`, the conv does that itself, with its kernel off centre.
+
+    Only the weights of the two results mean anything, and not their biases.
+    """
+    if selection.index is None or conv.grid is None:
+        return selection, conv
+    is_read = selection.weight.view(conv.input_grid).ne(0).any(0).cpu()
+    if not is_read.any():
+        return selection, conv
+    parts: list[slice] = []
+    padding: list[int] = []
+    extra_taps: list[int] = []
+    for axis in (0, 1):
+        places = is_read.any(1 - axis).nonzero()
+        parts.append(slice(int(places[0]), int(places[-1]) + 1))
+        before = conv.sliding.padding[axis] + parts[axis].start
+        after = conv.sliding.padding[axis] + is_read.shape[axis] - parts[axis].stop
+        shift, rest = divmod(after - before, conv.sliding.dilation[axis])
+        if rest:
+            return selection, conv
+        padding.append(max(before, after))
+        extra_taps = [max(shift, 0), max(-shift, 0), *extra_taps]
+    weight, index = (each.view(conv.input_grid)[:, *parts] for each in (selection.weight, selection.index))
+    kernel = F.pad(conv.weight, extra_taps)
+    sliding = conv.sliding._replace(
+        kernel=(kernel.shape[2], kernel.shape[3]),
+        padding=(padding[0], padding[1]),
+        input_sides=(weight.shape[1], weight.shape[2]),
+    )
+    inner = replace(selection, size=weight.numel(), weight=weight.flatten(), index=index.flatten())
+    return _without_idle_index(inner), replace(conv, weight=kernel, sliding=sliding)
+
+
 def _composed(first: Affine, second: Affine, first_is_shared: bool) -> Affine | None:
     changes: dict[str, Any]
     kind: Affine
     if isinstance(first, Selection) and isinstance(second, Selection):
         kind = second
         changes = {"weight": second.linear(first.weight), "index": second.picked(_index(first))}
-    elif isinstance(first, Selection) and isinstance(second, Conv | Dense):
+    elif isinstance(first, Selection) and isinstance(second, Conv):
+        inner, kind = _padding_moved(first, second)
+        changes = {"weight": _weight_with_previous(inner, kind)}
+    elif isinstance(first, Selection) and isinstance(second, Dense):
         kind = second
         changes = {"weight": _weight_with_previous(first, second)}
     elif isinstance(first, Conv | Dense) and isinstance(second, Selection) and not first_is_shared:
@@ -114,10 +157,7 @@ def _simplified(operation: Operation, input_is_shared: bool, device: torch.devic
         operation = _joined(operation) or operation
     elif isinstance(operation, Affine) and isinstance(operation.inputs[0], Affine):
         operation = _composed(operation.inputs[0], operation, input_is_shared) or operation
-    if isinstance(operation, Selection) and operation.index is not None:
-        in_place = torch.equal(operation.index, torch.arange(operation.inputs[0].size, device=device))
-        return replace(operation, index=None) if in_place else operation
-    return operation
+    return _without_idle_index(operation) if isinstance(operation, Selection) else operation
 
 
 def folded(network: Network, device: torch.device) -> Network:

@@ -207,10 +207,10 @@ class _Proof(_Relaxation):
         lows, highs = zip(*(self.intervals[source] for source in operation.inputs), strict=True)
         low, high = lows[0], highs[0]
         if isinstance(operation, Affine):
-            size, width = operation.absolute(torch.stack([high.maximum(-low), (high - low) / 2]))
-            error = self.errors[operation] = rounding(operation.terms) * (size + operation.bias_size)
+            error = self.errors[operation] = operation.error(high.maximum(-low)[None])[0]
             centre = operation((low + high)[None] / 2)[0]
-            self.intervals[operation] = centre - (width + 2 * error), centre + (width + 2 * error)
+            width = operation.absolute((high - low)[None] / 2)[0] + 2 * error
+            self.intervals[operation] = centre - width, centre + width
         elif isinstance(operation, Sum):
             error = self.errors[operation] = rounding(1) * (high.maximum(-low) + highs[1].maximum(-lows[1]))
             self.intervals[operation] = low + lows[1] - error, high + highs[1] + error

@@ -101,6 +101,10 @@ class Affine(Operation, ABC):
     def stretched(self, *lengths: Any) -> Any:
         return self.norm * lengths[0]
 
+    def error(self, sizes: Tensor) -> Tensor:
+        """What float32 may add to each output or take from it, where the inputs are no larger than `sizes`."""
+        return rounding(self.terms) * (self.absolute(sizes) + self.bias_size)
+
     @abstractmethod
     def linear(self, x: Tensor) -> Tensor: ...
 
@@ -276,6 +280,16 @@ class Network:
 
     def logits(self, images: Tensor) -> Tensor:
         return self.values(images)[self.operations[-1]]
+
+    def shaken_logits(self, images: Tensor, draws: torch.Generator) -> Tensor:
+        """With each value moved at random, by up to the rounding error that certifiers allow it."""
+        found = {self.operations[0]: images.flatten(1)}
+        for operation in self.operations[1:]:
+            inputs = [found[each] for each in operation.inputs]
+            value = operation(*inputs)
+            error = operation.error(inputs[0].abs()) if isinstance(operation, Affine) else rounding(1) * value.abs()
+            found[operation] = value + error * (2 * torch.rand(value.shape, generator=draws).to(value) - 1)
+        return found[self.operations[-1]]
 
     @property
     def size(self) -> int:

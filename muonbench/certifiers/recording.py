@@ -3,8 +3,10 @@
 The model is told nothing and nothing is refused to it, so it takes the path that it always takes.
 """
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,10 +135,17 @@ class _MemoryWatch(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextmanager
+def _operation_by_operation() -> Iterator[None]:
+    """Compilers would fuse torch's basic operations, and inference mode would not break functions down into them."""
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, torch.jit.optimized_execution(False), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def record(model: Callable[[Tensor], Tensor], images: Tensor) -> Recording:
     recorder = _Recorder()
-    # In inference mode, torch would not break its functions down into its basic operations.
-    with torch.inference_mode(False), torch.no_grad():
+    with _operation_by_operation():
         images = images.clone()
         before = recorder.snapshot(images)
         with _MemoryWatch(recorder), recorder:

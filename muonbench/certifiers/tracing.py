@@ -13,7 +13,7 @@ from muonbench.certifiers.base import Certifier, NotAvailable
 from muonbench.certifiers.folding import folded
 from muonbench.certifiers.graph import Graph
 from muonbench.certifiers.nonlinear import Softmax
-from muonbench.certifiers.operations import Affine, Network, Operation, Selection, pulled_back
+from muonbench.certifiers.operations import Affine, Network, Operation, Selection, pulled_back, rounding
 from muonbench.certifiers.recording import record
 from muonbench.certifiers.replay import replay
 from muonbench.errors import brief
@@ -27,7 +27,9 @@ _MASKED = -1e30
 """A class with a lower constant in its logit can never win."""
 _LEAST_LEAD = 1e-5
 """After a softmax or a sigmoid, a smaller lead may round to a tie."""
-_OTHER_LOGITS = "the traced model gives other logits than the model"
+_TOLERANCE = 1e-4
+"""The model and its trace agree if they differ by this share of the usual distance between two logits."""
+_SHAKES = 8
 
 
 def _adapters(model: nn.Module) -> list[Adapter]:
@@ -60,7 +62,7 @@ def _two_classes(graph: Graph, output: Operation, is_probability: bool) -> Opera
 def _script_reads_memory(model: nn.Module) -> bool:
     """TorchScript's `tolist` is the one way in which it gets at values without an operation that can be watched."""
     scripts = (each for each in model.modules() if isinstance(each, torch.jit.ScriptModule))
-    return any("prim::tolist" in str(each.inlined_graph) for each in scripts if hasattr(each.forward, "graph"))
+    return any("prim::tolist" in str(each.inlined_graph) for each in scripts if each._c._has_method("forward"))
 
 
 class Traced:
@@ -99,13 +101,12 @@ class Traced:
                 raise NotAvailable(f"no bound is known for {operation.name}")
         self.images_at_once = max(1, _NUMBERS_AT_ONCE // self.network.size)
         with torch.no_grad():
-            self._usual_spread = float(self._spread(self._network_logits(torch.cat([images, noise[:1]]))).median())
             self.compare(images)
 
     def _logits(self, graph: Graph, output: Operation, single_output: str | None) -> Operation:
         if single_output == "probability" and output.name == "sigmoid":
             self._is_normalised = True
-            self._least_probability = 1e-3
+            self._least_probability = 0.01
             return _two_classes(graph, output.inputs[0], is_probability=False)
         if single_output:
             return _two_classes(graph, output, single_output == "probability")
@@ -120,29 +121,39 @@ class Traced:
         """The model gives a class if its logit leads by more than this."""
         return _LEAST_LEAD * self._is_normalised
 
-    def _network_logits(self, images: Tensor) -> Tensor:
-        return torch.cat([self.network.logits(part) for part in images.split(self.images_at_once)])
-
-    def _spread(self, logits: Tensor) -> Tensor:
-        """The usual distance between two classes' logits. A median, so that a few very low ones do not count."""
-        logits = logits[:, ~self.masked]
-        return logits.amax(1) - logits.median(1).values
-
-    def compare(self, images: Tensor) -> None:
-        """Raises `NotAvailable` unless the model gives for `images` what the network says that it gives."""
-        outputs = self.model(images.clone()).to(images)
-        logits = self._network_logits(images)
-        tolerance = 1e-3 * self._spread(logits).clamp_min(self._usual_spread)[:, None]
-        tolerance = tolerance + 1e-5 * (logits.abs() + logits.amax(1, keepdim=True).abs()) + self.least_lead
+    def _differences(self, logits: Tensor, outputs: Tensor) -> Tensor:
+        """How far the model's `outputs` lie from what the network's `logits` stand for."""
         ours = logits.masked_fill(self.masked, -math.inf)
         ours = ours.log_softmax(1) if self._is_normalised else ours
         theirs = outputs if self._least_probability is None else outputs.log()
         floor = _MASKED if self._least_probability is None else math.log(self._least_probability)
-        if (
-            ours.shape != theirs.shape
-            or not ((ours.clamp_min(floor) - theirs.clamp_min(floor)).abs() <= tolerance).all()
-        ):
-            raise NotAvailable(_OTHER_LOGITS)
+        return (ours.clamp_min(floor) - theirs.clamp_min(floor)).abs()
+
+    def _agrees(self, images: Tensor, outputs: Tensor) -> bool:
+        logits = self.network.logits(images)
+        if logits.shape != outputs.shape:
+            return False
+        differences = self._differences(logits, outputs)
+        # A median, so that a few very low logits do not count.
+        live = logits[:, ~self.masked]
+        highest = live.amax(1, keepdim=True)
+        spread = highest - live.median(1, keepdim=True).values
+        tolerance = _TOLERANCE * spread + rounding(1) * (logits.abs() + highest.abs()) + self.least_lead
+        in_doubt = ~(differences <= tolerance).all(1)
+        if not in_doubt.any():
+            return True
+        # Logits that are small next to the terms of their sums differ by more, which the certifiers allow for.
+        draws = generator("rounding")
+        shaken = torch.stack([self.network.shaken_logits(images[in_doubt], draws) for _ in range(_SHAKES)])
+        noise = (shaken - logits[in_doubt]).abs().amax(0)
+        noise = noise + self._is_normalised * noise.amax(1, keepdim=True)
+        return bool((differences[in_doubt] <= tolerance[in_doubt] + 2 * noise).all())
+
+    def compare(self, images: Tensor) -> None:
+        """Raises `NotAvailable` unless the model gives for `images` what the network says that it gives."""
+        outputs = self.model(images.clone()).to(images)
+        if not all(map(self._agrees, images.split(self.images_at_once), outputs.split(self.images_at_once))):
+            raise NotAvailable("the traced model gives other logits than the model")
 
     def _towards_the_rival(self, images: Tensor, labels: Tensor) -> Tensor:
         def rivals_lead(x: Tensor) -> Tensor:

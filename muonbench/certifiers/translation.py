@@ -82,6 +82,13 @@ def _pooling_windows(call: Call) -> Sliding:
     return Sliding(kernel, *options, _sides(call["self"].shape), _sides(call.output.shape))
 
 
+def _adaptive_windows(inputs: int, outputs: int) -> Tensor:
+    """The places in each window of an adaptive pool, along one axis. A window that is short repeats its last."""
+    starts = torch.arange(outputs) * inputs // outputs
+    ends = -(-torch.arange(1, outputs + 1) * inputs // outputs)
+    return (starts[:, None] + torch.arange(int((ends - starts).max()))).minimum(ends[:, None] - 1)
+
+
 def _with_axes_last(x: Tracked, axes: Any) -> tuple[Tracked, int]:
     """`x` with the axes that are reduced at its end, and the number of elements in them. No axes means all."""
     axes = [axes] if isinstance(axes, int) else list(axes or range(len(x.shape)))
@@ -303,11 +310,11 @@ class Translation:
         x = call.only_input()
         if call.name != "adaptive_max_pool2d":
             return self._pooled(call, x, _pooling_windows(call))
-        before = _sides(x.shape)
         after = _sides(call.output.shape)
-        call.require(before[0] % after[0] == before[1] % after[1] == 0)
-        kernel = (before[0] // after[0], before[1] // after[1])
-        return self._pooled(call, x, Sliding(kernel, kernel, (0, 0), (1, 1), before, after))
+        rows, columns = map(_adaptive_windows, _sides(x.shape), after)
+        x = x.map(lambda tensor: tensor[..., rows.flatten(), :][..., columns.flatten()])
+        kernel = (rows.shape[1], columns.shape[1])
+        return self._pooled(call, x, Sliding(kernel, kernel, (0, 0), (1, 1), _sides(x.shape), after))
 
     def _largest(self, call: Call) -> Tensor:
         x, count = _with_axes_last(call.only_input(), call["dim"])

@@ -44,6 +44,12 @@ def same_padding(pick, x):
 
 
 @step
+def uneven_padding(pick, x):
+    padding = nn.ConstantPad2d([pick.randint(0, 3) for _ in range(4)], pick.choice([0.0, 0.7]))
+    return nn.Sequential(padding, conv(pick, x))
+
+
+@step
 def conv_along_rows(pick, x):
     layer = nn.Conv1d(x.shape[1], 2, 3, padding=1)
     return lambda z: layer(z.flatten(2)).unflatten(2, z.shape[2:])
@@ -194,7 +200,7 @@ def max_pool(pick, x):
         [
             nn.MaxPool2d(2),
             nn.MaxPool2d((pick.randint(2, 3), pick.randint(2, 3)), pick.randint(1, 3), **options),
-            nn.AdaptiveMaxPool2d((1, 2)),
+            nn.AdaptiveMaxPool2d((pick.randint(1, 5), pick.randint(1, 5))),
             lambda z: z.amax(1, keepdim=True),
             lambda z: z - z.max(2, keepdim=True).values,
         ]

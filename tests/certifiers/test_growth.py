@@ -12,6 +12,8 @@ from muonbench.certifiers.lipschitz import Lipschitz
 from muonbench.threats.norm import get_norm
 from tests.toys import Wrapped, labelled, seeded
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
 
 class NumbersWritten(TorchDispatchMode):
     total = 0
@@ -25,7 +27,13 @@ class NumbersWritten(TorchDispatchMode):
 
 def conv_network(side, classes):
     layers = [nn.Conv2d(3, 2, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(2, 2, 3, 2, 1), nn.LeakyReLU()]
-    layers += [nn.AvgPool2d(2), nn.Conv2d(2, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(2 * (side // 8) ** 2, classes)]
+    layers += [
+        nn.AvgPool2d(2),
+        nn.Conv2d(2, 2, 2, padding="same"),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(2 * (side // 8) ** 2, classes),
+    ]
     return Wrapped(nn.Sequential(*layers), lambda x: x.clamp(0, 1).flip(1) - 0.5)
 
 

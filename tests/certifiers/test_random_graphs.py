@@ -58,7 +58,10 @@ def test_no_attack_succeeds_at_the_largest_certified_radius(wanted, seed, monkey
     """On such small graphs the bounds are nearly exact, so a small error in one would show."""
     monkeypatch.setattr(rows, "_LARGEST_WINDOW", [0.3, 100][seed % 2])
     graph = random_graph(wanted, seed, SHAPE)
-    x, y = labelled(graph, 1, SHAPE, seed)
+    images, labels = labelled(graph, 8, SHAPE, seed)
+    clearest = graph(images).topk(2).values.diff().argmin()
+    x = images[clearest, None]
+    y = labels[clearest, None]
     name = list(NORMS)[seed % 3]
     norm = get_norm(name)
     for kind in (Lipschitz,) if "max_and_min" in graph.names else (Lipschitz, LinearBounds):

@@ -144,6 +144,17 @@ def exported(model, batch):
     return torch.export.load(file).module()
 
 
+class InTurn(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
 def in_double(model):
     return nn.Sequential(transforms.Normalize(MEAN, STD), model).double()
 
@@ -168,6 +179,7 @@ FORMS = {
     "exported batch of 4": lambda model: exported(Wrapped(model, normalised), 4),
     "two adapters": behind_two_adapters,
     "TorchScript": lambda model: torch.jit.trace(Wrapped(model, normalised), torch.rand(2, *SHAPE)),
+    "scripted list": lambda model: Wrapped(torch.jit.script(InTurn(model)), normalised),
     "float64": in_double,
     "dict": lambda model: Wrapped(model, normalised, lambda logits: {"logits": logits, "class": logits.argmax(1)}),
     "softmax": lambda model: Wrapped(model, normalised, lambda logits: logits.softmax(1)),
