@@ -227,6 +227,8 @@ class _Proof(_Relaxation):
     def _tighten(self, activation: Relaxable) -> None:
         """Narrows the intervals of the activation's inputs, where that can help."""
         source = activation.inputs[0]
+        if source is self.operations[0]:  # The intervals of the pixels are exact.
+            return
         low, high = (end.clone() for end in self.intervals[source])
         if isinstance(source, Affine) and source.inputs == self.operations[:1]:
             width = self.radius * self.plan.slopes(source) + 2 * self.errors[source]

@@ -1,12 +1,15 @@
 """No bound is false on seeded random graphs of every covered operation: against Jacobians and attacks."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from muonbench.certifiers import rows
+from muonbench.certifiers import linear_bounds, rows
 from muonbench.certifiers.linear_bounds import LinearBounds
 from muonbench.certifiers.lipschitz import Lipschitz
 from muonbench.certifiers.nonlinear import Activation
+from muonbench.certifiers.tracing import Traced
 from muonbench.threats.norm import get_norm
 from tests.certifiers.random_graphs import CURVED, STEPS, random_graph
 from tests.toys import labelled, seeded
@@ -17,6 +20,12 @@ NORMS = {"linf": 0.3, "l2": 2.0, "l1": 8.0}
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+def jacobian(function, x):
+    """At `x`, which is a batch of one."""
+    copies = x.expand(function(x).shape[1], *x.shape[1:]).clone().requires_grad_()
+    return torch.autograd.grad(function(copies).trace(), copies)[0].flatten(1)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -30,9 +39,45 @@ def test_the_lipschitz_bound_is_above_the_norm_of_every_jacobian(wanted, seed):
         model.forward = function
         bound = Lipschitz(model, images).bound
         for x in images.split(1):
-            copies = x.expand(function(x).shape[1], *SHAPE).clone().requires_grad_()
-            (jacobian,) = torch.autograd.grad(function(copies).trace(), copies)
-            assert torch.linalg.matrix_norm(jacobian.flatten(1).double(), 2) <= bound * 1.0001, graph.names
+            assert torch.linalg.matrix_norm(jacobian(function, x).double(), 2) <= bound * 1.0001, graph.names
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("wanted", STEPS)
+def test_each_operation_keeps_to_its_own_constant(wanted, seed):
+    """In a product of constants, the slack of one would hide an error in another."""
+    for operation in Lipschitz(random_graph(wanted, seed, SHAPE), torch.rand(1, *SHAPE)).operations[1:]:
+        if len(operation.inputs) == 1:
+            x = seeded(partial(torch.randn, 1, operation.inputs[0].size), seed)
+            assert torch.linalg.matrix_norm(jacobian(operation, x).double(), 2) <= operation.stretched(1.0) * 1.0001
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("wanted", [name for name in STEPS if name != "max_and_min"])
+def test_planes_are_jacobians_and_every_interval_holds_under_attack(wanted, seed, monkeypatch):
+    """Each unit is pushed both ways along its own gradient, which at a small radius comes near its bounds."""
+    monkeypatch.setattr(rows, "_LARGEST_WINDOW", 100)
+    monkeypatch.setattr(linear_bounds, "_HOPELESS", torch.inf)
+    graph = random_graph(wanted, seed, SHAPE)
+    x = seeded(lambda: torch.rand(1, *SHAPE), seed)
+    name = list(NORMS)[seed % 3]
+    norm = get_norm(name)
+    radius = NORMS[name] / 10
+    traced = Traced(graph, x)
+    proof = linear_bounds._Proof(traced, linear_bounds._Plan(traced, x, norm), x, int(graph(x).argmax()), norm, radius)
+    gradients = {}
+    for operation in traced.network.operations[1:]:
+        gradients[operation] = jacobian(lambda z, at=operation: traced.network.values(z)[at], x.flatten(1))
+        units = rows.unit_rows(operation, torch.arange(operation.size), torch.ones(operation.size))
+        if "max_pool" not in graph.names:  # Equal inputs give a pool several Jacobians.
+            planes = proof.planes(operation, units)[0].full().coefficients
+            assert torch.allclose(planes, gradients[operation], rtol=1e-3, atol=1e-4), graph.names
+    proof.holds()
+    for operation, gradient in gradients.items():
+        directions = torch.cat([gradient, -gradient])
+        values = traced.network.values(norm.vertex(x.flatten(1).expand_as(directions), directions, radius))[operation]
+        low, high = proof.intervals[operation]
+        assert ((low <= values) & (values <= high)).all(), graph.names
 
 
 def least_lead_found(model, x, label, norm, radius):
