@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
 from muonbench.data.catalog import usual_class_names
 from muonbench.data.images import Split
+from muonbench.data.label_checks import require_fitting_labels
 from muonbench.errors import MuonbenchError, blaming_user_code
 from muonbench.evaluation.blocks import BlockRunner, TimeLimit
 from muonbench.evaluation.certification import Certification
@@ -28,10 +30,12 @@ from muonbench.evaluation.surrogates import SurrogateModel
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.formats import identity
+from muonbench.formats.columns import FIRST
 from muonbench.formats.masks import to_mask
 from muonbench.formats.outcomes import Average, Outcomes
 from muonbench.formats.record import MAX_LISTED, Cost, DataInfo, Protocol, Record
 from muonbench.formats.threat import Threat
+from muonbench.importing.diagnosis import diagnose
 from muonbench.models.fingerprint import Subject
 from muonbench.models.modes import untouched
 from muonbench.runtime import ranks
@@ -130,10 +134,7 @@ class Evaluation:
         )
         if options.reject_class in images.labels.unique().tolist():
             raise MuonbenchError(f"the reject class {options.reject_class} is the label of some of the images")
-        if int(images.labels.max()) >= classes:
-            raise MuonbenchError(
-                f"the label {int(images.labels.max())} is out of range: the model has {classes} classes"
-            )
+        require_fitting_labels(self.data, classes)
         store = ShardStore(work and self.shard_folder(work))
         runner = BlockRunner(
             model, images, store, self.options.seed, size, options.save_adversarial, (), self.time_limit
@@ -153,8 +154,8 @@ class Evaluation:
         expected = manifest.clean_accuracy if manifest else None
         findings.check_clean_accuracy(correct.tolist(), self.data.images.labels.tolist(), classes, expected)
         findings.adopt(Findings(notes=self.data.notes))
-        if doubt := self.data.doubt_about_labels(classes - (self.options.reject_class == classes - 1)):
-            findings.warn("labels", doubt)
+        labelled = classes - (self.options.reject_class == classes - 1)
+        findings.adopt(diagnose(self.subject.model, self.data, labelled, self.runtime.device, fmean(correct.tolist())))
         return correct, shards
 
     def average(self, runner: BlockRunner, threat: Threat) -> tuple[Average, list[Shard]]:
@@ -200,7 +201,8 @@ class Evaluation:
 
     def _data_info(self, classes: int) -> DataInfo:
         data, manifest, listed = self.data, self.subject.manifest, len(self.data.images) <= MAX_LISTED
-        names = (manifest and manifest.class_names) or data.class_names or usual_class_names(data.source)
+        usual_names = None if FIRST in data.columns else usual_class_names(data.source)
+        names = (manifest and manifest.class_names) or data.class_names or usual_names
         return DataInfo(
             name=data.name,
             split=data.split,

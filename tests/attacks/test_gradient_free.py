@@ -7,7 +7,6 @@ from muonbench import ThreatModel, evaluate, register_threat
 from tests.evaluation.helpers import Backward
 from tests.toys import Wrapped, labelled, linear
 
-pytestmark = pytest.mark.usefixtures("brief")
 SHAPE = (1, 6, 6)
 MODEL = linear(5, SHAPE)
 X, Y = labelled(MODEL, 20, SHAPE)
@@ -26,9 +25,8 @@ class TopHalf(ThreatModel):
 
 @pytest.mark.parametrize("attacks", [[], ["admitted-pgd:steps=2"]], ids=["fast", "one attack"])
 @pytest.mark.parametrize("name", [*SIZES, "top-half"])
-def test_wrong_gradients_are_flagged_and_change_no_verdict(name, attacks, monkeypatch, registries):
+def test_wrong_gradients_are_flagged_and_change_no_verdict(name, attacks, brief, registries):
     register_threat("top-half")(TopHalf)
-    monkeypatch.setattr("muonbench.threats.sparse.SparseThreat.gradient_free_attacks", ("finite-differences",))
     threats = {name: SIZES.get(name, 0.08)}
     truth = evaluate(MODEL, X, Y, threats)
     result = evaluate(REVERSED, X, Y, threats, attacks=attacks)
@@ -44,7 +42,7 @@ def test_sparse_rs_nears_the_optimum_of_a_linear_model_without_a_backward_pass(n
     assert not result.record.outcomes[0].stages[0].backwards
 
 
-def test_random_search_works_through_a_plug_in_threat(registries):
+def test_random_search_works_through_a_plug_in_threat(brief, registries):
     register_threat("top-half")(TopHalf)
     exact = evaluate(MODEL, X, Y, {"top-half": 0.08})
     result = evaluate(MODEL, X, Y, {"top-half": 0.08}, attacks=["admitted-square"])
