@@ -65,9 +65,12 @@ def list_classes(data: Split) -> str:
 
 
 def counts_from_one(data: Split, classes: int) -> bool:
-    """Whether the labels run from 1 to the number of the model's classes."""
-    labels = data.images.labels
-    return data.numbers is None and not data.sorted_classes and int(labels.min()) >= 1 and int(labels.max()) == classes
+    """Whether the data's classes are bare numbers from 1 to the number of the model's classes."""
+    if FIRST in data.columns or (data.sorted_classes and not all(map(str.isdecimal, data.class_names or ()))):
+        return False
+    numbers = data.class_numbers()
+    present = [numbers.get(label, 0) for label in data.images.labels.unique().tolist()]
+    return min(present) >= 1 and max(present) == classes
 
 
 def require_fitting_labels(data: Split, classes: int) -> None:

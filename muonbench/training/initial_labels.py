@@ -77,7 +77,12 @@ def _refuse_misspelling(split: Split, unknown_names: list[str], usual_names: lis
 def _doubt_new_classes(split: Split, theirs: list[str] | None, classes: int) -> None:
     """Classes that are nearly the model's are more often a slip than a new task."""
     ours = split.class_names
-    if ours and theirs:
+    if counts_from_one(split, classes):
+        log.warning(
+            "The labels seem to count from 1, so they are not the outputs of --init. %s to keep its last layer.",
+            advice_to_count_from(split, 1),
+        )
+    elif ours and theirs:
         unknown_names = [name for name, label in zip(ours, places(ours, theirs), strict=True) if label is None]
         if unknown_names and len(ours) - len(unknown_names) >= classes / 2:
             _refuse_misspelling(split, unknown_names, theirs)
@@ -85,11 +90,6 @@ def _doubt_new_classes(split: Split, theirs: list[str] | None, classes: int) -> 
     elif ours and len(ours) == classes + 1:
         _refuse_misspelling(split, ours, ours)
         log.warning("The data has one class more than --init. Remove any that is a stray: %s.", list_classes(split))
-    elif counts_from_one(split, classes) and FIRST not in split.columns:
-        log.warning(
-            "The labels seem to count from 1, and so make one class more than --init has. %s to keep its last layer.",
-            advice_to_count_from(split, 1),
-        )
 
 
 def check_initial(model: Classifier, data: TrainingData) -> Findings:
