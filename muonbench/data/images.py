@@ -181,11 +181,6 @@ class Split:
         classes = len(class_names) if class_names else 1 + max(labels.values())
         return self._relabelled(labels, classes=classes, class_names=class_names)
 
-    def doubt_about_labels(self, classes: int) -> str | None:
-        from muonbench.data.label_checks import doubt_about_labels
-
-        return doubt_about_labels(self, classes)
-
 
 def _as_tensor(values: Any) -> Tensor:
     if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
