@@ -220,7 +220,7 @@ class Import:
         return max(2, outputs[-1]) if outputs else None
 
     def _data_shape(self) -> DataShape | None:
-        """The shape that the data has of itself, unless it comes as files that the model's library resizes."""
+        """The shape that the data has of itself, if all its images have one."""
         if self.dataset is None or self.dataset == "imagenet":
             return None
         if usual := conventions(self.dataset).preprocessing:
@@ -229,7 +229,7 @@ class Import:
         images = open_split(self.dataset, self.options.data_dir, "test", PHOTOS, names, self.columns).images
         if not images.are_files:
             return DataShape(images.shape, is_fixed=True)
-        size = None if self.source.preprocessing else images.stored_size()
+        size = images.stored_size()
         return DataShape((3, *size), is_fixed=False) if size else None
 
     def _data(self, preprocessing: Preprocessing) -> Split | None:

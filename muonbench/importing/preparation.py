@@ -65,7 +65,7 @@ class Preparation:
             self._set(usual.model_dump(exclude_defaults=True, exclude=without), f"what is usual for {dataset}")
         if source.shape:
             self._set({"shape": source.shape}, source.origin)
-        elif data:
+        elif data and (data.is_fixed or not source.preprocessing):  # A library's model has files resized for it.
             self._set({"shape": data.shape}, "the data's images")
 
     def take_size(self, data: DataShape | None) -> None:
@@ -74,6 +74,9 @@ class Preparation:
             self._set_flag("size", list(height_and_width(self.options.image_size)), "--image-size")
         elif not self.options.network_size and (found := self.stored.shape()):
             (channels, size), key = found
+            if data and not is_fixed and list(data.shape[1:]) == size != self.values["size"]:
+                # The library's crop is for its own size, and these files were made for this one.
+                self._set({"crop_fraction": 1.0}, "the data's images, which have that size already")
             if not is_fixed:
                 self._set({"size": size} | ({"channels": channels} if channels else {}), f"the checkpoint's {key}")
             elif size != self.values["size"]:

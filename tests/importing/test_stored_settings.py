@@ -179,3 +179,14 @@ def test_timms_arguments_for_a_grey_network_with_other_pooling(cli, refused):
     assert "not used" not in cli(*words, "--arch-opt", "global_pool=max").output
     x = torch.rand(2, 1, 32, 32)
     assert torch.equal(load_model("m")(x), network(x))
+
+
+@pytest.mark.parametrize(("side", "crop_fraction"), [(4, 1), (8, 0.95)])
+def test_files_that_have_the_checkpoints_size_do_not_get_the_librarys_crop(side, crop_fraction, cli):
+    import timm
+
+    state = timm.create_model("test_resnet", num_classes=2).state_dict()
+    torch.save({"model": state, "args": Namespace(input_size=side)}, "w.pt")
+    cli("import", "timm:test_resnet", "--weights", "w.pt", "--dataset", folders("p", "ab", each=1), "--out", "m")
+    preprocessing = Manifest.load("m/manifest.json").preprocessing
+    assert (preprocessing.shape, preprocessing.crop_fraction) == ((3, side, side), crop_fraction)
