@@ -20,7 +20,7 @@ from muonbench.errors import printable
         "Optimizer": "optimizer lr opt schedule warmup epochs batch-size accumulate clip-norm decay-vectors ema",
         "Training attack": "norms eps radius-warmup adversary adversary-opt attack-steps apgd-epochs norm-choice",
         "Loss": "objective objective-opt label-smoothing trades logit-pairing awp gradient-projection",
-        "Validation": "select val-samples val-steps patience diagnostics-every",
+        "Validation": "select val-norms val-samples val-steps patience diagnostics-every",
         "Output": "out dry-run checkpoint-seconds tensorboard",
     },
 )

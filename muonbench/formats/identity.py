@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from muonbench.formats import migrate
 from muonbench.formats.manifest import RunSettings
 from muonbench.formats.threat import Threat
 from muonbench.store import digest
@@ -98,7 +99,8 @@ def code_hashes(run: RunSettings) -> dict[str, str]:
 
 def run_settings(run: RunSettings) -> dict[str, Any]:
     plugins = {f"{part} code_sha256": sha for part, sha in (run.plugins or {}).items()}
-    return run.recipe | run.model_dump(include=set(_RUN_HASHES)) | plugins
+    recipe = run.recipe | {"val_norms": migrate.val_norms(run.recipe)}
+    return recipe | run.model_dump(include=set(_RUN_HASHES)) | plugins
 
 
 def run_differences(stored: RunSettings, wanted: RunSettings, ignored: Iterable[str] = ()) -> list[str]:
@@ -109,6 +111,8 @@ def run_differences(stored: RunSettings, wanted: RunSettings, ignored: Iterable[
     # The contents of the files are not known before version 4, nor while the files are not at hand.
     if not (stored.files_sha256 and wanted.files_sha256) or stored.data_sha256 != wanted.data_sha256:
         skipped.add("files_sha256")
+    if stored.recipe.get("val_norms") is None:  # The run is older than that option, and keeps its own norms.
+        skipped.add("val_norms")
     found = []
     for name in (name for name in new | old if old.get(name) != new.get(name) and name not in skipped):
         if not name.endswith(" code_sha256"):

@@ -29,6 +29,7 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "crop_area": 0.08,
     "val_every": 1,
     "collapse_guard": True,
+    "val_norms": None,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 
@@ -40,6 +41,19 @@ def with_objective(recipe: Mapping[str, Any]) -> dict[str, Any]:
     if weight:
         return rest | {"objective": "logit-pairing", "objective_opt": {"weight": weight, "trades": beta}}
     return rest | {"objective": "trades", "objective_opt": {"beta": beta}} if beta else rest
+
+
+def val_norms(recipe: Mapping[str, Any]) -> list[str]:
+    """Before this option, a run that validated under attack did so in every norm that had a radius.
+
+    Its recipe keeps None, by which the command that began it still finds it.
+    """
+    if recipe.get("val_norms") is not None:
+        return recipe["val_norms"]
+    trained = recipe.get("norms") or []
+    if recipe.get("select") == "certified" or (recipe.get("select") == "clean" and not trained):
+        return []
+    return sorted(set(recipe.get("eps") or ()) - set(trained))
 
 
 def _run(run: Any) -> Any:

@@ -106,8 +106,10 @@ class Recipe(Options):
     """Epochs between validations, and so between updates of best/ and last/. The last epoch is always validated."""
     val_steps: Steps = 10
     """The effort of validation: the limits of its race are in proportion to this."""
+    val_norms: list[str] = []
+    """Norms to validate in beside those that the run trains in. They join the union."""
     select: str | None = None
-    """The validation metric that picks best/: clean, a norm, union or certified.  [default: union]"""
+    """What picks best/: clean, a norm, certified, or the union of the validated norms.  [default: union]"""
     patience: int | None = Field(None, ge=1)
     """Stop after this many epochs without a new best."""
     diagnostics_every: int = Field(1, ge=0)
@@ -133,7 +135,7 @@ class Recipe(Options):
     def _metric(cls, value: str | None) -> str | None:
         return value and norm_name(value)
 
-    @field_validator("norms", mode="before")
+    @field_validator("norms", "val_norms", mode="before")
     @classmethod
     def _norms(cls, value: Any) -> Any:
         return parse_norms(value) if isinstance(value, str | list | tuple) else value

@@ -30,9 +30,10 @@ from muonbench.training.run import resolve_recipe, train
 log = logging.getLogger(__name__)
 
 _FOLLOWS_FROM = {
-    "norms": ("attack_steps", "select"),
+    "norms": ("attack_steps", "select", "val_norms"),
     "arch": ("arch_opt",),
-    "objective": ("objective_opt", "select"),
+    "objective": ("objective_opt", "select", "val_norms"),
+    "select": ("val_norms",),
     "adversary": ("adversary_opt",),
     "optimizer": ("schedule", "base"),
     "trades": ("objective", "objective_opt"),

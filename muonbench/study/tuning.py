@@ -69,6 +69,10 @@ class Tuner:
     def count(self) -> int:
         return self.cell.budget or len(self.cell.trials)
 
+    @property
+    def _stored_recipe(self) -> dict[str, Any]:
+        return {"val_norms": "none"} | self.shared
+
     def run(self, number: int) -> Run:
         return Run(self.runs / f"{self.cell.name}-{number}")
 
@@ -84,7 +88,10 @@ class Tuner:
         result = TuningResult.load(self.path)
         trials = result.trials
         as_planned = (trial.options == self._following(trials[:number]) for number, trial in enumerate(trials))
-        if result.recipe != hidden(self.shared) or len(trials) > self.count or not all(as_planned):
+        wanted = hidden(self._stored_recipe)
+        if "val_norms" not in result.recipe:  # It is older than that option.
+            del wanted["val_norms"]
+        if result.recipe != wanted or len(trials) > self.count or not all(as_planned):
             raise MuonbenchError(f"{self.path} is from other tuning trials than the study now names; use another --out")
         if result.code not in (None, self.code(self.recipe(trials[0].options))):
             raise MuonbenchError(f"{self.path} is from trials with other code for a plug-in; use another --out")
@@ -114,7 +121,7 @@ class Tuner:
     def conclude(self) -> None:
         recipe, trials = self.run(self.count - 1).info.recipe, self._first_trials(self.count) or []
         facts = {"metric": recipe["select"], "samples": recipe["val_samples"], "trials": trials}
-        result = TuningResult(recipe=self.shared, code=self.code(self.recipe(trials[0].options)), **facts)
+        result = TuningResult(recipe=self._stored_recipe, code=self.code(self.recipe(trials[0].options)), **facts)
         result.warnings = _warnings(self.cell, result)
         for warning in result.warnings:  # Now, before the runs take their hours.
             log.warning("%s", warning)

@@ -89,9 +89,10 @@ class Plan:
 
     @property
     def validation_threats(self) -> list[Threat]:
-        """Every norm that has a radius, so that the union means the same whatever norms a run trains on."""
-        robust = (self.recipe.norms or self.recipe.select != "clean") and self.recipe.select != "certified"
-        return parse_threats(self.recipe.eps) if robust else []
+        """A norm that the run does not train in would favour an early epoch, so it counts only when asked for."""
+        if self.recipe.select == "certified":
+            return []
+        return parse_threats({norm: self.recipe.eps[norm] for norm in (*self.recipe.norms, *self.recipe.val_norms)})
 
     @property
     def steps_per_epoch(self) -> int:
@@ -102,19 +103,28 @@ class Plan:
 def _resolve_threats(recipe: Recipe, radii: dict[str, str]) -> None:
     recipe.eps = radii | recipe.eps
     steps = recipe.attack_steps
-    for norm in (*recipe.norms, *recipe.eps, *(steps if isinstance(steps, dict) else ())):
+    for norm in (*recipe.norms, *recipe.val_norms, *recipe.eps, *(steps if isinstance(steps, dict) else ())):
         if not is_norm(threat_name(norm)):
             raise MuonbenchError(f"the threat {norm} is for evaluation only. Train on norms, such as linf, l2 and l1")
-    for norm in recipe.norms:
+    for norm in (*recipe.norms, *recipe.val_norms):
         resolve_threat(norm, recipe.eps.get(norm), None)
     given = conventions(recipe.dataset).attack_steps | steps if isinstance(steps, dict) else {}
     fallback = steps if isinstance(steps, int) else DEFAULT_ATTACK_STEPS
     recipe.attack_steps = {norm: given.get(norm, fallback) for norm in recipe.norms}
+
+
+def _resolve_selection(recipe: Recipe) -> None:
     usual = "certified" if recipe.objective == "certified" else "union"
     recipe.select = recipe.select or (usual if recipe.norms else "clean")
     metrics = ["clean", *recipe.eps, *(["union"] if recipe.eps else []), *(["certified"] if recipe.norms else [])]
     if recipe.select not in metrics:
         raise unknown("metric to select on", recipe.select, metrics)
+    if recipe.select == "certified" and recipe.val_norms:
+        raise MuonbenchError("a run that selects by certified accuracy validates with no attack: leave out --val-norms")
+    validated = {*recipe.norms, *recipe.val_norms} | ({recipe.select} & set(recipe.eps))
+    if recipe.select == "union" and not validated:
+        validated = set(recipe.eps)
+    recipe.val_norms = sorted(validated - set(recipe.norms))
 
 
 def _resolve_sizes(recipe: Recipe, images: int) -> None:
@@ -172,6 +182,7 @@ def complete_recipe(recipe: Recipe) -> Recipe:
     if not _is_own_code(recipe.arch):
         architecture_options(recipe.arch, recipe.arch_opt)
     _resolve_threats(recipe, conventions(recipe.dataset).radii)
+    _resolve_selection(recipe)
     return recipe
 
 

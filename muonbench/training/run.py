@@ -11,8 +11,10 @@ import torch
 
 from muonbench.data.catalog import dataset_name, relocated
 from muonbench.errors import Diverged, MuonbenchError, blaming_user_code
-from muonbench.formats.manifest import MANIFEST, RUN, Manifest
+from muonbench.formats import migrate
+from muonbench.formats.manifest import MANIFEST, RUN, Manifest, RunInfo
 from muonbench.formats.recipe import Recipe, gather_options, make_recipe
+from muonbench.formats.threat import label
 from muonbench.models.folder import model_folders
 from muonbench.options import listed
 from muonbench.runtime import ranks
@@ -98,6 +100,20 @@ def train(
     return run
 
 
+def _validate_as_it_began(plan: Plan, run: Run, stored: RunInfo) -> None:
+    """For a run that is older than --val-norms. The scores of its epochs must all mean the same."""
+    norms = migrate.val_norms(stored.recipe)
+    if plan.recipe.select == "union" and (unasked := sorted(set(norms) - set(plan.recipe.val_norms))):
+        log.warning(
+            "%s is from a version that chose best/ in %s too, which it does not train in, and it keeps to that."
+            " For a run that goes by its own norms, use another --out.",
+            run.path,
+            " and ".join(map(label, unasked)),
+        )
+    plan.recipe.val_norms = norms
+    plan.identity.recipe["val_norms"] = None
+
+
 def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | None:
     """None if the run is finished."""
     stored = ranks.on_first(lambda: run.check_free(plan.identity))
@@ -107,6 +123,8 @@ def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | N
         log.warning(
             "%s is from a version that did not record the code of plug-ins, so that was not compared.", run.path
         )
+    if stored and stored.recipe["val_norms"] is None:
+        _validate_as_it_began(plan, run, stored)
     if stored and stored.status == "diverged":
         raise Diverged(f"{run.path} diverged in epoch {stored.epoch + 1}. Try a lower --lr")
     if stored and stored.status == "finished":
