@@ -27,6 +27,7 @@ _HOMES = {
     "Arena": "arena.arena",
     "Norm": "threats.norm",
     "load_model": "models.folder",
+    "Adversary": "training.adversary",
     "train": "training.run",
     "evaluate": "evaluation.api",
 }
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from muonbench.plugins import register_threat as register_threat
     from muonbench.threats.base import ThreatModel as ThreatModel
     from muonbench.threats.norm import Norm as Norm
+    from muonbench.training.adversary import Adversary as Adversary
     from muonbench.training.run import train as train
 
 

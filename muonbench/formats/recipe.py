@@ -30,7 +30,7 @@ class Recipe(Options):
     dataset: str
     """A name from `muonbench list datasets`, a folder of class folders, a .csv or an .npz."""
     columns: Columns = {}
-    """The headings of a table's columns. split=NAME:VALUE takes the rows with that value as the test split."""
+    """A table's headings. split=NAME:VALUE tests on the rows with that value; first=1 counts the classes from 1."""
     arch: str
     """See `muonbench list archs`, or give FILE.py:FUNCTION with --trust-code."""
     arch_opt: Pairs = {}

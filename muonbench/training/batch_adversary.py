@@ -28,13 +28,19 @@ class BatchAdversary:
         tally: Tensor,
         key: tuple[int | str, ...],
         strength: float = 1.0,
+        mask: Tensor | None = None,
     ) -> None:
         """`tally` is (2, threats), and receives the counts of fooled and of attacked images. `key` seeds the noise.
 
-        Each change is shortened to the share `strength` of its length.
+        Each change is shortened to the share `strength` of its length, and keeps to the pixels of `mask`.
         """
-        self._key, self._strength = key, strength
-        self._attack, self._norms, self._worst_of_all, self._tally = attack, norms, worst_of_all, tally
+        self._attack = attack
+        self._norms = norms
+        self._worst_of_all = worst_of_all
+        self._tally = tally
+        self._key = key
+        self._strength = strength
+        self._mask = mask
         self._answers: list[Any] = []
         self._asked, self._counted = 0, False
 
@@ -62,7 +68,9 @@ class BatchAdversary:
         norms = list(range(len(self._attack.setting.threats))) if every_norm else self._norms
         extra = labels if extra is None else extra.detach()
         # A loss that compares with the clean output, as a divergence does, is flat at the image itself.
-        request = Request(images.detach(), labels, norms, loss, extra, loss is not cross_entropy, every_norm)
+        request = Request(
+            images.detach(), labels, norms, loss, extra, loss is not cross_entropy, every_norm, self._mask
+        )
         with weights_frozen(self._attack.setting.model):
             found = self._attack(request)
         if not self._counted:

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
-from muonbench import MuonbenchError, Record, evaluate
+from muonbench import Adversary, MuonbenchError, Record, evaluate
 from muonbench.cli import main
 from muonbench.plugins import ADVERSARIES, ATTACKS, NORMS, OBJECTIVES, OPTIMIZERS, THREATS
 from tests.toys import RADII, TINY_FLAGS, exactly_robust, image_folder, labelled, linear
@@ -108,6 +109,14 @@ def test_a_twin_gives_the_gradients(device):
     x, y = labelled(model, 6)
     result = evaluate(model, x, y, {"l2": RADII["l2"]}, attacks=["race"], gradients_from=linear(), device=device)
     assert torch.equal(result.robust["l2"], exactly_robust(model, x, y, "l2", RADII["l2"]))
+
+
+@pytest.mark.parametrize("method", plain_names(ADVERSARIES))
+def test_the_adversary_of_a_users_loop_raises_the_loss(method, device):
+    x, y = (each.to(device) for each in labelled(linear(), 6))
+    model = linear().to(device)
+    attacked = Adversary(RADII, 2, method=method, norm_choice="max")(model, x, y, mask=torch.ones(4, 4).tril().bool())
+    assert F.cross_entropy(model(attacked), y) > F.cross_entropy(model(x), y)
 
 
 @pytest.mark.slow

@@ -37,7 +37,9 @@ class FixedAscent:
         self.runtime, self.loss = runtime, loss
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, labels: Tensor, start: Tensor, extra: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(
+        self, images: Tensor, labels: Tensor, start: Tensor, extra: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The highest-loss points, their loss, and whether any point on the way was misclassified."""
         fooled = torch.zeros_like(labels, dtype=torch.bool)
 
@@ -49,6 +51,8 @@ class FixedAscent:
                     logits = self.model(points).float()
                 loss = self.loss(logits, labels, extra)
                 gradient = torch.autograd.grad(loss.sum(), points)[0].flatten(1) if wanted else loss.new_empty(0)
+            if wanted and mask is not None:
+                gradient = gradient * mask.flatten(1)
             fooled.logical_or_(losses.misclassified(logits, labels))
             return losses.finite(loss.detach(), gradient)
 
@@ -89,10 +93,11 @@ class APGDInTraining(TrainingAttack):
         for index in request.norms:
             start, threat = images, threats[index]
             if request.noisy_start:
-                noisy = (images + 1e-3 * torch.randn_like(images)).flatten(1)
+                noisy = request.confined(images + 1e-3 * torch.randn_like(images)).flatten(1)
                 start = get_norm(threat.norm).project(images.flatten(1), noisy, float(threat.radius)).view_as(images)
+            inputs = (images, request.labels, start, request.extra, *([] if request.mask is None else [request.mask]))
             with in_eval_mode(self.setting.model):
-                point, score, wrong = self._driver(index, request.loss)(images, request.labels, start, request.extra)
+                point, score, wrong = self._driver(index, request.loss)(*inputs)
             points.append(point)
             scores.append(score)
             fooled[index] += wrong.sum()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from muonbench.arena.losses import Loss
@@ -33,6 +34,18 @@ class Request(NamedTuple):
     """The loss has no gradient at the image itself."""
     every_norm: bool
     """Each image is wanted in each of `norms`."""
+    mask: Tensor | None = None
+    """In the shape of the images: True where they may change."""
+
+    def part(self, rows: slice) -> "Request":
+        mask = None if self.mask is None else self.mask[rows]
+        return self._replace(images=self.images[rows], labels=self.labels[rows], extra=self.extra[rows], mask=mask)
+
+    def confined(self, points: Tensor) -> Tensor:
+        """`points`, flat or not, with the images' own pixels outside the mask. That makes no change longer."""
+        if self.mask is None:
+            return points
+        return torch.where(self.mask, points.view_as(self.images), self.images).view_as(points)
 
 
 class Found(NamedTuple):

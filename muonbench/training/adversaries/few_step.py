@@ -30,8 +30,8 @@ class FewStep(SingleStep):
             threat = self.setting.threats[index]
             if not get_norm(threat.norm).sparse:
                 continue
-            own = request._replace(images=request.images[part], labels=request.labels[part], extra=request.extra[part])
+            share = request.part(part)
             for _ in range(self.l1_steps - 1):
-                gradient = self._gradient(points[part], own)
-                points[part] = self._advance(own.images.flatten(1), points[part], gradient, threat)
+                gradient = self._gradient(points[part], share)
+                points[part] = self._advance(share.images.flatten(1), points[part], gradient, threat)
         return points.view_as(request.images)

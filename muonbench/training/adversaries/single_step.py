@@ -67,12 +67,14 @@ class SingleStep(TrainingAttack):
         points = points.detach().requires_grad_()
         with torch.enable_grad():
             loss = self._losses(points, request)
-            return finite(loss, torch.autograd.grad(loss.sum(), points)[0])[1]
+            gradient = finite(loss, torch.autograd.grad(loss.sum(), points)[0])[1]
+        return gradient if request.mask is None else gradient * request.mask.flatten(1)
 
     def _attack(self, request: Request, parts: dict[int, slice]) -> Tensor:
         """Each norm takes its part of the batch, and all share one pass."""
         x, threats = request.images.flatten(1), self.setting.threats
         start = torch.cat([self._start(x[part], threats[index]) for index, part in parts.items()])
+        start = request.confined(start)
         gradient = self._gradient(start, request)
         points = [self._advance(x[part], start[part], gradient[part], threats[index]) for index, part in parts.items()]
         return torch.cat(points).view_as(request.images)
