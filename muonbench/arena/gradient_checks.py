@@ -1,20 +1,27 @@
 """Whether a model's gradients exist, and whether they are those of the function that it computes."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from muonbench.arena.attacked_model import AttackedModel
-from muonbench.arena.backward_passes import StraightThrough, without_checkpointing
+from muonbench.arena.attacked_model import AttackedModel, Context
+from muonbench.arena.backward_passes import IgnoreNoGrad, StraightThrough, without_checkpointing
 from muonbench.arena.losses import carlini_wagner, rivals, targeted_margin
 from muonbench.errors import located
 from muonbench.findings import Findings
 from muonbench.runtime.backends import true_fp32
+from muonbench.runtime.device import first_float
 from muonbench.runtime.memory import is_out_of_memory
 from muonbench.runtime.randomness import forked, generator
 
 ADVICE = "Give a differentiable twin of the model to --gradients-from (gradients_from= in Python)."
+_NO_GRAD_ADVICE = (
+    "A part of the model runs under torch.no_grad() or torch.inference_mode(): remove that from its forward pass. To"
+    " freeze a backbone, call requires_grad_(False) on it."
+)
 MASKING_SHARE = 0.002
 """Of all samples: more new breaks than this by black-box attacks mean masking. It is AutoAttack's own threshold."""
 _STEPS = (1e-4, 1e-3, 1e-2, 1e-5)
@@ -22,6 +29,9 @@ _STEPS = (1e-4, 1e-3, 1e-2, 1e-5)
 _DIRECTIONS = 4
 _AGREES = 0.15
 """A sound gradient's relative error is under this at some step. Kinks spoil long steps, and rounding short ones."""
+_HALF_STEPS = (1e-2, 3e-2)
+_HALF_AGREES = 0.45
+"""The same for a model with 16-bit weights, whose rounding leaves only the long steps."""
 _MISLEADS = 0.6
 """A gradient with a larger error at every step of 0.001 and more describes ripples, and not the function."""
 
@@ -57,14 +67,17 @@ def gradient_error(model: AttackedModel, x: Tensor, classes: Tensor) -> float | 
     if not torch.equal(look(x)[0], look(x)[0]):
         return None
     predicted, errors = (directions * look(x, gradient=True)[1]).sum(2), {}
-    for step in _STEPS:
+    weight = first_float(model.model)
+    is_half = weight is not None and weight.element_size() == 2
+    agrees = _HALF_AGREES if is_half else _AGREES
+    for step in _HALF_STEPS if is_half else _STEPS:
         measured = torch.stack([look(x + step * each)[0] - look(x - step * each)[0] for each in directions]) / (
             2 * step
         )
         size = measured.norm(dim=0).maximum(predicted.norm(dim=0)).clamp_min(1e-30)
         errors[step] = float(((measured - predicted).norm(dim=0) / size).nan_to_num(1.0).median())
         coarse = min((error for each, error in errors.items() if each >= 1e-3), default=1.0)
-        if min(errors.values()) < _AGREES and coarse < _MISLEADS:
+        if min(errors.values()) < agrees and coarse < _MISLEADS:
             return None
     return coarse
 
@@ -90,37 +103,68 @@ def with_checked_gradients(model: AttackedModel, x: Tensor, classes: Tensor, fou
             model, missing = plain, count
             found.note("The attacks ran the model without its gradient checkpointing.")
     if isinstance(missing, Exception):
+        advice = _NO_GRAD_ADVICE if _enters_inference_mode(model, x) else ADVICE
         found.warn(
             "gradients",
             f"Taking the model's gradient failed ({located(missing)}), so gradient attacks could not work."
-            f" Gradient-free search was added. {ADVICE}",
+            f" Gradient-free search was added. {advice}",
         )
         adapter = model.model
         return replace(model, stand_in=lambda images: adapter(images.detach()), usable_gradients=False)
 
-    through = replace(model, contexts=[*model.contexts, StraightThrough])
+    error = None if missing else gradient_error(model, x, classes)
+    if missing or error:
+        return _with_help(model, x, classes, missing, error, found)
+    if _clamps_at_the_walls(model, x, classes):
+        found.note("The model clamps its input; the attacks took its gradients just inside the box [0,1].")
+    return model
+
+
+def _with_help(
+    model: AttackedModel, x: Tensor, classes: Tensor, missing: int, error: float | None, found: Findings
+) -> AttackedModel:
+    """For a model whose gradients are `missing` on some images, or else wrong by this `error`."""
+
+    def helps(contexts: list[Context]) -> bool:
+        helped = replace(model, contexts=[*model.contexts, *contexts])
+        still_missing = _missing(helped, x, classes)
+        if missing:
+            return isinstance(still_missing, int) and still_missing < missing
+        return still_missing == 0 and gradient_error(helped, x, classes) is None
+
+    remedies: list[list[Context]] = [[StraightThrough], [IgnoreNoGrad], [StraightThrough, IgnoreNoGrad]]
+    remedy = next(filter(helps, remedies), [])
+    helped = replace(model, contexts=[*model.contexts, *remedy])
+    if StraightThrough in remedy:
+        found.note("The attacks passed gradients straight through the model's rounding and detaching.")
+    if not missing and remedy == [StraightThrough]:
+        return helped
+    blocked = IgnoreNoGrad in remedy or _enters_inference_mode(model, x)
+    advice = _NO_GRAD_ADVICE if blocked else ADVICE
     if missing:
         found.warn(
             "gradients",
             f"Gradients are zero, absent or not finite on {missing} of the first {len(x)} images, so gradient attacks"
-            f" can't be trusted. Gradient-free search was added. {ADVICE}",
+            f" can't be trusted. Gradient-free search was added. {advice}",
         )
-        helps = isinstance(count := _missing(through, x, classes), int) and count < missing
-        model = replace(through if helps else model, usable_gradients=False)
-    elif error := gradient_error(model, x, classes):
-        helps = _missing(through, x, classes) == 0 and gradient_error(through, x, classes) is None
-        model = through if helps else replace(model, gradient_error=error)
-        if not helps:
-            found.warn(
-                "masking",
-                f"Gradient masking: the model's gradients differ from finite differences by {error:.0%}. Part of it may"
-                " run under torch.no_grad(), or its output may ripple. Gradient-free search was added, but the true"
-                f" robustness may be lower. {ADVICE}",
-            )
-    else:
-        helps = False
-        if _clamps_at_the_walls(model, x, classes):
-            found.note("The model clamps its input; the attacks took its gradients just inside the box [0,1].")
-    if helps:
-        found.note("The attacks passed gradients straight through the model's rounding and detaching.")
-    return model
+        return replace(helped, usable_gradients=False)
+    found.warn(
+        "masking",
+        f"Gradient masking: the model's gradients differ from finite differences by {error:.0%}. Gradient-free search"
+        f" was added, but the true robustness may be lower. {advice}",
+    )
+    return replace(helped, gradient_error=error)
+
+
+class _InferenceModeWatch(TorchFunctionMode):
+    entered = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.entered |= torch.is_inference_mode_enabled()
+        return func(*args, **(kwargs or {}))
+
+
+def _enters_inference_mode(model: AttackedModel, x: Tensor) -> bool:
+    with _InferenceModeWatch() as watch:
+        model.true_logits(x[:1])
+    return watch.entered

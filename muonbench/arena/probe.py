@@ -23,6 +23,10 @@ _LARGEST_GAP, _USUAL_GAP = 60.0, 5.0
 """Between the two highest logits. Masked classes do not enter that gap, so it is the unit of all sizes here."""
 _REPEAT_NOISE, _PLACE_NOISE, _BATCH_NOISE = 1e-4, 0.01, 0.1
 """In gaps: more than rounding can change in the same batch, at another place in it, and in a batch of another size."""
+_WIDE_RATIO = 4.0
+_TINY = 1e-3
+"""Positive outputs stay as they are unless an image's highest is `_WIDE_RATIO` times its lowest, or all are tiny."""
+_NEAR_UNDERFLOW = 1e-20
 _NOT_RANKED = "The figures are not to be trusted, and the model is not ranked."
 
 
@@ -59,7 +63,7 @@ def probe(
             )
         logits = require_finite(plain.true_logits(x)).float()
         repeats = _check_randomness(plain, x, logits, found)
-        model = _with_usable_scale(plain, logits, found)
+        model = _with_usable_scale(plain, x, logits, found)
         if repeats and not twin:
             sample = images[: min(2, plain.batch_size)]
             model = replace(model, stand_in=frozen_copy(adapter, sample, subpixel=not runtime.compile))
@@ -133,14 +137,30 @@ def _check_randomness(model: AttackedModel, x: Tensor, logits: Tensor, found: Fi
     return repeats and not depends
 
 
-def _with_usable_scale(model: AttackedModel, logits: Tensor, found: Findings) -> AttackedModel:
-    probabilities, saturated = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all()), False
+def _need_logarithms(model: AttackedModel, x: Tensor, outputs: Tensor) -> bool:
+    """Whether the outputs are positive and far apart in size, as kernels are, and stay positive on other images."""
+    positive = outputs[outputs > 0]
+    if (outputs < 0).any() or not len(positive):
+        return False
+    if (outputs == 0).any() and positive.min() > _NEAR_UNDERFLOW:  # Such zeros are a ReLU's, or votes.
+        return False
+    ratio = (outputs.amax(1) / outputs.amin(1).clamp_min(1e-37)).median()
+    if ratio < _WIDE_RATIO and positive.max() > _TINY:
+        return False
+    return bool((model.true_logits(1 - x[:4]) >= 0).all())
+
+
+def _with_usable_scale(model: AttackedModel, x: Tensor, logits: Tensor, found: Findings) -> AttackedModel:
+    sum_to_one = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all())
+    probabilities = sum_to_one or _need_logarithms(model, x, logits)
+    saturated = False
     if probabilities:
-        found.note("The model returns probabilities; the attacks worked on their logarithms.")
+        kind = "probabilities" if sum_to_one else "only positive scores"
+        found.note(f"The model returns {kind}; the attacks worked on their logarithms.")
         if saturated := bool((logits.topk(2).values[:, 1] < 1e-37).any()) and not model.twin:
             found.warn(
                 "saturated",
-                "The model's probabilities are saturated at 0 and 1, which hides its gradients: the figures may be"
+                "The model's outputs are saturated at 0, which hides its gradients: the figures may be"
                 " too high. Return logits instead, or give a model that does to --gradients-from.",
             )
         logits = logits.clamp_min(1e-37).log()

@@ -31,5 +31,5 @@ class Campaign(Protocol):
     ) -> None:
         """Attack the samples that stand, or those in the mask `among`."""
 
-    def top_up(self, name: str, attack: Attack, among: Tensor) -> None:
+    def top_up(self, name: str, attack: Attack, among: Tensor, watched: bool = True) -> None:
         """Attack those of `among` that stand and have not had this attack yet."""

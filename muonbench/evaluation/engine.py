@@ -6,16 +6,20 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from muonbench.arena.fast_path import compile_if_it_repays
+from muonbench.arena.folds import check_for_folds
+from muonbench.arena.interior import find_interior
+from muonbench.arena.jumps import check_for_jumps
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.probe import probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
+from muonbench.attacks.gradient_free import search_without_gradients
 from muonbench.data.catalog import usual_class_names
 from muonbench.data.images import Split
 from muonbench.data.label_checks import require_fitting_labels
@@ -24,8 +28,9 @@ from muonbench.evaluation.blocks import BlockRunner, TimeLimit
 from muonbench.evaluation.certification import Certification
 from muonbench.evaluation.meter import expected_passes
 from muonbench.evaluation.options import AttackOptions
+from muonbench.evaluation.second_opinion import Budget, SecondOpinion, has_sign
 from muonbench.evaluation.shards import Shard, ShardStore
-from muonbench.evaluation.suites import Suite
+from muonbench.evaluation.suites import SUITES, Suite
 from muonbench.evaluation.surrogates import SurrogateModel
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
@@ -49,14 +54,6 @@ from muonbench.threats.lookup import threat_model
 
 REVISION = 7
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
-
-
-class _Search(NamedTuple):
-    threat: Threat
-    added: bool
-    """Whether it runs the suite's added attacks, or the others."""
-    curve: ThreatLedger | None
-    """At a norm's largest radius under --curve, the ledger that the curve is in."""
 
 
 @dataclass
@@ -95,6 +92,7 @@ class Evaluation:
         self.settings = identity.evaluation_settings(self.images_key, self.threats, self.protocol)
         self.identity = digest([self.subject.info.identity, self.settings])
         self._ledgers: list[ThreatLedger] = []
+        self._checks: list[str] = []
 
     @property
     def demands_fp32(self) -> bool:
@@ -139,6 +137,7 @@ class Evaluation:
         runner = BlockRunner(
             model, images, store, self.options.seed, size, options.save_adversarial, (), self.time_limit
         )
+        self._examine(runner, first.flatten(1), classes, findings)
         transfers = ShardStore(work and work / "transfer")
         view = [self.images_key.sha256, repr(images.preprocessing), self.protocol.plugin_code, REVISION]
         for each in self.surrogates:
@@ -147,6 +146,19 @@ class Evaluation:
             runner.surrogates = [*runner.surrogates, surrogate]
         findings.adopt(self.notices)
         return runner, classes, findings
+
+    def _examine(self, runner: BlockRunner, x: Tensor, classes: int, findings: Findings) -> None:
+        """Look for what can hide from the gradients of the probed model: jumps, folds and its interior."""
+        model = runner.model
+        self._checks = ["gradients"]
+        budget = Budget.of(model.shape, model.eot)
+        if "randomised" not in findings.flags:
+            check_for_jumps(model, x, budget.jump_segments, findings)
+            self._checks.append("jumps")
+        if not (has_sign(findings) or model.eot or "randomised" in findings.flags):
+            check_for_folds(model, x, budget.fold_segments, findings)
+            self._checks.append("folds")
+        runner.interior = model.with_enough_memory(lambda: find_interior(model, x, classes))
 
     def classify(self, runner: BlockRunner, classes: int, findings: Findings) -> tuple[Tensor, list[Shard]]:
         """The clean pass, and what it says about the model and its labels."""
@@ -186,6 +198,7 @@ class Evaluation:
         whole &= not (self.protocol.verdict_rule or self.twin) and any(threat.is_ball for threat in self.threats)
         return Record(
             **vars(findings),
+            checks=self._checks,
             identity=self.identity,
             model=self.subject.info,
             data=self._data_info(classes),
@@ -221,12 +234,19 @@ class Evaluation:
         behaviour = self.subject.info.behaviour
         return Certification(runner, bool(self.options.eot or (behaviour and behaviour.spread)), findings)
 
-    def _set_meter(self, runner: BlockRunner, correct: Tensor, searches: list[_Search]) -> None:
-        """A part for each search, for each average, and for the certificates."""
-        parts = []
-        for threat, added, curve in searches:
-            passes, _ = expected_passes(self.suite.attacks_under(threat, added), threat, bool(curve) and not added)
-            parts.append(passes * int(correct.sum()))
+    def _set_meter(
+        self, runner: BlockRunner, correct: Tensor, ledgers: list[ThreatLedger], curves: list[ThreatLedger]
+    ) -> None:
+        """A part for each search in the order of `_outcomes`, for each average, and for the certificates."""
+
+        def search(ledger: ThreatLedger, added: bool) -> int:
+            attacks = self.suite.attacks_under(ledger.threat, added)
+            has_curve = added and ledger in curves
+            return int(correct.sum()) * expected_passes(attacks, ledger.threat, has_curve)[0]
+
+        parts = [search(ledger, added=False) for ledger in ledgers]
+        parts += [Budget.of(runner.model.shape, runner.model.eot).passes]
+        parts += [search(ledger, added=True) for ledger in ledgers]
         parts += [len(correct) * len(versions.parts) for versions in self.versions.values()]
         parts += [100 * len(correct)] if self.protocol.certifiers else []
         model = runner.model
@@ -254,21 +274,30 @@ class Evaluation:
         ledger.inherit()
         if not ledger.is_empty:
             self.suite.run(ledger, added)
+        if added and not ledger.is_empty:
+            search_without_gradients(ledger)  # For those on which only an added attack found no gradient.
 
     def _outcomes(self, runner: BlockRunner, correct: Tensor, findings: Findings) -> list[Outcomes]:
-        """The added attacks come last of all, so that the rest of the suite finds just what it finds without them."""
+        """The added attacks come last of all, so that the rest finds just what it finds without them."""
         ledgers, curves = self._open_ledgers(runner, correct, findings)
         self._ledgers = list(ledgers.values())
-        searches = [_Search(threat, added, curves.get(threat)) for added in (False, True) for threat in ledgers]
-        self._set_meter(runner, correct, searches)
+        searched = list(dict.fromkeys([*self._ledgers, *curves.values()]))
+        self._set_meter(runner, correct, searched, list(curves.values()))
         first = probed_images(self.data.images, self.runtime.device)
         compile_if_it_repays(runner.model, first, sum(runner.meter.parts) / ranks.count(), findings)
-        for threat, added, curve in searches:
-            self._search(ledgers[threat], added)
-            if curve and curve is not ledgers[threat]:
-                self._search(curve, added)
-            if curve:
-                curve.minimise()
+        for ledger in searched:
+            self._search(ledger, added=False)
+            runner.meter.next_part()
+        opinion = SecondOpinion(runner, searched, findings, is_named_suite=self.suite.name in SUITES)
+        opinion.run()
+        self._checks += opinion.checks
+        runner.meter.next_part()
+        for curve in curves.values():
+            curve.minimise()
+        for ledger in searched:
+            self._search(ledger, added=True)
+            if ledger in curves.values():
+                ledger.minimise()
             runner.meter.next_part()
         by_norm = {threat.norm: curve for threat, curve in curves.items()}
         return [ledger.outcomes(by_norm.get(threat.norm), threat in curves) for threat, ledger in ledgers.items()]

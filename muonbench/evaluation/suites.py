@@ -7,7 +7,7 @@ from typing import Any
 from muonbench.attacks.base import EVERY_THREAT, Attack, attack_from_spec
 from muonbench.attacks.campaign import Campaign
 from muonbench.attacks.fast.widening import widen
-from muonbench.attacks.gradient_free import search_without_gradients
+from muonbench.attacks.surprise import flag_surprise
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.evaluation.options import AttackOptions
@@ -122,12 +122,16 @@ class Suite:
 
     def run(self, campaign: Campaign, added: bool) -> None:
         """Run the attacks that are `added`, or the others with the suite's rules."""
+        before = campaign.standing
         for entry in self.entries_under(campaign.threat):
             if entry.added == added:
                 campaign.attack(entry.name, entry.attack, alone=entry.alone)
-        for rule in () if added else self.further:
-            rule(campaign)
-        search_without_gradients(campaign)
+        if not added:
+            before = campaign.standing
+            for rule in self.further:
+                rule(campaign)
+        if self.further:  # Only a search that adapts to the model can be expected to have left little.
+            flag_surprise(campaign, before)
 
 
 _APGD = _entry("apgd")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from muonbench.arena.gradient_checks import ADVICE, MASKING_SHARE
 from muonbench.arena.ledger import Ledger
 from muonbench.attacks.base import Attack, Stage
 from muonbench.attacks.minimum_norm import MinimumNorm
-from muonbench.evaluation.blocks import BlockRunner
+from muonbench.evaluation.blocks import BlockRunner, TimeLimit
 from muonbench.evaluation.shards import Shard
 from muonbench.findings import Findings
 from muonbench.formats.masks import to_mask
@@ -129,16 +130,38 @@ class ThreatLedger:
         else:
             self.top_up(type(stage.stand_in).__name__.lower(), stage.stand_in, missed)
 
-    def top_up(self, name: str, attack: Attack, among: Tensor) -> None:
-        """Attack those of `among` that stand and have not had this attack yet."""
+    def has_had(self, attack: Attack) -> Tensor:
+        """The samples that this attack has been set on."""
+        had = torch.zeros_like(self.correct)
         for earlier, samples in self._attacked:
-            among = among & ~samples if earlier == attack else among
-        self.attack(name, attack, among & self.standing)
+            if earlier == attack:
+                had |= samples
+        return had
+
+    def top_up(self, name: str, attack: Attack, among: Tensor, watched: bool = True) -> None:
+        """Attack those of `among` that stand and have not had this attack yet."""
+        self.attack(name, attack, among & self.standing & ~self.has_had(attack), watched=watched)
+
+    def trial(self, name: str, attack: Attack, among: Tensor) -> Tensor:
+        """Which of `among` this attack breaks. Like the other checks on the model, it is not entered in the account."""
+        runner = replace(self.runner, time_limit=TimeLimit())  # It is too short to be worth stopping for.
+        fooled = torch.zeros_like(among)
+        for stage in attack.stages():
+            key = self._key(f"trial of {name}", attack, stage, among & ~fooled)
+            ids = (among & ~fooled).nonzero()[:, 0]
+            for shard in runner.run(key, f"{self.threat}: {name}", stage, self.threat, ids, self.samples):
+                fooled[shard.ids] = shard.ledger.fooled
+                if shard.error:
+                    self.findings.warn("not run", f"{self.threat}: the check {name} was not run: {shard.error}.")
+        return fooled
+
+    def _key(self, name: str, attack: Attack, stage: Stage, pending: Tensor) -> Any:
+        return [self.radii, name, attack.model_dump(mode="json"), stage.name, hex(to_mask(pending.tolist()))]
 
     def _run(self, name: str, attack: Attack, stage: Stage, pending: Tensor, watched: bool) -> list[Shard]:
         if not pending.any():
             return []
-        key = [self.radii, name, attack.model_dump(mode="json"), stage.name, hex(to_mask(pending.tolist()))]
+        key = self._key(name, attack, stage, pending)
         title = f"{self.threat}: {name} {stage.name}".strip()
         shards = self.runner.run(key, title, stage, self.threat, pending.nonzero()[:, 0], self.samples)
         summary = StageSummary(attack=name, name=stage.name or name, black_box=stage.black_box)

@@ -88,3 +88,20 @@ def test_an_error_in_the_backward_pass_is_named():
     result = evaluate(Wrapped(MODEL, Broken.apply), X, Y, {"linf": 0.06})
     assert "NotImplementedError: no backward here" in result.warnings[0] and "zero" not in result.warnings[0]
     assert torch.equal(result.robust["linf"], exactly_robust(MODEL, X, Y, "linf", 0.06))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_rounding_of_half_precision_weights_is_no_masking(dtype):
+    model = convnet().eval()
+    x, y = labelled(model, 16, (3, 8, 8))
+    assert "masking" not in evaluate(model.to(dtype), x, y, {"linf": 1e-3}, attacks=["pgd:steps=1"]).record.flags
+
+
+@pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("trains_head", [True, False])
+def test_the_advice_for_a_backbone_under_no_grad_names_it_and_no_twin(block, trains_head):
+    head = nn.Linear(5, 5).requires_grad_(trains_head)
+    model = Wrapped(head, lambda x: block()(MODEL)(x).clone())
+    result = evaluate(model, *labelled(model), {"linf": 0.02})
+    assert result.record.flags == ["gradients"]
+    assert all("no_grad" in warning and "twin" not in warning for warning in result.warnings)

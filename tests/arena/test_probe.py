@@ -56,6 +56,19 @@ def test_rescaled_outputs_are_no_more_robust(after, suite):
     assert all(mask & ~plain.record.masks[name] == 0 for name, mask in result.record.masks.items())
 
 
+@pytest.mark.parametrize("shift", [0, -40])
+def test_outputs_that_are_all_positive_get_the_figure_of_their_logarithms(shift):
+    plain, result = (run(model, X, Y) for model in (MODEL, Wrapped(MODEL, after=lambda z: (3 * z + shift).exp())))
+    assert result.record.masks == plain.record.masks and not result.record.flags
+    assert "logarithms" in result.record.notes[0]
+
+
+@pytest.mark.parametrize("after", [lambda z: z + 100, torch.relu])
+def test_logits_that_only_happen_to_be_positive_stay_as_they_are(after):
+    result = evaluate(Wrapped(MODEL, after=after), X, Y, {"linf": 0.01}, attacks=["pgd:steps=1"])
+    assert not any("logarithms" in note for note in result.record.notes)
+
+
 def test_saturated_probabilities_bring_a_warning():
     result = run(Wrapped(MODEL, after=lambda z: (1000 * z).softmax(1)), X, Y, threats={"linf": 0.06})
     assert "saturated" in result.record.flags and result.record.unreliable

@@ -50,8 +50,9 @@ def test_what_the_race_cannot_see_is_found_and_settled():
     worst = x + 0.1 * torch.tensor([-1.0] + [1.0] * 15).view(1, 1, 4, 4)
     truth = hidden_units(worst.clamp(0, 1)).argmax(1) == y
     race, fast = (evaluate(hidden_units, x, y, {"linf": 0.1}, **how) for how in ({"attacks": ["race"]}, {}))
-    assert race.robust["linf"].sum() >= truth.sum() + 20 and torch.equal(fast.robust["linf"], truth)
-    assert "deep" in stages(fast.record) and not fast.record.flags and "rugged" in fast.record.notes[0]
+    assert race.record.outcomes[0].attacks["race"].bit_count() >= truth.sum() + 20
+    assert torch.equal(fast.robust["linf"], truth)
+    assert "deep" in stages(fast.record) and fast.record.flags == ["masking"] and "rugged" in fast.record.notes[0]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -135,7 +135,8 @@ def test_every_command_takes_them(toy_run, cli, brief):
         "spatial",
         "union",
     ]
-    assert "Union (L0 pixels=3, Patch side=2, Spatial" in cli("check", "r.json", "--min", "union=0,patch=0").stdout
+    floors = ["--min", "union=0,patch=0", "--eps", "l0=3", "--eps", "patch=2"]
+    assert "Union (L0 pixels=3, Patch side=2, Spatial" in cli("check", "r.json", *floors).stdout
     cli("check", "r.json", "--baseline", "two/r.json")
     assert "saved counterexamples fool" in cli("verify", "r.json", "--samples", 2).stdout
     cli("show", "r.json", "--out", "page")
