@@ -6,10 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from muonbench.errors import MuonbenchError, located, unknown
 from muonbench.source_files import source_digest
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
@@ -98,18 +101,54 @@ class Registry:
                 import_module(module.name)
 
 
+def _option_type(factory: Callable[..., Any], name: str, default: Any) -> "TypeAdapter[Any] | None":
+    """From its annotation. None where that can't be relied on: it is a library's, or its own default does not fit."""
+    from pydantic import ConfigDict, TypeAdapter
+
+    if str(getattr(factory, "__module__", "")).partition(".")[0] in ("torch", "timm", "torchvision"):
+        return None
+    try:
+        annotation = inspect.signature(factory, eval_str=True).parameters[name].annotation
+        option_type = TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True))
+        if default is not None:
+            _fitted(default, option_type)
+    except Exception:  # An annotation may be absent, or any expression.
+        return None
+    return option_type
+
+
+def _fitted(value: Any, option_type: "TypeAdapter[Any]") -> Any:
+    """`value` as it was given, but 8.0 as 8 for an `int`. One item may stand for a list. Else a `ValueError`."""
+    from pydantic import ValidationError
+
+    from muonbench.options import listed
+
+    is_a_list = option_type.core_schema["type"] in ("list", "tuple")
+    try:
+        typed = option_type.validate_python(listed(value) if is_a_list else value)
+    except ValidationError as error:
+        raise ValueError(
+            error.errors()[0]["msg"].replace("Input", "it").replace("greater than or equal to", "at least")
+        ) from None
+    if isinstance(value, str | bool) and type(typed) in (int, float):
+        raise ValueError("it takes a number")
+    return typed if type(typed) is int else value
+
+
 def resolve_options(
     factory: Callable[..., Any], given: Mapping[str, Any], owner: str, supplied: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     """`given` over the factory's own defaults, so that what is recorded is all that ran.
 
-    An option that the factory lacks, or a word where it has a number or a switch, is refused.
+    An option that the factory lacks is refused, and so is a value that does not fit its annotation or, where it has
+    none, a word in place of a number or a switch.
     `supplied` names the arguments that the caller passes itself.
     """
     parameters = inspect.signature(factory).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.name not in supplied and p.default is not p.empty}
     known = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)} - set(supplied)
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    given = dict(given)
     for key, value in given.items():
         if key in supplied or (key not in known and not open_ended):
             raise unknown(f"option of {owner}", key, known)
@@ -117,8 +156,13 @@ def resolve_options(
         if isinstance(default, int | float) and not isinstance(value, int | float):
             wanted = "true or false" if isinstance(default, bool) else "a number"
             raise MuonbenchError(f"the option {key} of {owner} takes {wanted}, not {value!r}")
+        if option_type := _option_type(factory, key, default):
+            try:
+                given[key] = _fitted(value, option_type)
+            except ValueError as error:
+                raise MuonbenchError(f"the option {key} of {owner} cannot be {value!r}: {error}") from None
     plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str | tuple)}
-    return {k: list(v) if isinstance(v, tuple) else v for k, v in (plain | dict(given)).items()}
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in (plain | given).items()}
 
 
 OPTIMIZERS = Registry("optimizer", "muonbench.optimizers", "muonbench.optimizers")

@@ -57,7 +57,7 @@ def write_files(page):
 
 @pytest.mark.parametrize("size", ["cut down", pytest.param("as written", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("page", "row"), [("Your own optimizer", "signum"), ("Your own loss", r"Muon \(objective=paired, weight=0.5\)")]
+    ("page", "row"), [("Your own optimizer", "signum"), ("Your own loss", r"Muon \(objective=paired, weight=[\d.]+\)")]
 )
 def test_from_a_plug_in_to_a_table_with_seeds(page, row, size, cli, registries):
     write_files(f"docs/compare.md#{page}")

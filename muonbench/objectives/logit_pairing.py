@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from muonbench.arena.losses import divergence
@@ -13,8 +14,8 @@ def logit_pairing(
     images: Tensor,
     labels: Tensor,
     adversary: Adversary,
-    weight: float = 5.0,
-    trades: float = 0.0,
+    weight: NonNegativeFloat = 5.0,
+    trades: NonNegativeFloat = 0.0,
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """RAMP's loss (arXiv:2402.06827): CE on each image's worst norm + weight · KL(first norm ‖ other norms).

@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from muonbench.arena.losses import divergence, rivals
@@ -9,7 +10,12 @@ from muonbench.plugins import register_objective
 
 @register_objective("mart")
 def mart(
-    model: Model, images: Tensor, labels: Tensor, adversary: Adversary, beta: float = 5.0, label_smoothing: float = 0.0
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    adversary: Adversary,
+    beta: NonNegativeFloat = 5.0,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """MART: CE(attacked) − log(1 − p of its best wrong class) + beta · KL(clean ‖ attacked) · (1 − p_label(clean))."""
     attacked, clean = model(torch.cat([adversary(images, labels), images])).chunk(2)

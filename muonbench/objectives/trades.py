@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from muonbench.arena.losses import divergence
@@ -9,7 +10,12 @@ from muonbench.plugins import register_objective
 
 @register_objective("trades")
 def trades(
-    model: Model, images: Tensor, labels: Tensor, adversary: Adversary, beta: float = 6.0, label_smoothing: float = 0.0
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    adversary: Adversary,
+    beta: NonNegativeFloat = 6.0,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """TRADES (arXiv:1901.08573): CE(clean) + beta · KL(clean ‖ attacked), with an attack on that KL."""
     points = adversary(images, labels, divergence, adversary.logits(images))

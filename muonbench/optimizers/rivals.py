@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 from torch.optim.optimizer import ParamsT
 
 from muonbench.errors import from_extra
@@ -35,9 +36,9 @@ def soap(
     params: ParamsT,
     lr: float = 3e-3,
     betas: tuple[float, float] = (0.95, 0.95),
-    weight_decay: float = 5e-4,
-    precondition_frequency: int = 10,
-    max_precondition_dim: int = 10000,
+    weight_decay: NonNegativeFloat = 5e-4,
+    precondition_frequency: PositiveInt = 10,
+    max_precondition_dim: PositiveInt = 10000,
 ) -> torch.optim.Optimizer:
     """SOAP: Adam in the eigenbasis of Shampoo's preconditioner. Needs the extra `optimizers`."""
     limits = {"precondition_frequency": precondition_frequency, "max_precondition_dim": max_precondition_dim}
@@ -50,9 +51,9 @@ def soap(
 def shampoo(
     params: ParamsT,
     lr: float = 0.1,
-    momentum: float = 0.0,
-    weight_decay: float = 5e-4,
-    preconditioning_compute_steps: int = 1,
+    momentum: NonNegativeFloat = 0.0,
+    weight_decay: NonNegativeFloat = 5e-4,
+    preconditioning_compute_steps: PositiveInt = 1,
     matrix_eps: float = 1e-4,
 ) -> torch.optim.Optimizer:
     """Shampoo: a preconditioner for each dimension of each tensor. Needs the extra `optimizers`."""
@@ -68,10 +69,10 @@ def shampoo(
 def normuon(
     params: ParamsT,
     lr: float = 0.02,
-    momentum: float = 0.95,
+    momentum: NonNegativeFloat = 0.95,
     beta2: float = 0.95,
-    weight_decay: float = 5e-4,
-    aux_lr: float = 3e-3,
+    weight_decay: NonNegativeFloat = 5e-4,
+    aux_lr: NonNegativeFloat = 3e-3,
 ) -> torch.optim.Optimizer:
     """NorMuon: Muon with each neuron's update normalised, and AdamW for the rest. Needs the extra `optimizers`."""
     groups = [
@@ -88,7 +89,11 @@ def normuon(
 
 @register_optimizer("scion")
 def scion(
-    params: ParamsT, lr: float = 0.03, momentum: float = 0.9, weight_decay: float = 5e-4, scale: float = 1.0
+    params: ParamsT,
+    lr: float = 0.03,
+    momentum: NonNegativeFloat = 0.9,
+    weight_decay: NonNegativeFloat = 5e-4,
+    scale: float = 1.0,
 ) -> torch.optim.Optimizer:
     """Scion: steps of a fixed operator norm for each layer. Needs the extra `optimizers`."""
     # The library's momentum is the weight of the new gradient.
@@ -98,7 +103,7 @@ def scion(
 
 @register_optimizer("schedule-free")
 def schedule_free(
-    params: ParamsT, lr: float = 0.01, betas: tuple[float, float] = (0.9, 0.999), weight_decay: float = 5e-4
+    params: ParamsT, lr: float = 0.01, betas: tuple[float, float] = (0.9, 0.999), weight_decay: NonNegativeFloat = 5e-4
 ) -> torch.optim.Optimizer:
     """Schedule-Free AdamW, which averages its weights in place of a falling rate. Needs the extra `optimizers`."""
     return _library().ScheduleFreeAdamW(params, lr=lr, betas=betas, weight_decay=weight_decay)

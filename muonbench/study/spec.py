@@ -1,4 +1,4 @@
-"""A study: a grid of recipes, an equal tuning budget for each optimizer, and the attacks that judge the runs."""
+"""A study: a grid of recipes, an equal tuning budget for each of its cells, and the attacks that judge the runs."""
 
 from itertools import product
 from math import prod
@@ -46,7 +46,7 @@ class Tuning(Options):
     recipe: dict[str, Any] = {}
     """What makes a trial shorter than a run."""
     trials: dict[str, Axes] = {}
-    """For each optimizer, the values of its options to try in every combination."""
+    """For an optimizer or another value of the grid, the values of the options to try in every combination."""
     budget: int | None = Field(None, ge=1)
     """So many of the combinations are tried, each chosen by the scores of the earlier ones."""
     scale_decay: bool = False
@@ -56,8 +56,8 @@ class Tuning(Options):
     def _decay_can_be_scaled(self) -> Self:
         if not self.scale_decay:
             return self
-        if not self.trials or not all(is_number(x) for own in self.trials.values() for x in own.get(DECAY, [None])):
-            raise ValueError(f"scale_decay needs numbers for {DECAY} in every optimizer's tuning trials")
+        if not self.trials:
+            raise ValueError(f"scale_decay needs numbers for {DECAY} in the tuning trials of every cell")
         if others := sorted({"train_samples", "batch_size"} & set(normalise(self.recipe))):
             raise ValueError(f"scale_decay goes by epochs, so a trial must have the run's {' and '.join(others)}")
         return self
@@ -106,22 +106,16 @@ class Study(Options):
     def _fair_and_bounded(self) -> Self:
         self.options = {name.lower(): options for name, options in self.options.items()}
         self.tuning.trials = {name.lower(): axes for name, axes in self.tuning.trials.items()}
-        budgets = {name: prod(map(len, axes.values())) for name, axes in self.tuning.trials.items()}
-        trials = self.tuning.budget or max(budgets.values(), default=0)
-        size = prod(map(len, self.grid.values())) * (len(self.seeds) + trials)
+        size = prod(map(len, self.grid.values())) * len(self.seeds)
         if size > MAX_RUNS:
             raise ValueError(f"it asks for {size:,} runs, and the limit is {MAX_RUNS:,}")
         if self.tuning.budget:
             self._check_search()
-        elif len(set(budgets.values())) > 1:
-            counts = ", ".join(f"{name} has {count}" for name, count in budgets.items())
-            raise ValueError(f"every optimizer needs the same number of tuning trials, but {counts}")
         if "seed" in self.grid or "seed" in normalise(self.recipe) or len(set(self.seeds)) < len(self.seeds):
             raise ValueError("list each seed once, under `seeds` at the top")
         return self
 
     def _check_search(self) -> None:
-        budget = self.tuning.budget or 0
         if not self.tuning.trials:
             raise ValueError("a tuning budget needs lists of values under [tuning.trials]")
         for name, axes in self.tuning.trials.items():
@@ -130,8 +124,6 @@ class Study(Options):
                     raise ValueError(f"the tuning trials of {name} list a value of {option} twice")
                 if all(map(is_number, values)):
                     values.sort()  # The search takes neighbours in a list for similar values.
-            if (count := len(combinations(axes))) < budget:
-                raise ValueError(f"the tuning budget is {budget} trials, but {name} has values for only {count}")
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -18,7 +18,7 @@ from muonbench.runtime.device import Runtime
 from muonbench.store import digest
 from muonbench.study.expected import Expected, refuse
 from muonbench.study.grid import Cell, cells
-from muonbench.study.spec import DECAY, AttackTable, Study
+from muonbench.study.spec import AttackTable, Study
 from muonbench.study.tasks import Task
 from muonbench.study.tuning import Tuner
 from muonbench.training.folder import Run
@@ -63,7 +63,7 @@ class Sweep:
         self.cells = cells(self.study, self.path)
         for cell in self.cells:
             for trial in cell.trials or [{}]:
-                complete_recipe(cell.recipe(self.study.tuning.recipe, {"opt": trial}))
+                complete_recipe(cell.recipe(self.study.tuning.recipe, cell.as_options(trial)))
         for table in self.study.attack:
             request = self._request(table)
             for recipe in (complete_recipe(cell.recipe()) for cell in self.cells if "init" not in cell.options):
@@ -87,13 +87,14 @@ class Sweep:
         A record that the study no longer asks for may stay, if it differs only in its seed, its attack or the grid.
         """
         tuned = {"optimizer", "opt", "lr", *(name for own in self.study.options.values() for name in normalise(own))}
+        axes = {*self.study.grid, *(axis.target for cell in self.cells for axis in cell.tuned.values())}
         varied = {
             "seed",
-            *(axis.partition(".")[0] for axis in self.study.grid),
+            *(axis.partition(".")[0] for axis in axes),
             *(tuned if "optimizer" in self.study.grid else ()),
         }
         varied |= {"opt", "lr"} if self.study.tuning.trials else set()
-        varied |= {implied for axis in self.study.grid for implied in _FOLLOWS_FROM.get(axis, ())}
+        varied |= {implied for axis in axes for implied in _FOLLOWS_FROM.get(axis, ())}
         found = collect([self.out]) if self.out.is_dir() else Sources()
         runs = {path: record.training for path, record in found.records.items()}
         for path, run in (runs | {self.out / "diverged" / name: run for name, run in found.diverged.items()}).items():
@@ -207,10 +208,10 @@ class Sweep:
         """None until the cell is tuned, and if every trial diverged."""
         result = self._tuner(cell).result()
         chosen = result.chosen if result else None if cell.trials else {}
-        if chosen and self.study.tuning.scale_decay:
+        if chosen and cell.decay and self.study.tuning.scale_decay:
             share = cell.recipe(self.study.tuning.recipe).epochs / cell.recipe().epochs
-            chosen = chosen | {DECAY: share * chosen[DECAY]}
-        return None if chosen is None else cell.with_options({"opt": chosen, "seed": seed})
+            chosen = chosen | {cell.decay: share * chosen[cell.decay]}
+        return None if chosen is None else cell.with_options(cell.as_options(chosen), {"seed": seed})
 
     def _run(self, cell: Cell, seed: int) -> Run:
         return Run(self.runs / f"{cell.name}-s{seed}")

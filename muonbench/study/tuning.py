@@ -1,4 +1,4 @@
-"""Choosing a cell's optimizer options from its trials, on the validation split alone."""
+"""Choosing a cell's tuned options from its trials, on the validation split alone."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -77,7 +77,7 @@ class Tuner:
         return Run(self.runs / f"{self.cell.name}-{number}")
 
     def recipe(self, options: dict[str, Any]) -> dict[str, Any]:
-        return self.cell.with_options(self.shared, {"opt": options})
+        return self.cell.with_options(self.shared, self.cell.as_options(options))
 
     def _following(self, earlier: Sequence[Trial]) -> dict[str, Any]:
         return next_trial(self.cell.axes, earlier) if self.cell.budget else self.cell.trials[len(earlier)]

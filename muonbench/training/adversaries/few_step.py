@@ -3,9 +3,11 @@
 A model soon learns to mislead a single L1 step, and another step costs little where only a share of the batch takes it.
 """
 
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from muonbench.errors import MuonbenchError
 from muonbench.plugins import ADVERSARIES
 from muonbench.threats.norm import get_norm
 from muonbench.training.adversaries.base import Request, Setting
@@ -17,10 +19,13 @@ class FewStep(SingleStep):
     """As single-step, but the L1 share of each batch takes more steps."""
 
     def __init__(
-        self, setting: Setting, shares: tuple[float, ...] = (), noise: float = 2.0, step: float = 1.0, l1_steps: int = 2
+        self,
+        setting: Setting,
+        shares: tuple[PositiveFloat, ...] = (),
+        noise: NonNegativeFloat = 2.0,
+        step: PositiveFloat = 1.0,
+        l1_steps: Annotated[int, Field(ge=1)] = 2,
     ) -> None:
-        if not (isinstance(l1_steps, int) and l1_steps >= 1):
-            raise MuonbenchError(f"l1_steps must be a whole number of at least 1, not {l1_steps}")
         super().__init__(setting, shares, noise, step)
         self.l1_steps = l1_steps
 

@@ -8,6 +8,7 @@ are what keep the model from learning to mislead a single step.
 from itertools import accumulate, pairwise
 
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from muonbench.arena.losses import finite
@@ -32,16 +33,21 @@ class SingleStep(TrainingAttack):
     searches_frozen_copy = False
     may_collapse = True
 
-    def __init__(self, setting: Setting, shares: tuple[float, ...] = (), noise: float = 2.0, step: float = 1.0) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        shares: tuple[PositiveFloat, ...] = (),
+        noise: NonNegativeFloat = 2.0,
+        step: PositiveFloat = 1.0,
+    ) -> None:
         """`shares` weigh the norms, in the order L∞, L2, L1. `noise` and `step` are multiples of the radius."""
         super().__init__(setting)
-        self.shares, self.noise, self.step = listed(shares) or [1.0] * len(setting.threats), noise, step
-        positive = all(isinstance(share, int | float) and share > 0 for share in self.shares)
-        if len(self.shares) != len(setting.threats) or not positive:
+        self.shares = listed(shares) or [1.0] * len(setting.threats)
+        self.noise = noise
+        self.step = step
+        if len(self.shares) != len(setting.threats):
             names = ", ".join(threat.norm for threat in setting.threats)
             raise MuonbenchError(f"the adversary needs one share above 0 for each of the norms {names}, not {shares}")
-        if not (noise >= 0 and step > 0):
-            raise MuonbenchError("the adversary needs a noise of at least 0 and a step above 0")
         self.model = Compiled(setting.model, setting.runtime) if setting.runtime.compile else setting.model
 
     def _start(self, x: Tensor, threat: Threat) -> Tensor:
