@@ -1,8 +1,7 @@
 """What the page about one model says, for a reader who has not run the attacks."""
 
-import base64
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -20,7 +19,8 @@ from muonbench.gate.verdicts import Verdict
 from muonbench.reporting.classes import balanced, by_class, class_tables
 from muonbench.reporting.corruptions import corruption_tables
 from muonbench.reporting.details import median_text
-from muonbench.reporting.figures import accuracy, draw_all
+from muonbench.reporting.figures.accuracy import curves_of
+from muonbench.reporting.formats.html import data_url
 from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.sources import Sources
@@ -37,6 +37,20 @@ _KINDS = {
     "spatial": "rotations and shifts",
     "corruptions": "noise, blur, weather and compression",
 }
+_CHECKS = {
+    "gradients": "gradients that are missing or wrong",
+    "jumps": "jumps in its outputs",
+    "folds": "scores that rise and fall along one direction",
+    "inner-decisions": "routers, votes and other decisions inside it",
+    "unsigned-ascent": "scores that were rescored to mislead",
+    "labels-only": "images that fall to an attack that sees only its answers",
+}
+"""What each of `Record.checks` looks for."""
+
+
+def _listed(things: Iterable[object]) -> str:
+    *others, last = map(str, things)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def fooled_by_radius(record: Record, norm: str) -> dict[Threat, int]:
@@ -79,6 +93,10 @@ class ModelPage:
             worst = min(classes.values())
             yield f"Its weakest class is {worst.name}, at {worst.share:.1%} of {worst.images:,} images."
 
+    @property
+    def _threats(self) -> str:
+        return _listed(self.record.all_threats)
+
     def _gate(self) -> Iterator[str]:
         """What `check` says, with the same thresholds."""
         try:
@@ -89,7 +107,9 @@ class ModelPage:
         except MuonbenchError as refusal:
             yield f"The gate refuses this record: {refusal}."
             return
-        yield from self._failures(verdict) if verdict.failures else self._passes(verdict)
+        yield from self._failures(verdict) if verdict.failures else self._passes()
+        floors = [check for check in verdict.checks if check.topic == "floor"]
+        yield from (check.message for check in sorted(floors, key=lambda check: check.status == "pass"))
         if verdict.accepted:
             yield f"This verdict was asked for in spite of the flags {', '.join(verdict.accepted)}."
 
@@ -100,20 +120,18 @@ class ModelPage:
             cause = ", as it is less robust than its baseline" if worst.drop > 0 else ""
             yield f"The model fails the gate{cause}. {worst.message}"
         else:
-            yield "The model fails the gate."
+            yield f"The model fails the gate under {self._threats}."
         if len(failing) > 1:
             yield f"In all, {len(failing)} of the baseline's {len(self.differences)} figures fail."
-        yield from (check.message for check in verdict.failures if check.topic == "floor")
 
-    def _passes(self, verdict: Verdict) -> Iterator[str]:
+    def _passes(self) -> Iterator[str]:
         worst = max(self.differences, key=lambda difference: difference.drop, default=None)
         if worst is None:
-            yield "The model meets its floors."
+            yield f"The model meets its floors under {self._threats}."
         elif worst.drop > 0:
             yield f"The model passes the gate, though a figure fell. {worst.message}"
         else:
-            yield f"The model passes the gate, and is {self._standing()} its baseline."
-        yield from (check.message for check in verdict.checks if check.topic == "floor")
+            yield f"The model passes the gate, and is {self._standing()} its baseline under {self._threats}."
 
     def _standing(self) -> str:
         """Where no figure fell."""
@@ -130,8 +148,8 @@ class ModelPage:
         for norm, median in record.median_distance.items():
             if 0 < median < math.inf:
                 yield f"Half of the images fall to a change of {label(norm)} size {median_text(record, norm)} or less."
-        threats = " and ".join(map(str, record.score.threats))
-        how = f"Under attack within {threats}" if record.outcomes else "On corrupted images"
+        threats = _listed(record.score.threats)
+        how = f"Under attack within {threats}" if record.outcomes else f"On average over {record.score.title}"
         yield f"{how}, the model gets {record.score.share:.1%} of {record.samples:,} images right."
 
     def figures(self) -> Table:
@@ -146,47 +164,44 @@ class ModelPage:
         table.notes = [meaning(self.record), *table.notes]
         return table
 
-    def _report(self) -> Report:
-        return Report(Sources(records={Path("record"): self.record}))
-
     def details(self) -> dict[str, Table]:
         """By heading."""
-        (board,), found = self._report().boards, {}
+        (board,) = Report(Sources(records={Path("record"): self.record})).boards
+        found = {}
         if self.record.data.labels:
             found["By class"] = next(class_tables(board))
         return found | dict(zip((each.title for each in self.record.averages), corruption_tables(board), strict=True))
 
     def curves(self) -> Iterator[tuple[str, dict[Threat, float]]]:
-        """For each norm that has one: the figure as base64, and the accuracy at each of its radii."""
+        """For each norm that has one: the figure as an address, and the accuracy at each of its radii."""
         record = self.record
         for norm in record.headline:
             if fooled := fooled_by_radius(record, norm):
-                alone = record.model_copy(update={"outcomes": [each for each in record.outcomes if each.norm == norm]})
-                drawn = draw_all(Report(Sources(records={Path("record"): alone})), only=[accuracy.against_radius])
                 shares = {each: (record.correct & ~mask).bit_count() / record.samples for each, mask in fooled.items()}
-                yield base64.b64encode(drawn[0].content).decode(), shares
+                yield data_url(curves_of(record, [norm]).figure()), shares
 
     def tested(self) -> Iterator[str]:
         record = self.record
         yield f"The first {record.samples:,} images of {record.data.name}, with {protocol_label(record)}."
         for threat in record.threats:
             yield f"{threat}: {_KINDS[threat.name]}." if threat.name in _KINDS else f"{threat}."
-        if record.tested_for_masking:
-            yield "Attacks with and without gradients were compared, which shows a model that only hides its gradients."
+        if signs := [sign for name, sign in _CHECKS.items() if name in record.checks]:
+            yield f"Signs that the model misleads the attacks: {'; '.join(signs)}."
 
     def not_tested(self) -> Iterator[str]:
         record = self.record
         if others := [text for name, text in _KINDS.items() if name not in {each.name for each in record.threats}]:
             yield f"Other kinds of change: {'; '.join(others)}."
         yield "Larger changes than those above, and images unlike these."
-        if record.outcomes and not record.tested_for_masking:
-            yield "Whether the model hides its gradients from the attacks."
+        if record.outcomes and not record.checks:
+            yield "Whether the model hides its gradients from the attacks: the record names no check for that."
         if not record.certified:
             yield "Nothing was proved: a stronger attack may break more images."
         yield "Attacks on the training data, on the camera, or on the code that resizes the images."
 
     def provenance(self) -> dict[str, str]:
-        record, environment = self.record, self.record.environment
+        record = self.record
+        environment = record.environment
         versions = (f"{name} {environment[name]}" for name in ("muonbench", "torch", "python") if name in environment)
         found = {
             "Model": f"{record.model.architecture}, {record.model.parameters:,} parameters",

@@ -10,6 +10,13 @@ from muonbench.reporting.leaderboard import Board
 from muonbench.reporting.methods import optimizer_label, setting_label
 from muonbench.reporting.table import NONE, Number, Table, percent, whole
 
+_NEARLY_NONE = 0.05
+
+
+def is_told_by_distance(record: Record) -> bool:
+    """Whether it has a curve, and an accuracy too near 0% to tell it from other models."""
+    return bool(record.distance) and record.score.share < _NEARLY_NONE
+
 
 def stage_table(record: Record) -> Table:
     rows = [

@@ -1,15 +1,15 @@
 """The paper's table shapes: training norms × optimizer, with the best and the last checkpoint side by side."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import fmean
 
 from muonbench.formats.record import Record
 from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board
-from muonbench.reporting.methods import grouped, norms_label
-from muonbench.reporting.seeds import Method, methods, unranked_notes
-from muonbench.reporting.table import NONE, Table, duration, mean_and_spread, percent
+from muonbench.reporting.methods import grouped, norms_label, varied_options
+from muonbench.reporting.seeds import SETTING, Method, methods, unranked_notes
+from muonbench.reporting.table import NONE, Grouped, Qualifier, Shortened, Table, duration, mean_and_spread, percent
 
 Reader = Callable[[Record], float | None]
 """Takes one column's accuracy from a record that has it."""
@@ -21,7 +21,7 @@ def _metric(metric: str, record: Record) -> float:
     return record.metrics[metric].share
 
 
-def _own(attack: str, norm: str, record: Record) -> float | None:
+def _attack_alone(attack: str, norm: str, record: Record) -> float | None:
     if attack == "autoattack" and not record.protocol.autoattack:
         return None
     mask = record.headline[norm].attacks.get(attack)
@@ -30,7 +30,7 @@ def _own(attack: str, norm: str, record: Record) -> float | None:
 
 def _attack_columns(board: Board, attacks: dict[str, str]) -> dict[str, Reader]:
     columns: dict[str, Reader] = {
-        f"{title} {label(norm)}": partial(_own, attack, norm)
+        f"{title} {label(norm)}": partial(_attack_alone, attack, norm)
         for norm in board.rows[0].record.headline
         for attack, title in attacks.items()
     }
@@ -38,37 +38,62 @@ def _attack_columns(board: Board, attacks: dict[str, str]) -> dict[str, Reader]:
     return {title: read for title, read in columns.items() if any(read(r) is not None for r in records)}
 
 
-def _by_architecture(board: Board) -> dict[str, list[Method]]:
-    def order(method: Method) -> tuple[int, str, str]:
-        norms = norms_label(method.recipe)
-        return [*_NORM_ORDER, norms].index(norms), norms, method.label
+def _block(method: Method) -> tuple[str, str]:
+    """Methods compete with those of the same architecture and training norms."""
+    return str(method.recipe.get("arch")), norms_label(method.recipe)
 
-    return grouped(sorted(methods(board), key=order), lambda method: str(method.recipe.get("arch")))
+
+def _in_order(board: Board, options: Mapping[str, Mapping[str, str]]) -> list[Method]:
+    def order(method: Method) -> tuple[object, ...]:
+        architecture, norms = _block(method)
+        values = [_natural(by_method.get(method.key, "")) for by_method in options.values()]
+        return architecture, [*_NORM_ORDER, norms].index(norms), norms, method.short_label, values
+
+    return sorted(methods(board), key=order)
+
+
+def _natural(value: str) -> tuple[float, str]:
+    """Numbers sort by their size."""
+    try:
+        return float(value), ""
+    except ValueError:
+        return 0, value
 
 
 def _grids(board: Board, title: str, columns: dict[str, Reader]) -> Iterator[Table]:
+    """A row for each method, with a column for each option in which they differ."""
+
     def cell(records: list[Record], read: Reader) -> str:
         return mean_and_spread([share for record in records if (share := read(record)) is not None])
 
-    for architecture, own in _by_architecture(board).items() if columns else ():
-        checkpoints = [name for name in ("best", "last") if any(name in method.records for method in own)]
-        heads = [f"{checkpoint.capitalize()} {name}" for checkpoint in checkpoints for name in columns]
-        rows = [
-            [norms_label(method.recipe), method.label]
-            + [
-                cell(method.records.get(checkpoint, []), read)
-                for checkpoint in checkpoints
-                for read in columns.values()
-            ]
-            for method in own
+    runs = [record.training for record in board.ranked if record.training and board.compares_methods]
+    options = varied_options(runs)
+    found = _in_order(board, options)
+    if not (found and columns):
+        return
+    architectures = {_block(method)[0] for method in found}
+    checkpoints = [name for name in ("best", "last") if any(name in method.records for method in found)]
+    rows = [
+        [
+            *_block(method),
+            Shortened(method.short_label, method.label),
+            *(by_method.get(method.key, NONE) for by_method in options.values()),
+            *(cell(method.records.get(name, []), read) for name in checkpoints for read in columns.values()),
         ]
-        yield Table(
-            f"{title}, {architecture}: {board.title}",
-            ["Training norms", "Optimizer", *heads],
-            rows,
-            unranked_notes(board),
-            [method.competes for method in own],
-        )
+        for method in found
+    ]
+    headings = [*SETTING, "Optimizer", *(Qualifier(name, "Optimizer") for name in options)]
+    headings += [Grouped(checkpoint.capitalize(), name) for checkpoint in checkpoints for name in columns]
+    if len(architectures) == 1:
+        title = f"{title}, {min(architectures)}"
+        headings = headings[1:]
+        rows = [row[1:] for row in rows]
+    has_seeds = any(len(records) > 1 for method in found for records in method.records.values())
+    note = "Accuracy in percent" + (", as mean ± standard deviation over seeds." if has_seeds else ".")
+    competes = [method.competes for method in found]
+    blocks = [_block(method) for method in found]
+    notes = [note, *unranked_notes(board)]
+    yield Table(f"{title}: {board.title}", headings, rows, notes, competes, blocks=blocks, context=SETTING)
 
 
 def accuracy_grids(board: Board) -> Iterator[Table]:
@@ -78,8 +103,8 @@ def accuracy_grids(board: Board) -> Iterator[Table]:
 
 def time_grids(board: Board) -> Iterator[Table]:
     """Table 6."""
-    for architecture, own in _by_architecture(board).items():
-        times = {(m.label, norms_label(m.recipe)): duration(fmean(m.seconds.values())) for m in own}
+    for architecture, alike in grouped(_in_order(board, {}), lambda method: _block(method)[0]).items():
+        times = {(m.label, norms_label(m.recipe)): duration(fmean(m.seconds.values())) for m in alike}
         optimizers, norms = (list(dict.fromkeys(names)) for names in zip(*times, strict=True))
         rows = [[optimizer, *(times.get((optimizer, each), NONE) for each in norms)] for optimizer in optimizers]
         note = "Wall time of a run on the machine that trained it, mean over seeds."

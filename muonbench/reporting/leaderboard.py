@@ -1,6 +1,6 @@
 """Leaderboards: one for each set of images, threats and protocol, so that only comparable records share a ranking."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import and_
@@ -99,6 +99,10 @@ def protocol_label(record: Record) -> str:
         name += " with stand-ins"
     if protocol.eot is not None:
         name += f", EOT {protocol.eot}"
+    if protocol.access != "gradients":
+        name += f", {protocol.access} only"
+    if protocol.queries:
+        name += f", at most {protocol.queries:,} queries an image"
     return name if protocol.reject_class is None else f"{name}, reject class {protocol.reject_class}"
 
 
@@ -227,6 +231,19 @@ def idle_columns(board: Board) -> set[str]:
     return {name for name, wanted in says_something.items() if not wanted}
 
 
+def record_notes(board: Board) -> Iterator[str]:
+    """What the records themselves say of their figures. How hard each search was is left to the records."""
+    rows = board.rows
+    newest = max(row.record.protocol.revision for row in rows)
+    if older := [row.name for row in rows if row.record.protocol.revision < newest]:
+        yield f"An older revision of the attacks, which may find less, made the records of: {', '.join(older)}."
+    yield from (f"{row.name}: {warning}" for row in rows for warning in row.record.warnings)
+    noted = ((note, row.name) for row in rows for note in row.record.notes if note not in row.record.effort_notes)
+    for note, pairs in grouped(noted, lambda pair: pair[0]).items():
+        whose = "Every row" if len(pairs) == len(rows) > 1 else some([name for _, name in pairs])
+        yield f"{whose}: {note}"
+
+
 def leaderboard_table(board: Board) -> Table:
     columns = ["Rank", "Method", "Optimizer", "Architecture", *map(label, board.metrics)]
     columns += [f"{label(board.score)} 95%", "Paired test", "Best known", "Unreliable", "Extra data", "Training"]
@@ -236,16 +253,11 @@ def leaderboard_table(board: Board) -> Table:
         + (" One checkpoint says little about its optimizer." if board.compares_methods else ""),
         ColumnNote("“Tied”: a paired test can't rule out that the row is the best.", "Paired test"),
     ]
-    if len(revisions := {row.record.protocol.revision for row in board.rows}) > 1:
-        older = ", ".join(row.name for row in board.rows if row.record.protocol.revision < max(revisions))
-        notes.append(f"An older revision of the attacks, which may find less, made the records of: {older}.")
-    notes += [f"{row.name}: {warning}" for row in board.rows for warning in row.record.warnings]
-    noted = grouped(((note, row.name) for row in board.rows for note in row.record.notes), lambda pair: pair[0])
-    for note, own in noted.items():
-        notes.append(f"{'Every row' if len(own) == len(board.rows) > 1 else some([name for _, name in own])}: {note}")
+    notes += record_notes(board)
     metrics = board.metrics
     rows = [_cells(row, metrics) for row in board.rows]
     if any(row.record.model.citation for row in board.rows):
         rows = [cells + _citation_cells(row) for cells, row in zip(rows, board.rows, strict=True)]
         columns += ["Paper", "Authors", "Venue"]
-    return Table(board.title, columns, rows, notes, [row.competes for row in board.rows])
+    competes = [row.competes for row in board.rows]
+    return Table(board.title, columns, rows, notes, competes, context=("Optimizer", "Architecture"))

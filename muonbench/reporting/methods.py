@@ -1,8 +1,9 @@
 """Names for methods. A method is a run without its seed, so runs of one method repeat one experiment."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
@@ -54,10 +55,26 @@ def _flat(settings: Recipe) -> dict[str, str]:
     return {re.sub(r"^(objective_|adversary_)?opt\.", "", name).replace("_sha256", " hash"): str(v) for name, v in flat}
 
 
-def _label(method: dict[str, str], names: list[str], defaults: dict[str, str]) -> str:
-    shown = [name for name in names if method.get(name, "None") != defaults.get(name, "None")]
-    options = ", ".join(f"{name}={method.get(name, 'None').removesuffix('.0')}" for name in shown)
-    return method[""] + (f" ({options})" if options else "")
+def _shown(method: Mapping[str, str], name: str) -> str:
+    return method.get(name, "None").removesuffix(".0")
+
+
+def _varied(runs: Iterable[Training]) -> tuple[dict[str, dict[str, str]], dict[str, list[str]]]:
+    """By `method_key`: its options, and the names of those that tell it from others of its optimizer and setting."""
+    methods = {method_key(run): _flat(method_settings(run)) for run in runs}
+    varied = {}
+    for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
+        names = sorted({name for key in keys for name in methods[key]})
+        differing = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]
+        plain = [name for name in differing if not name.endswith("code hash")]
+        # A hash of a plug-in's code is shown only where nothing else tells two methods apart.
+        for alike in grouped(keys, partial(_values, methods, plain)).values():
+            varied |= dict.fromkeys(alike, differing if len(alike) > 1 else plain)
+    return methods, varied
+
+
+def _values(methods: Mapping[str, Mapping[str, str]], names: list[str], key: str) -> tuple[str, ...]:
+    return tuple(_shown(methods[key], name) for name in names)
 
 
 def method_labels(runs: Iterable[Training]) -> dict[str, str]:
@@ -66,18 +83,22 @@ def method_labels(runs: Iterable[Training]) -> dict[str, str]:
     An option at its default is not shown.
     """
     defaults = _flat(RECIPE_DEFAULTS)
-    methods = {method_key(run): _flat(method_settings(run)) | {"": optimizer_label(run.recipe)} for run in runs}
-    labels: dict[str, str] = {}
-    for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
-        names = sorted({name for key in keys for name in methods[key]})
-        varied = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]
-        plain = {
-            key: _label(methods[key], [n for n in varied if not n.endswith("code hash")], defaults) for key in keys
-        }
-        # A hash of a plug-in's code is shown only where nothing else tells two methods apart.
-        shared = {text for text, count in Counter(plain.values()).items() if count > 1}
-        labels |= {key: _label(methods[key], varied, defaults) if plain[key] in shared else plain[key] for key in keys}
+    methods, varied = _varied(runs)
+    labels = {}
+    for key, method in methods.items():
+        shown = [name for name in varied[key] if _shown(method, name) != _shown(defaults, name)]
+        options = ", ".join(f"{name}={_shown(method, name)}" for name in shown)
+        labels[key] = optimizer_label(method) + (f" ({options})" if options else "")
     return labels
+
+
+def varied_options(runs: Iterable[Training]) -> dict[str, dict[str, str]]:
+    """By the name of each option that tells methods apart: its value in each method that has it, by `method_key`."""
+    methods, varied = _varied(runs)
+    return {
+        name: {key: _shown(method, name) for key, method in methods.items() if method.get(name, "None") != "None"}
+        for name in sorted({name for names in varied.values() for name in names})
+    }
 
 
 def compares_methods(runs: Iterable[Training]) -> bool:

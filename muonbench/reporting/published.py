@@ -1,7 +1,7 @@
 """Figures that others reported. They get tables of their own and never enter a ranking."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,16 +10,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from muonbench.formats.manifest import is_web_address
 from muonbench.formats.threat import STANDARD_NORMS, label, norm_name
 from muonbench.reporting.methods import grouped
-from muonbench.reporting.table import NONE, Linked, Number, Table, percent, yes_no
+from muonbench.reporting.table import NONE, Accuracy, Grouped, Linked, Table, percent, yes_no
 
 PAPER = "Yan et al., “When Muon Optimizer Meets Adversarial Training”, arXiv:2605.26929"
 _NOT_OURS = "Reported by the authors, not measured here, and not ranked with measured figures."
 _METRICS = [label(metric) for metric in ("clean", *STANDARD_NORMS, "union")]
 _ATTACKS = [f"{attack} {norm}" for norm in ("L∞", "L2") for attack in ("PGD", "CW")]
-_COLUMNS = {
-    "APGD": [f"{checkpoint} {metric}" for checkpoint in ("Best", "Last") for metric in _METRICS],
-    "PGD and CW": [f"{checkpoint} {attack}" for checkpoint in ("Best", "Last") for attack in _ATTACKS],
-    "transfer": [f"{checkpoint} {attack}" for checkpoint in ("Best", "Last") for attack in _ATTACKS],
+_COLUMNS: dict[str, Sequence[str]] = {
+    "APGD": [Grouped(checkpoint, metric) for checkpoint in ("Best", "Last") for metric in _METRICS],
+    "PGD and CW": [Grouped(checkpoint, attack) for checkpoint in ("Best", "Last") for attack in _ATTACKS],
+    "transfer": [Grouped(checkpoint, attack) for checkpoint in ("Best", "Last") for attack in _ATTACKS],
     "AutoAttack": ["Clean", "AutoAttack L∞"],
     "training time": ["Hours:minutes"],
 }
@@ -100,8 +100,11 @@ def paper_tables() -> dict[str, Table]:
         number: Table(
             f"Reported: Table {number} of the paper, {dataset}, {architecture}, {kind}",
             ["Training norms", "Optimizer", *_COLUMNS[kind]],
-            [[*row[4:6], *(v if ":" in v else Number(v, float(v)) for v in row[6].split())] for row in rows],
+            [[*row[4:6], *(v if ":" in v else Accuracy(v, float(v)) for v in row[6].split())] for row in rows],
             [f"{_NOT_OURS} Source: {PAPER} (CC BY 4.0)."],
+            rivals=[True] * len(rows),
+            blocks=[row[4] for row in rows],
+            context=["Training norms"],
         )
         for (number, dataset, architecture, kind), rows in grouped(lines, lambda row: tuple(row[:4])).items()
     }

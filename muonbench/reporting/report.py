@@ -11,12 +11,13 @@ from muonbench.errors import MuonbenchError, unknown
 from muonbench.reporting import grids
 from muonbench.reporting.classes import class_tables
 from muonbench.reporting.corruptions import corruption_tables
-from muonbench.reporting.details import distance_tables, diverged_table, radius_tables
-from muonbench.reporting.leaderboard import Board, boards, idle_columns, leaderboard_table
+from muonbench.reporting.details import distance_tables, diverged_table, is_told_by_distance, radius_tables
+from muonbench.reporting.leaderboard import Board, boards, idle_columns, leaderboard_table, record_notes
+from muonbench.reporting.methods import norms_label
 from muonbench.reporting.published import model_info_tables, paper_tables
 from muonbench.reporting.seeds import methods, seeds_table
 from muonbench.reporting.sources import Sources
-from muonbench.reporting.table import Table, column_key
+from muonbench.reporting.table import Table, column_key, column_keys
 from muonbench.reporting.tuning import trials_table
 
 _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
@@ -30,8 +31,8 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "classes": class_tables,
     "corruptions": corruption_tables,
 }
-_MOST_MODELS_BY_CORRUPTION = 4
-"""With more, each gets a table of its corruptions only when that is asked for."""
+_MOST_MODELS_IN_DETAIL = 4
+"""With more, each gets a table of its own only when that is asked for."""
 KINDS = ("leaderboard", "seeds", *_SHAPES, "tuning")
 
 
@@ -65,8 +66,8 @@ class Report:
     """The folder that links are relative to."""
 
     def __post_init__(self) -> None:
-        for kind in set(self.kinds) - set(KINDS):
-            raise unknown("table", kind, KINDS)
+        if strange := set(self.kinds) - set(KINDS):
+            raise unknown("table", min(strange), KINDS)
         sources = self.sources
         if not (sources.records or sources.model_info or sources.diverged or sources.runs or self.paper):
             raise MuonbenchError(
@@ -85,7 +86,8 @@ class Report:
 
     @cached_property
     def _reported(self) -> list[Table]:
-        paper, tables = paper_tables() if self.paper else {}, model_info_tables(self.sources.model_info)
+        paper = paper_tables() if self.paper else {}
+        tables = model_info_tables(self.sources.model_info)
         for wanted in self.paper:
             found = [table for number, table in paper.items() if wanted in ("all", number, number.rstrip("ab"))]
             if not found:
@@ -95,20 +97,31 @@ class Report:
 
     @property
     def reported(self) -> list[Table]:
-        return [table for table in self.tables if table.kind == "reported"]
+        return [table for table in self.all_tables if table.kind == "reported"]
+
+    @cached_property
+    def all_tables(self) -> list[Table]:
+        """For a program, which may look for a figure in any of the tables that hold it."""
+        return self._tables(self._every_kind)
 
     @cached_property
     def tables(self) -> list[Table]:
-        tables = [table for board in self.boards for table in self._measured(board)]
+        """For a reader. Unless tables or columns were chosen, the main comparison is first, and nothing is repeated."""
+        tables = self.all_tables if self.kinds else self._tables(self._for_a_reader)
+        return tables if self.columns else [table.with_context_as_a_note() for table in tables]
+
+    def _tables(self, of_board: Callable[[Board], Iterable[Table]]) -> list[Table]:
+        tables = [table for board in self.boards for table in of_board(board)]
         if self.sources.tuning and (not self.kinds or "tuning" in self.kinds):
             tables.append(trials_table(self.sources.tuning))
         if self.sources.diverged:
             tables.append(replace(diverged_table(self.sources.diverged), kind="diverged"))
         tables += self._reported
-        columns = {column_key(column): column for table in tables for column in table.columns}
+        columns = [column for table in tables for column in table.columns]
+        known = {key for column in columns for key in column_keys(column)}
         for wanted in self.columns:
-            if column_key(wanted) not in columns:
-                raise unknown("column", wanted, columns.values())
+            if column_key(wanted) not in known:
+                raise unknown("column", wanted, dict.fromkeys(columns))
         return [self._as_asked(table) for table in tables]
 
     def _as_asked(self, table: Table) -> Table:
@@ -125,24 +138,55 @@ class Report:
         none = (
             [] if self.sources.records or self.reported else ["No model has been attacked yet: run muonbench attack."]
         )
-        empty = [kind for kind in self.kinds if self.boards and all(table.kind != kind for table in self.tables)]
+        empty = [kind for kind in self.kinds if self.boards and all(table.kind != kind for table in self.all_tables)]
         return (
             none
             + [f"These records fill no table of the kind {kind}." for kind in empty]
             + [f"Left out: {cause}" for cause in self.sources.left_out]
         )
 
-    def _measured(self, board: Board) -> Iterator[Table]:
-        left_out = {"classes", *(("grid", "time") if len(methods(board)) < 2 or not board.compares_methods else ())}
-        left_out |= {"corruptions"} if len(board.rows) > _MOST_MODELS_BY_CORRUPTION else set()
-        for kind in self.kinds or [kind for kind in KINDS if kind not in left_out]:
-            if kind == "leaderboard":
-                whole, idle = leaderboard_table(board), () if self.columns else idle_columns(board)
-                tables: Iterable[Table | None] = [
-                    whole.with_columns([name for name in whole.columns if name not in idle])
-                ]
-            elif kind == "seeds":
-                tables = [seeds_table(board, each, self.sources.diverged.values()) for each in ("best", "last")]
-            else:
-                tables = _SHAPES[kind](board) if kind in _SHAPES else ()
-            yield from (replace(table, kind=kind) for table in tables if table)
+    def _every_kind(self, board: Board) -> Iterator[Table]:
+        for kind in self.kinds or _usual_kinds(board):
+            yield from self._of_kind(board, kind)
+
+    def _for_a_reader(self, board: Board) -> Iterator[Table]:
+        """The tables over seeds, the grid and the leaderboard hold the same accuracies, and the times too."""
+        usual = _usual_kinds(board)
+        norm_sets = {norms_label(method.recipe) for method in methods(board)}
+        if over_seeds := self._of_kind(board, "seeds"):
+            main = [*over_seeds, *self._of_kind(board, "leaderboard")]
+        elif "grid" in usual and len(norm_sets) > 1 and all(row.record.training and row.rank for row in board.rows):
+            (grid,) = self._of_kind(board, "grid")
+            main = [replace(grid, notes=[*grid.notes, *record_notes(board)]), *self._of_kind(board, "time")]
+        else:
+            main = self._of_kind(board, "leaderboard")
+        shown = {"leaderboard", "seeds", "grid", "time"}
+        if len(board.rows[0].record.protocol.attacks) == 1:
+            shown |= {"autoattack", "white-box", "transfer"}
+        if all(is_told_by_distance(row.record) for row in board.rows):
+            main = [*self._of_kind(board, "distance"), *main]
+            shown.add("distance")
+        yield from main
+        yield from (table for kind in usual if kind not in shown for table in self._of_kind(board, kind))
+
+    def _of_kind(self, board: Board, kind: str) -> list[Table]:
+        tables: Iterable[Table | None] = ()
+        if kind == "leaderboard":
+            whole = leaderboard_table(board)
+            idle = () if self.columns else idle_columns(board)
+            tables = [whole.with_columns([name for name in whole.columns if name not in idle])]
+        elif kind == "seeds":
+            tables = [seeds_table(board, each, self.sources.diverged.values()) for each in ("best", "last")]
+        elif kind in _SHAPES:
+            tables = _SHAPES[kind](board)
+        return [replace(table, kind=kind) for table in tables if table]
+
+
+def _usual_kinds(board: Board) -> list[str]:
+    """The others appear only when they are asked for."""
+    left_out = {"classes"}
+    if len(methods(board)) < 2 or not board.compares_methods:
+        left_out |= {"grid", "time"}
+    if len(board.rows) > _MOST_MODELS_IN_DETAIL:
+        left_out.add("corruptions")
+    return [kind for kind in KINDS if kind not in left_out]

@@ -10,9 +10,12 @@ from muonbench.formats.metrics import Metric
 from muonbench.formats.record import Record
 from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board, flagged, ranking_label
-from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label
+from muonbench.reporting.methods import Recipe, grouped, method_labels, norms_label, optimizer_label
 from muonbench.reporting.stats import Gap
 from muonbench.reporting.table import NONE, ColumnNote, Number, Table, duration, mean_and_spread, whole
+
+SETTING = ("Architecture", "Training norms")
+"""The columns that say what a method was tried on."""
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Method:
     """Of training, by seed."""
     competes: bool = True
     """Whether none of its records is unreliable."""
+    short_label: str = ""
+    """Without its options, for a table that has columns for those."""
 
     def metrics(self, checkpoint: str, metric: str) -> list[Metric]:
         return [record.metrics[metric] for record in self.records.get(checkpoint, [])]
@@ -48,13 +53,17 @@ class Method:
 def methods(board: Board) -> list[Method]:
     """Of two records of one seed and checkpoint, the lower counts. A method's label shows the flags of all its rows."""
     trained = [(row, row.record.training) for row in board.rows if row.record.training]
-    labels, found = method_labels(training for _, training in trained), []
-    for key, own in grouped(trained, lambda pair: method_key(pair[1])).items():
-        name = labels[key] if board.compares_methods else own[0][0].record.model.name
-        method = Method(flagged(name, (row.record for row, _ in own)), key, own[0][1].recipe)
-        method.competes = all(row.competes for row, _ in own)
+    labels = method_labels(training for _, training in trained)
+    found = []
+    for key, runs in grouped(trained, lambda pair: method_key(pair[1])).items():
+        records = [row.record for row, _ in runs]
+        recipe = runs[0][1].recipe
+        name = labels[key] if board.compares_methods else records[0].model.name
+        method = Method(flagged(name, records), key, recipe)
+        method.short_label = flagged(optimizer_label(recipe) if board.compares_methods else name, records)
+        method.competes = all(row.competes for row, _ in runs)
         # Rows are in descending order, so the lower one comes later and stays.
-        ranked = {(row.record.model.checkpoint, t.seed): (row.record, t) for row, t in own if row.rank}
+        ranked = {(row.record.model.checkpoint, t.seed): (row.record, t) for row, t in runs if row.rank}
         for (checkpoint, seed), (record, training) in ranked.items():
             method.records.setdefault(checkpoint or "last", []).append(record)
             method.seconds[seed] = training.seconds
@@ -96,7 +105,8 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
     lost = grouped(diverged, method_key)
     rows = []
     for method, test in zip(rivals, tests, strict=True):
-        count, failed = len(method.records[checkpoint]), len(lost.get(method.key, []))
+        count = len(method.records[checkpoint])
+        failed = len(lost.get(method.key, []))
         rows.append(
             [
                 *(method.label, str(method.recipe.get("arch")), norms_label(method.recipe)),
@@ -107,7 +117,7 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
                 duration(fmean(method.seconds.values())),
             ]
         )
-    columns = ["Optimizer", "Architecture", "Training norms", "Seeds", *map(label, board.metrics)]
+    columns = ["Optimizer", *SETTING, "Seeds", *map(label, board.metrics)]
     columns += ["Gap", "Test", "To settle", "Best − last", "Training"]
     gap = (
         f"Gap: the points in {ranking_label(board)} behind the leader, with 95% intervals that hold for all rows at"
@@ -120,4 +130,5 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
         *unranked_notes(board),
     ]
     title = f"Over seeds, {checkpoint} checkpoint: {board.title}"
-    return Table(title, columns, rows, notes, [method.competes for method in rivals]).without_blank_columns()
+    competes = [method.competes for method in rivals]
+    return Table(title, columns, rows, notes, competes, context=SETTING).without_blank_columns()

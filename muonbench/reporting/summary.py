@@ -12,7 +12,7 @@ from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat, format_radius, label
 from muonbench.reporting.classes import balanced
 from muonbench.reporting.corruptions import average_notes
-from muonbench.reporting.details import median_text
+from muonbench.reporting.details import is_told_by_distance, median_text
 from muonbench.reporting.leaderboard import flagged, protocol_label
 from muonbench.reporting.stats import interval
 from muonbench.reporting.table import NONE, Number, Table, percent
@@ -43,7 +43,8 @@ def shown_metrics(record: Record) -> Iterator[tuple[Metric, int | None]]:
 
 def rungs(record: Record, norm: str) -> dict[Threat, float]:
     """The accuracy at round radii along this norm's curve, until no image stands."""
-    distances, found = record.distance[norm], {}
+    distances = record.distance[norm]
+    found = {}
     for radius in ladder(norm, record.headline[norm].curve_end.radius, rungs=40):
         found[Threat(norm, radius)] = share = (record.correct & ~within(distances, radius)).bit_count() / record.samples
         if not share:
@@ -54,7 +55,7 @@ def rungs(record: Record, norm: str) -> dict[Threat, float]:
 def _curve_lines(record: Record) -> Iterator[str]:
     for norm in record.distance:
         steps = ", ".join(f"{share:.1%} at {format_radius(each.radius)}" for each, share in rungs(record, norm).items())
-        yield f"{label(norm)} curve: {steps}. Median {label(norm)} distance: {median_text(record, norm)}."
+        yield f"Median {label(norm)} distance: {median_text(record, norm)}. Accuracy along the curve: {steps}."
 
 
 def model_name(record: Record) -> str:
@@ -62,10 +63,12 @@ def model_name(record: Record) -> str:
 
 
 def accuracy_table(record: Record) -> Table:
-    rows, answers, commonest = list[list[str]](), [], commonest_share(record)
+    rows: list[list[str]] = []
+    answers = []
+    commonest = commonest_share(record)
     for metric, certified in shown_metrics(record):
         low, high = interval(metric)
-        if metric.masks == record.score.masks and metric.kind != "clean":
+        if metric.masks == record.score.masks and metric.kind != "clean" and not is_told_by_distance(record):
             answers = [len(rows)]
         rows.append(
             [

@@ -4,22 +4,29 @@ import csv
 import io
 import json
 import math
+import re
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
 
 from muonbench import assert_robust
 from muonbench.formats.manifest import Citation
 from muonbench.formats.outcomes import Outcomes
-from muonbench.reporting.figures import accuracy
+from muonbench.reporting.figures import plots
 from muonbench.reporting.report import Report
 from muonbench.reporting.sources import collect
-from tests.toys import first, record, saved
+from tests.toys import ROOT, first, record, saved
 
 ODD = "50%_&#$x {a}\\ ~^ <é>"
+
+
+def plot(name, **options):
+    return next(each for each in plots(Report(collect(), **options)) if each.name == name)
 
 
 @pytest.fixture
@@ -61,6 +68,65 @@ def test_the_latex_compiles(study, cli):
     assert done.returncode == 0 and b"multiply defined" not in done.stdout, done.stdout[-600:]
 
 
+@pytest.fixture
+def table_1():
+    """Two sets of training norms, two optimizers and two momenta, each with its best and its last checkpoint."""
+    cells = product((["linf", "l1"], ["linf"]), ("muon", "sgd"), (0.9, 0.95), ("best", "last"))
+    for number, (norms, optimizer, momentum, checkpoint) in enumerate(cells):
+        made = record(f"run-{number // 2}", 500 - 10 * number, optimizer=optimizer, checkpoint=checkpoint)
+        made.training.recipe |= {"norms": norms, "opt": {"momentum": momentum}}
+        made.save(f"results/{number}.json")
+
+
+def test_the_grid_has_grouped_headings_a_column_for_each_option_and_bold_in_each_block(table_1, cli):
+    words = ["report", "--format", "latex", "--tables", "grid"]
+    lines = cli(*words).stdout.splitlines()
+    start = lines.index(r"\toprule")
+    assert lines[start + 1 : start + 4] == [
+        r"\multicolumn{3}{c}{} & \multicolumn{2}{c}{Best} & \multicolumn{2}{c}{Last} \\",
+        r"\cmidrule(lr){4-5} \cmidrule(lr){6-7}",
+        r"Training norms & Optimizer & momentum & Clean & L$\infty$ & Clean & L$\infty$ \\",
+    ]
+    text = cli(*words, "--columns", "optimizer,linf", "--rename", "L∞=Robust", "--rename", "Muon=Ours").stdout
+    assert "Optimizer & momentum & Robust & Robust" in text and text.count(r"\midrule") == 2
+    assert re.findall(r"textbf\{(.*?)\}", text) == ["50.00", "49.00", "42.00", "41.00"]
+    assert r"Ours & 0.95 & 48.00 & 47.00" in text
+
+
+def test_a_report_opens_with_its_main_comparison_and_repeats_no_table(table_1):
+    assert [table.kind for table in Report(collect()).tables] == ["grid", "time"]
+
+
+def test_with_seeds_their_table_comes_first_and_a_program_still_gets_every_table(study, report):
+    assert [table.kind for table in Report(collect()).tables] == ["seeds", "leaderboard", "radius"]
+    assert [table["kind"] for table in report()["tables"]] == ["leaderboard", "seeds", "grid", "time", "radius"]
+
+
+def test_models_without_robustness_are_compared_by_distance_first():
+    for name, median in (("a", 0.01), ("b", 0.001)):
+        made = record(name, 0)
+        made.outcomes[0].distance = [median] * 1000
+        made.save(f"results/{name}.json")
+    assert [table.kind for table in Report(collect()).tables] == ["distance", "leaderboard"]
+
+
+def test_rename_reaches_every_figure():
+    sources = collect([ROOT / "leaderboard" / "cpu-short"])
+    sources.tuning = collect([ROOT / "leaderboard" / "cpu-track" / "tuning"]).tuning
+    found = list(plots(Report(sources, names={"Muon": "Ours", "Union": "All norms"})))
+    assert {"tuning", "trade-off", "accuracy"} <= {each.name for each in found}
+    for each in found:
+        texts = " ".join([each.caption, *(text.get_text() for text in each.figure().findobj(Text))])
+        assert "Ours" in texts and "Muon" not in texts and "Union" not in texts
+
+
+def test_one_models_name_is_in_the_caption_and_in_no_legend_unless_it_is_flagged():
+    saved("results/m.json", "mine", optimizer="muon")
+    assert "mine" in plot("loss").caption and not plot("loss").figure().legends
+    saved("results/m.json", "mine", optimizer="muon", flags=["masking"])
+    assert "masking" in plot("cost").figure().legends[0].get_texts()[0].get_text()
+
+
 def test_an_option_at_its_default_is_not_in_a_methods_name(report):
     for number, trades in enumerate((0.0, 0.0, 6.0, 6.0)):
         own = record(str(number), 400 - number, optimizer="muon", seed=number)
@@ -87,7 +153,7 @@ def test_vector_figures(form, start, study, cli):
 
 
 def test_the_radius_figure_has_a_line_for_each_method_and_its_legend_clear_of_them(study):
-    figure = next(figure for name, _, figure in accuracy.draw(Report(collect())) if name == "radius")
+    figure = plot("radius").figure()
     FigureCanvasAgg(figure).draw()
     (axes,), (legend,) = figure.axes, figure.legends
     assert [list(line.get_ydata()) for line in axes.lines] == [
@@ -142,6 +208,6 @@ def test_a_methods_curve_ends_where_one_of_its_seeds_is_no_longer_known(ends, su
         distance = [math.inf] * left + [12 / 255] * (400 - left) + [4 / 255] * 100 + [0.0] * 500
         own.outcomes[0] = own.outcomes[0].model_copy(update={"distance": distance, "curve_radius": end})
         own.save(f"results/muon-{seed}.json")
-    figure = next(figure for name, _, figure in accuracy.draw(Report(collect())) if name == "radius")
+    figure = plot("radius").figure()
     radii, percents = figure.axes[0].lines[0].get_data()
     assert (255 * radii[-1], percents[-1]) == pytest.approx((drawn_to, (survivors + 50) / 20))

@@ -33,6 +33,24 @@ def test_records_that_are_not_comparable_never_share_a_ranking(other, report, re
     refused("not comparable", "check", paths[0], "--baseline", paths[1])
 
 
+def test_a_black_box_shows_its_access_and_budget_and_ranks_only_beside_its_like(report):
+    for name, access, queries in (
+        ("a", "scores", 500),
+        ("b", "scores", 500),
+        ("c", "scores", 900),
+        ("d", "labels", 500),
+    ):
+        made = record(name)
+        made.protocol = made.protocol.model_copy(update={"access": access, "queries": queries})
+        made.save(f"results/{name}.json")
+    boards = {board["title"].partition("fast, ")[2]: len(board["rows"]) for board in report()["leaderboards"]}
+    assert boards == {
+        "scores only, at most 500 queries an image": 2,
+        "scores only, at most 900 queries an image": 1,
+        "labels only, at most 500 queries an image": 1,
+    }
+
+
 def test_best_known_is_the_worst_case_over_suites(report):
     paths = saved("a.json", "m", range(400)), saved("b.json", "m", range(10, 405), suite="autoattack")
     assert [board["rows"][0]["best_known"] for board in report(*paths)["leaderboards"]] == [0.39, 0.39]

@@ -1,16 +1,13 @@
 """The figures of a report. Each is drawn only where the sources have its data."""
 
-import io
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-import matplotlib
-from matplotlib.text import Text
-
-from muonbench.errors import printable
 from muonbench.reporting.figures import accuracy, counterexamples, curves, tuning
-from muonbench.reporting.figures.style import STYLE, Figures
+from muonbench.reporting.figures.counterexamples import Sheet
+from muonbench.reporting.figures.plots import Plot
+from muonbench.reporting.figures.style import SIGNATURE as SIGNATURE
 from muonbench.reporting.report import Report
 
 
@@ -18,28 +15,17 @@ class Drawn(NamedTuple):
     name: str
     caption: str
     content: bytes
-    inches: float
-    """Its width, which is the one at which its text has the intended size."""
 
 
-SIGNATURE = r"muonbench figure|tEXtSoftware\x00Matplotlib(?! version)"
-"""matplotlib itself adds its version, so a PNG file that names only the library is an earlier figure of ours too."""
-_METADATA = {
-    "png": {"Software": "muonbench figure"},
-    "pdf": {"Creator": "muonbench figure", "CreationDate": None},
-    "svg": {"Creator": "muonbench figure", "Date": None},
-}
+def plots(report: Report) -> Iterator[Plot]:
+    """The name of an unreliable model carries its flags, so its legend stays even if it has only that entry."""
+    has_flags = any(record.unreliable for record in report.sources.records.values())
+    for module in (accuracy, curves, tuning):
+        for plot in module.plots(report):
+            if plot.panels:
+                yield replace(plot, names=report.names, always_legend=has_flags)
 
 
-def draw_all(report: Report, form: str = "png", only: Sequence[Callable[[Report], Figures]] = ()) -> list[Drawn]:
-    drawn = []
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script still draws, as boxes.
-        for draw in only or (accuracy.draw, curves.draw, tuning.draw, counterexamples.draw):
-            for name, caption, figure in draw(report):
-                for text in figure.findobj(Text):
-                    text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
-                content = io.BytesIO()
-                figure.savefig(content, format=form, dpi=150, metadata=_METADATA[form])
-                drawn.append(Drawn(name, caption, content.getvalue(), figure.get_figwidth()))
-    return drawn
+def draw_all(report: Report, form: str = "png") -> list[Drawn]:
+    figures: list[Plot | Sheet] = [*plots(report), *counterexamples.sheets(report)]
+    return [Drawn(each.name, each.caption, each.figure().content(form)) for each in figures]

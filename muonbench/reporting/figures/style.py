@@ -1,22 +1,21 @@
-"""What the figures share. They are drawn at their printed size: one column of a paper, or the width of its page."""
+"""How the figures look, and how they become files."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import cycle
-from textwrap import fill
+import io
+import warnings
+from collections.abc import Iterable
+from itertools import cycle, product
 from typing import Any, NamedTuple
 
-from matplotlib.axes import Axes
+import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
-from muonbench.reporting.table import renamed
+from muonbench.errors import printable
 
-Figures = Iterator[tuple[str, str, Figure]]
-"""Each with its file name and its caption."""
-
-MAX_PANELS, MAX_LEGEND = 24, 24
-_COLUMN, _PAGE = 3.3, 6.75
-"""In inches."""
+COLUMN_INCHES = 3.3
+PAGE_INCHES = 6.75
+"""Figures are drawn at their printed size: one column of a paper, or the width of its page."""
+SCREEN_DPI = 220
 STYLE: Any = {
     "text.parse_math": False,  # A name may hold a dollar sign.
     "font.size": 8,
@@ -35,8 +34,17 @@ STYLE: Any = {
 }
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 """Okabe and Ito's, which readers with any common colour blindness can tell apart."""
-_MARKERS, _DASHES = "os^DvPX<>*h", ("-", "--", ":", "-.")
-_OWN = ("Muon", "SGD", "AdamW", "SAM")
+_MARKERS = "os^DvPX<>*h"
+_DASHES = ("-", "--", ":", "-.")
+_BUILT_IN = ("Muon", "SGD", "AdamW", "SAM")
+
+SIGNATURE = r"muonbench figure|tEXtSoftware\x00Matplotlib(?! version)"
+"""matplotlib itself adds its version, so a PNG file that names only the library is an earlier figure of ours too."""
+_METADATA = {
+    "png": {"Software": "muonbench figure"},
+    "pdf": {"Creator": "muonbench figure", "CreationDate": None},
+    "svg": {"Creator": "muonbench figure", "Date": None},
+}
 
 
 class Look(NamedTuple):
@@ -48,35 +56,24 @@ class Look(NamedTuple):
 def looks(labels: Iterable[str]) -> dict[str, Look]:
     """An optimizer has the same colour in every figure. When the colours run out, the dashes change."""
     names = sorted(set(labels))
-    every = [
-        Look(colour, marker, dash)
-        for (dash, colour), marker in zip(((d, c) for d in _DASHES for c in _COLOURS), cycle(_MARKERS))
-    ]
-    own = {name: every[_OWN.index(name)] for name in names if name in _OWN}
-    others = cycle(look for look in every if look not in own.values())
-    return {name: own.get(name) or next(others) for name in names}
+    pairs = zip(product(_DASHES, _COLOURS), cycle(_MARKERS))
+    every = [Look(colour, marker, dash) for (dash, colour), marker in pairs]
+    reserved = {name: every[_BUILT_IN.index(name)] for name in names if name in _BUILT_IN}
+    others = cycle(look for look in every if look not in reserved.values())
+    return {name: reserved.get(name) or next(others) for name in names}
 
 
-def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
-    columns = min(columns, count)
-    rows = math.ceil(count / columns)
-    figure = Figure((_COLUMN if columns == 1 else _PAGE, 2.3 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+class StyledFigure(Figure):
+    """A notebook shows it whether or not pyplot has been loaded. Build it within `matplotlib.rc_context(STYLE)`."""
 
+    def content(self, form: str = "png", dpi: int = 150) -> bytes:
+        for text in self.findobj(Text):
+            text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
+        file = io.BytesIO()
+        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script still draws, as boxes.
+            self.savefig(file, format=form, dpi=dpi, metadata=_METADATA[form])
+        return file.getvalue()
 
-def set_title(axes: Axes, text: str) -> None:
-    columns = axes.get_gridspec().ncols  # type: ignore[union-attr]
-    axes.set_title(fill(text, 32 if columns > 2 else 50, max_lines=3))
-
-
-def legend(figure: Figure, handles: Mapping[str, Any], names: Mapping[str, str]) -> None:
-    """One for all panels, under them, where it can't cover any data."""
-    if not 0 < len(handles) <= MAX_LEGEND:
-        return
-    room = int(16 * figure.get_figwidth())
-    # The space keeps a name that starts with an underscore, which matplotlib would drop.
-    texts = [fill(f" {renamed(name, names)}", room - 7, max_lines=3) for name in handles]
-    columns = max(1, min(len(texts), room // (7 + max(map(len, texts)))))
-    figure.legend(handles.values(), texts, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
-    lines = sum(1 + text.count("\n") for text in texts)
-    figure.set_figheight(figure.get_figheight() + 0.15 * math.ceil(lines / columns))
+    def _repr_png_(self) -> bytes:
+        return self.content(dpi=130)

@@ -37,7 +37,7 @@ def render(report: Report) -> str:
     ]
     rows += [
         {"table": table.title, "source": "measured"} | dict(zip(table.columns, row, strict=True))
-        for table in report.tables
+        for table in report.all_tables
         for row in table.rows
         if table.kind in (report.kinds or ["leaderboard"]) and not (in_full and table.kind == "leaderboard")
     ]

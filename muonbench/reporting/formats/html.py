@@ -1,12 +1,15 @@
 """One page that needs no other file."""
 
 import base64
+from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from muonbench.errors import printable
-from muonbench.reporting.figures import draw_all
+from muonbench.reporting.figures import counterexamples, plots
+from muonbench.reporting.figures.style import SCREEN_DPI, StyledFigure
 from muonbench.reporting.report import Report
+from muonbench.reporting.table import Table
 
 _OUR_STYLE = r"(?s)font: 15px/1\.45 system-ui, sans-serif; color: #1c2330;"
 SIGNATURE = _OUR_STYLE + r'.*<input id="filter"'
@@ -29,10 +32,17 @@ def templates() -> Environment:
     )
 
 
+def data_url(figure: StyledFigure) -> str:
+    return f"data:image/png;base64,{base64.b64encode(figure.content(dpi=SCREEN_DPI)).decode()}"
+
+
+def table_fragment(table: Table, warnings: Sequence[str] = ()) -> str:
+    """For a notebook, which has its own style."""
+    return templates().get_template("fragment.html").render(table=table, warnings=warnings)
+
+
 def render(report: Report) -> str:
-    figures = [
-        (figure.caption, round(130 * figure.inches), base64.b64encode(figure.content).decode())
-        for figure in draw_all(report)
-    ]
+    panels = [(plot.caption, [*map(data_url, plot.parts())]) for plot in plots(report)]
+    sheets = [(sheet.caption, data_url(sheet.figure())) for sheet in counterexamples.sheets(report)]
     title = report.title or "muonbench report"
-    return templates().get_template("report.html").render(title=title, report=report, figures=figures)
+    return templates().get_template("report.html").render(title=title, report=report, plots=panels, sheets=sheets)

@@ -48,7 +48,7 @@ def render(report: Report) -> str:
     content = {
         **({"title": report.title} if report.title else {}),
         "leaderboards": [{"title": board.title, "rows": list(map(row_fields, board.rows))} for board in report.boards],
-        "tables": [_fields(table) for table in report.tables if table.kind != "reported"],
+        "tables": [_fields(table) for table in report.all_tables if table.kind != "reported"],
         "reported": [_fields(table) for table in report.reported],
         "diverged": list(report.sources.diverged),
         "left_out": report.sources.left_out,
