@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel, Look
+from muonbench.arena.criterion import is_break, judged_logits, most_targets
 from muonbench.arena.interior import Interior
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.losses import Loss, carlini_wagner, finite, margin, rivals
@@ -16,6 +17,7 @@ from muonbench.arena.verifier import READ_ONLY, Verifier
 from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
 from muonbench.runtime.randomness import uniform_rows
+from muonbench.threats.masked import redrawn_within, with_mask
 from muonbench.threats.norm import Norm, Radius, get_norm, may_stop_early
 
 
@@ -33,6 +35,9 @@ class Arena:
 
     Images are flat: `x` is (samples, pixels), and `x.view(-1, *shape)` gives the images back. Methods take `rows`, a
     tensor of positions in the block in which a sample may appear several times; `arena.rows` has each sample once.
+
+    The arena holds every attack to the question. Under a mask, the model gets the image's own pixels outside it, so no
+    gradient, vertex or random start leaves it. In the logits, the label stands for every answer that is no break.
     """
 
     errored: Tensor = _ledger_column("errored")
@@ -49,7 +54,9 @@ class Arena:
         seed: int,
         surrogates: Sequence[Surrogate] = (),
         interior: Interior | None = None,
+        mask: Tensor | None = None,
     ) -> None:
+        """`mask` is (samples, 1, height, width), and True where a pixel may change."""
         self.model = model
         self.interior = interior or Interior()
         self.threat, self.ids, self.seed, self.surrogates = threat, ids, seed, surrogates
@@ -57,7 +64,10 @@ class Arena:
         self.x, self.labels = images.flatten(1), labels
         self.rows = torch.arange(len(ids), device=labels.device)
         self.ledger = Ledger.blank(len(ids), labels.device)
-        self._verifier = Verifier(model, threat, self.x, labels, self.ledger)
+        self._pixel_mask = mask
+        self.mask = None if mask is None else mask.expand(-1, *self.shape).flatten(1)
+        """In the shape of `x`."""
+        self._verifier = Verifier(model, threat, self.x, labels, self.ledger, mask)
         self.threat_model = self._verifier.threat
         self.counterexamples = self._verifier.counterexamples
         self._lowest_points = LowestPoints(self.x) if model.eot or model.runtime.precision == "bf16" else None
@@ -76,9 +86,31 @@ class Arena:
         """`radius`, or a column of radii in a narrowed arena."""
         return self.radius if self.own_radii is None else self.own_radii[rows]
 
+    def mask_of(self, rows: Tensor) -> Tensor | None:
+        """(rows, 1, height, width), if there is a mask."""
+        return None if self._pixel_mask is None else self._pixel_mask[rows]
+
+    def masked(self, rows: Tensor, change: Tensor) -> Tensor:
+        """A flat change or gradient, with zeros outside the mask."""
+        return change if self.mask is None else change.where(self.mask[rows], 0)
+
+    def confined(self, rows: Tensor, points: Tensor) -> Tensor:
+        """Flat points, with the image's own pixels outside the mask."""
+        return points if self.mask is None else points.reshape(len(rows), -1).where(self.mask[rows], self.x[rows])
+
+    def pixels_in_mask(self, rows: Tensor, pixels: Tensor, dice: Tensor) -> Tensor:
+        """`pixels` count row by row. Each that is outside the mask is drawn again inside it, by one of `dice`."""
+        mask = self.mask_of(rows)
+        return pixels if mask is None else redrawn_within(mask.flatten(1), pixels, dice)
+
+    def part(self, rows: Tensor, model: AttackedModel | None = None) -> "Arena":
+        """A fresh arena with these samples, under the same threat and mask. It may have another view of the model."""
+        samples = self.ids[rows.cpu()], self.x[rows], self.labels[rows]
+        return Arena(model or self.model, self.threat, *samples, self.seed, mask=self.mask_of(rows))
+
     def narrowed(self, rows: Tensor, radii: Tensor) -> "Arena":
         """A fresh arena, in which the race searches each of these samples within a smaller radius of its own."""
-        arena = Arena(self.model, self.threat, self.ids[rows.cpu()], self.x[rows], self.labels[rows], self.seed)
+        arena = self.part(rows)
         arena.own_radii = radii[:, None]
         return arena
 
@@ -98,9 +130,10 @@ class Arena:
 
     def logits(self, rows: Tensor, points: Tensor) -> Tensor:
         """As the losses see them, without gradients. Nothing is submitted."""
+        points = self.confined(rows, points)
         with torch.no_grad():
             logits = torch.cat([self.model.logits(part) for part in points.split(self.model.batch_size)])
-        return self.model.counting_rejects_as_right(logits, self.labels[rows])
+        return judged_logits(self.model.criterion, logits, self.labels[rows])
 
     def clean_logits(self) -> Tensor:
         if self._clean_logits is None:
@@ -109,10 +142,18 @@ class Arena:
         return self._clean_logits.clone()
 
     def likely_targets(self, count: int) -> Tensor:
-        """For each sample, the wrong classes with the highest logits. A reject class is not among them."""
+        """For each sample, the classes with the highest logits among those that would be a break.
+
+        A sample that has fewer such classes than another gets harmless ones last, which `is_target` tells apart.
+        """
         logits = self.clean_logits()
-        wrong_classes = logits.shape[1] - 1 - (self.model.reject_class is not None)
-        return rivals(logits, self.labels).topk(min(count, wrong_classes)).indices
+        count = min(count, most_targets(self.model.criterion, logits.shape[1]))
+        return rivals(logits, self.labels).topk(count).indices
+
+    def is_target(self, rows: Tensor, classes: Tensor) -> Tensor:
+        """Whether each class would be a break for its row."""
+        outputs = self.clean_logits().shape[1]
+        return is_break(self.model.criterion, self.labels[rows], classes, outputs)
 
     def noise(self, rows: Tensor, width: int, *key: int | str, salt: Tensor | int = 0) -> Tensor:
         """`width` uniform numbers a row. They depend on the seed, the key, the sample and its salt, not on the batch.
@@ -123,19 +164,26 @@ class Arena:
         return uniform_rows(ids, width, self.seed, *key, device=self.x.device)
 
     def random_start(self, rows: Tensor, *key: int | str, salt: Tensor | int = 0, reach: float = 1) -> Tensor:
-        """For each row, a random point within `reach` times the radius."""
+        """For each row, a random admissible point; in a ball, one within `reach` times the radius."""
         noise = self.noise(rows, self.x.shape[1], *key, salt=salt)
-        x, radii = self.x[rows], reach * self.radii(rows)
-        if isinstance(radii, Tensor):
-            return self.norm.project(x, self.norm.random_start(x, float(radii.max()), noise), radii)
-        return self.norm.random_start(x, radii, noise)
+        x = self.x[rows]
+        if not self.threat.is_ball:
+            threat = with_mask(self.threat_model, self.mask_of(rows))
+            return threat.random_start(x.view(-1, *self.shape), noise.view(-1, *self.shape)).flatten(1)
+        if self.mask is not None:  # The middle of the noise's range moves nothing, so the mask gets the whole radius.
+            noise = noise.where(self.mask[rows], 0.5)
+        radii = reach * self.radii(rows)
+        if not isinstance(radii, Tensor):
+            return self.confined(rows, self.norm.random_start(x, radii, noise))
+        return self.norm.project(x, self.confined(rows, self.norm.random_start(x, float(radii.max()), noise)), radii)
 
     def vertex(self, rows: Tensor, gradient: Tensor) -> Tensor:
         """For each row, the admissible point at which a linear function with this flat gradient is largest."""
         x = self.x[rows]
         if self.threat.is_ball:
-            return self.norm.vertex(x, gradient, self.radii(rows))
-        return self.threat_model.vertex(x.view(-1, *self.shape), gradient.reshape(-1, *self.shape)).flatten(1)
+            return self.norm.vertex(x, self.masked(rows, gradient), self.radii(rows))
+        threat = with_mask(self.threat_model, self.mask_of(rows))
+        return threat.vertex(x.view(-1, *self.shape), gradient.reshape(-1, *self.shape)).flatten(1)
 
     def batches(self, rows: Tensor) -> Iterator[Tensor]:
         """Positions in `rows`, a full batch at a time, leaving out the samples that are fooled by then."""
@@ -160,6 +208,7 @@ class Arena:
         the ball. A point whose logits are not finite is always submitted.
         """
         labels = self.labels[rows]
+        points = self.confined(rows, points)
         look = self.model.look(points, labels, loss, labels if extra is None else extra, gradient)
         slope = self._usable(rows, look.loss, look.gradient) if gradient else look.gradient
         suspect = ~(look.margin.abs() < torch.inf)  # `isfinite` is four operations.
@@ -172,6 +221,7 @@ class Arena:
         return look.loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
 
     def _usable(self, rows: Tensor, loss: Tensor, slope: Tensor) -> Tensor:
+        slope = self.masked(rows, slope)
         steepness = torch.linalg.vector_norm(slope, 1, dim=1)
         useless = ~((steepness > 0) & (steepness < torch.inf))
         self.no_gradient.index_put_((rows,), useless, accumulate=True)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from muonbench.arena.criterion import MASKED_LOGIT, judged_logits
 from muonbench.arena.losses import Loss, rivals, targeted_margin
 from muonbench.errors import MuonbenchError
+from muonbench.formats.criterion import EVERY_MISTAKE, Criterion
 from muonbench.runtime.backends import true_fp32
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import is_out_of_memory, padded_size
@@ -19,8 +21,6 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 OFF_THE_WALLS = 2.0**-22
 """Gradients are taken this far inside the box [0,1], because a clamp has none at exactly its bounds."""
-MASKED_LOGIT = 1e5
-"""The search raises a logit that lies further under the highest, so that no loss overflows."""
 
 
 class Look(NamedTuple):
@@ -44,7 +44,8 @@ class AttackedModel:
     # What the user said about the defence.
     eot: int | None = None
     """The model is randomised: the search averages this many passes, and verdicts go by majority."""
-    reject_class: int | None = None
+    criterion: Criterion = EVERY_MISTAKE
+    """Which answers are a break."""
     twin: "AttackedModel | None" = None
     """Gives the gradients, at the same points."""
     # What `evaluation.probe` found.
@@ -157,17 +158,6 @@ class AttackedModel:
         logits = logits if self.temperature == 1 else logits / self.temperature
         return logits.maximum(logits.detach().amax(1, keepdim=True) - MASKED_LOGIT) if self.masks_classes else logits
 
-    def counting_rejects_as_right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """A wrong class must beat the reject class as well as the true one, so the higher of those two is the label's.
-
-        Every loss then keeps the reject logit down, and no attack takes the reject class for a target.
-        """
-        if self.reject_class is None:
-            return logits
-        higher = logits.gather(1, labels[:, None]).maximum(logits[:, self.reject_class, None])
-        lowest = logits.detach().amin(1, keepdim=True) - MASKED_LOGIT
-        return logits.scatter(1, labels[:, None], higher).scatter(1, 0 * labels[:, None] + self.reject_class, lowest)
-
     def look(self, points: Tensor, labels: Tensor, loss: Loss, extra: Tensor, gradient: bool = True) -> Look:
         parts = zip(*(tensor.split(self.batch_size) for tensor in (points, labels, extra)), strict=True)
         looks = [self._expected(own, classes, more, loss, gradient) for own, classes, more in parts]
@@ -179,7 +169,7 @@ class AttackedModel:
         if len(columns) > 1 and not (self.eot or self.runtime.compile):  # A compiled backward pass frees its graph.
             points = points.detach().requires_grad_()
             with torch.enable_grad():
-                logits = self.counting_rejects_as_right(self._one_pass(points), labels)
+                logits = judged_logits(self.criterion, self._one_pass(points), labels)
                 leads = [targeted_margin(logits, labels, classes) for classes in columns]
                 sums = [lead.sum() for lead in leads]  # With `grad_outputs`, torch would take a second to import SymPy.
             for lead, total in zip(leads, sums, strict=True):
@@ -210,7 +200,7 @@ class AttackedModel:
     def _look(self, points: Tensor, labels: Tensor, extra: Tensor, loss: Loss, gradient: bool) -> Look:
         with torch.set_grad_enabled(gradient):
             points = points.detach().requires_grad_(gradient)
-            logits = self.counting_rejects_as_right(self._one_pass(points), labels)
+            logits = judged_logits(self.criterion, self._one_pass(points), labels)
             values = loss(logits, labels, extra)
             slope = points.new_empty(0)
             if gradient:

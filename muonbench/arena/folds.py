@@ -14,6 +14,7 @@ from muonbench.arena.gradient_checks import ADVICE
 from muonbench.arena.jumps import segments_from
 from muonbench.arena.losses import targeted_margin
 from muonbench.findings import Findings
+from muonbench.formats.criterion import EVERY_MISTAKE
 from muonbench.threats.l2 import L2
 
 _POINTS = 12
@@ -57,7 +58,7 @@ def count_folds(model: AttackedModel, x: Tensor, segments: int) -> int:
 
 def check_for_folds(model: AttackedModel, x: Tensor, segments: int, findings: Findings) -> None:
     """For a model that gives one answer to one input."""
-    source = replace(model.twin or model, reject_class=None)
+    source = replace(model.twin or model, criterion=EVERY_MISTAKE)
     with source.in_fp32():
         folds = source.with_enough_memory(lambda: count_folds(source, x, segments))
     if folds >= _FEWEST_FOLDS:

@@ -53,7 +53,7 @@ def gradient_error(model: AttackedModel, x: Tensor, classes: Tensor) -> float | 
     Each image is moved a little into the box, off its walls and off ties such as a plain background's. A randomised
     model gets the same random numbers in every pass; if that does not make it repeat, it can't be checked.
     """
-    model = replace(model, eot=None, reject_class=None)
+    model = replace(model, eot=None)
     random = generator("finite differences")
     x = torch.lerp(x, 0.25 + 0.5 * torch.rand(x.shape, generator=random).to(x), 0.06)
     directions = (torch.rand(_DIRECTIONS, *x.shape, generator=random).to(x) - 0.5).sign()

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from muonbench.arena.attacked_model import MASKED_LOGIT, AttackedModel, Context
+from muonbench.arena.attacked_model import AttackedModel, Context
 from muonbench.arena.backward_passes import IgnoreNoGrad, StraightThrough
+from muonbench.arena.criterion import MASKED_LOGIT
 from muonbench.arena.recorder import SCORES, Place, Recorder
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.memory import is_out_of_memory
@@ -79,7 +80,7 @@ class Interior:
 
         size = self.largest_batch or model.batch_size
         plain = AttackedModel(model.model, model.shape, Runtime(model.runtime.device), size)
-        return replace(plain, eot=model.eot, reject_class=model.reject_class, stand_in=mean_scores, slack=1e-3)
+        return replace(plain, eot=model.eot, criterion=model.criterion, stand_in=mean_scores, slack=1e-3)
 
 
 def _recorded_pass(
@@ -158,7 +159,7 @@ def find_interior(model: AttackedModel, x: Tensor, classes: int) -> Interior:
     numbers = torch.arange(size, device=x.device)
     shares = (0.6 * numbers / size * (numbers % 2))[:, None]
     images = x[numbers % len(x)].lerp(x[(numbers + 1) % len(x)], shares).view(-1, *model.shape)
-    counts = (classes, classes - 1) if model.reject_class == classes - 1 else (classes,)
+    counts = tuple(dict.fromkeys([classes, model.criterion.labelled_classes(classes)]))
     plain = Interior(class_counts=counts, contexts=(model.twin or model).contexts)
     # A choice needs no gradient in training, so its inputs are often detached or computed under no_grad.
     unblocked = replace(plain, contexts=[*plain.contexts, IgnoreNoGrad, StraightThrough])

@@ -4,12 +4,15 @@ Segments that start at the images are cut into pieces, and the piece whose chang
 again. On a continuous model that piece soon looks like its neighbours, whereas a jump keeps its size.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.losses import carlini_wagner
 from muonbench.findings import Findings
+from muonbench.formats.criterion import EVERY_MISTAKE
 from muonbench.runtime.randomness import all_forked, generator
 
 SMALLEST_JUMP = 0.08
@@ -102,7 +105,7 @@ def jump_sizes(model: AttackedModel, x: Tensor, segments: int) -> Tensor:
 
 def check_for_jumps(model: AttackedModel, x: Tensor, segments: int, findings: Findings) -> None:
     """With a twin, it is the twin that must be continuous: the model itself has been declared not to be."""
-    source = model.twin or model
+    source = replace(model.twin or model, criterion=EVERY_MISTAKE)
     sizes = source.with_enough_memory(lambda: jump_sizes(source, x, segments))
     if sizes.any():
         subject = "The outputs of the model that gives the gradients" if model.twin else "The model's outputs"

@@ -1,7 +1,7 @@
 """What is known about each sample under one threat: a table with a row for each sample."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
@@ -37,6 +37,8 @@ class Ledger:
     """The lowest margin that random search reached without any gradient."""
     distance: Tensor = _column(torch.inf, torch.minimum)
     """From the image to its nearest verified counterexample."""
+    predicted: Tensor = _column(-1, lambda old, new: torch.where(new < 0, old, new))
+    """The class that the model gave that counterexample, or −1."""
 
     @classmethod
     def blank(cls, samples: int, device: torch.device | None = None) -> Self:
@@ -55,6 +57,8 @@ class Ledger:
 
     def merge(self, ids: Tensor, found: "Ledger") -> None:
         """Add `found`, which has a row for each of `ids`."""
+        has_nearer = (self.distance[ids] <= found.distance) & (self.predicted[ids] >= 0)
+        found = replace(found, predicted=found.predicted.masked_fill(has_nearer, -1))
         for each in fields(self):
             column = getattr(self, each.name)
             column[ids] = each.metadata["merge"](column[ids], getattr(found, each.name))

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from muonbench.arena.attacked_model import MASKED_LOGIT, AttackedModel
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.criterion import MASKED_LOGIT
 from muonbench.arena.fast_path import on_a_proven_path
 from muonbench.arena.gradient_checks import with_checked_gradients
 from muonbench.arena.twin import require_alike
 from muonbench.data.images import Images
 from muonbench.errors import MuonbenchError
 from muonbench.findings import Findings
+from muonbench.formats.criterion import EVERY_MISTAKE, Criterion
 from muonbench.models.adapter import adapt, require_finite
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import frozen_copy
@@ -46,14 +48,14 @@ def probe(
     runtime: Runtime,
     batch_size: int,
     eot: int | None = None,
-    reject_class: int | None = None,
+    criterion: Criterion = EVERY_MISTAKE,
     twin: Probed | None = None,
 ) -> Probed:
     """Decide from a few `images` how to search on `network`, and what a reader of its record should know."""
     adapter, classes = adapt(network, images[:1])
-    _check_classes(classes, reject_class, twin)
+    _check_classes(classes, criterion, twin)
     shape = (images.shape[1], images.shape[2], images.shape[3])
-    plain = AttackedModel(adapter, shape, Runtime(runtime.device), batch_size, eot, reject_class, twin and twin.model)
+    plain = AttackedModel(adapter, shape, Runtime(runtime.device), batch_size, eot, twin=twin and twin.model)
 
     def examine() -> Probed:
         x, found = images.flatten(1), Findings()
@@ -68,7 +70,7 @@ def probe(
             sample = images[: min(2, plain.batch_size)]
             model = replace(model, stand_in=frozen_copy(adapter, sample, subpixel=not runtime.compile))
         if twin:
-            require_alike(model, twin.model, x)
+            require_alike(replace(model, criterion=criterion), twin.model, x)
             model = replace(
                 model, usable_gradients=twin.model.usable_gradients, gradient_error=twin.model.gradient_error
             )
@@ -76,18 +78,15 @@ def probe(
             found.adopt(twin.findings, "Of the model that gives the gradients: ")
         else:
             model = with_checked_gradients(model, x, logits.argmax(1), found)
-        return Probed(on_a_proven_path(model, runtime, x, logits.argmax(1), found), classes, found)
+        model = on_a_proven_path(model, runtime, x, logits.argmax(1), found)
+        return Probed(replace(model, criterion=criterion), classes, found)
 
     return plain.with_enough_memory(examine)
 
 
-def _check_classes(classes: int, reject_class: int | None, twin: Probed | None) -> None:
-    if reject_class is not None and not reject_class < classes > 2:
-        raise MuonbenchError(
-            f"the reject class {reject_class} must be one of the model's {classes} outputs, counted from 0, beside at"
-            " least two classes"
-        )
-    if twin and twin.classes not in (classes, classes - (reject_class == classes - 1)):
+def _check_classes(classes: int, criterion: Criterion, twin: Probed | None) -> None:
+    criterion.require_outputs(classes)
+    if twin and twin.classes not in (classes, criterion.labelled_classes(classes)):
         raise MuonbenchError(
             f"the model of --gradients-from has {twin.classes} classes, and the attacked one {classes}"
         )

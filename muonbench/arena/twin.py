@@ -23,7 +23,7 @@ def _have_other_weights(model: nn.Module, twin: nn.Module) -> bool:
 def require_alike(model: AttackedModel, twin: AttackedModel, x: Tensor) -> None:
     with model.in_fp32():
         ours, theirs = (torch.cat([each.logits(part) for part in x.split(model.batch_size)]) for each in (model, twin))
-    kept = [label for label in range(min(ours.shape[1], theirs.shape[1])) if label != model.reject_class]
+    kept = model.criterion.real_classes(min(ours.shape[1], theirs.shape[1]))
     ours, theirs = (each[:, kept].cpu().double() for each in (ours, theirs))
     agreement = float((ours.argmax(1) == theirs.argmax(1)).double().mean())
     if len(ours.unique()) <= max(2, ours.numel() // 4):  # Votes or saturated probabilities, which show only the class.

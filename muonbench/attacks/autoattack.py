@@ -61,8 +61,10 @@ def _run_reference(component: str, arena: Arena) -> None:
     classes, model = arena.clean_logits().shape[1], _Searched(arena)
     if arena.norm.reference_name is None:
         raise CannotRun(f"it has no {arena.threat.norm} norm")
-    if arena.model.reject_class is not None:
-        raise CannotRun("it would take a rejection for a success")
+    if not arena.model.criterion.is_plain:
+        raise CannotRun("it would take any wrong answer for a success, even a rejection or one that does not count")
+    if arena.mask is not None:
+        raise CannotRun("it takes no mask")
     if component == "apgd-t" and classes < DLR_CLASSES:
         raise CannotRun(f"its DLR loss needs {DLR_CLASSES} classes")
     logger, tracer = logging.getLogger("auto-attack"), sys.gettrace()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
+from muonbench.arena.criterion import most_targets
 from muonbench.arena.interior import Interior, Scores
 from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.base import EVERY_THREAT, Attack, Count, attack_from_spec
@@ -29,7 +30,7 @@ def _search_view(arena: Arena, scores: Sequence[Scores], search: Callable[[Arena
     if not len(rows):
         return
     view = arena.interior.view(arena.model, scores)
-    inner = Arena(view, arena.threat, arena.ids[rows.cpu()], arena.x[rows], arena.labels[rows], arena.seed)
+    inner = arena.part(rows, view)
     search(inner)
     arena.model.forwards += view.forwards
     arena.model.backwards += view.backwards
@@ -84,7 +85,7 @@ class InnerDecisions(Attack):
         by_sample = reached.loss.view(-1, len(rows))
         losses, best = by_sample.topk(min(self.finalists, len(by_sample)), dim=0)
         finalists = (best * len(rows) + torch.arange(len(rows), device=rows.device))[losses > -torch.inf]
-        wrong_classes = reached.rivals.shape[1] - 1 - (arena.model.reject_class is not None)
+        wrong_classes = most_targets(arena.model.criterion, reached.rivals.shape[1])
         targets = reached.rivals[finalists].topk(min(self.targets, wrong_classes)).indices
         runs = finalists.repeat(targets.shape[1])
         steer(arena, Aims(aims.rows[runs], aims.choices[runs], aims.options[runs], targets.T.flatten()), self.steps)

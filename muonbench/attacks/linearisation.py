@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
+from muonbench.arena.criterion import counted
 
 _DIRECTIONS, _STEP = 24, 0.01
 _ALLOWANCE = 2.0
@@ -25,10 +26,8 @@ def candidate_classes(arena: Arena, rows: Tensor, likeliest: int, length: float 
     """
     x, labels = arena.x[rows], arena.labels[rows, None]
     logits = arena.clean_logits()[rows]
-    wrong = torch.ones_like(logits, dtype=torch.bool).scatter_(1, labels, False)
-    if arena.model.reject_class is not None:
-        wrong[:, arena.model.reject_class] = False
-    if likeliest >= int(wrong[0].sum()):
+    wrong = counted(arena.model.criterion, labels[:, 0], logits.shape[1])
+    if likeliest >= int(wrong.sum(1).max()):
         return wrong
     top = logits.masked_fill(~wrong, -torch.inf).topk(likeliest).indices
 

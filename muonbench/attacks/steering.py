@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
+from muonbench.arena.criterion import judged_logits
 from muonbench.arena.interior import Choice
 from muonbench.arena.losses import carlini_wagner, margin, rivals, targeted_margin
 from muonbench.attacks.momentum_steps import momentum_step, unit
@@ -71,12 +72,12 @@ def _leads(values: list[Tensor | None], aims: Aims) -> Tensor:
     return leads
 
 
-def _uphill(arena: Arena, values: Tensor, points: Tensor) -> Tensor:
+def _uphill(arena: Arena, rows: Tensor, values: Tensor, points: Tensor) -> Tensor:
     if not values.requires_grad:
         return torch.zeros_like(points)
     arena.model.backwards += len(points)
     (gradient,) = torch.autograd.grad(values.sum(), points, retain_graph=True, materialize_grads=True)
-    return unit(gradient)
+    return unit(arena.masked(rows, gradient))
 
 
 @torch.enable_grad()
@@ -85,13 +86,12 @@ def _examine(arena: Arena, aims: Aims, points: Tensor) -> tuple[Reached, Tensor,
     points = points.detach().requires_grad_()
     labels = arena.labels[aims.rows]
     logits, values = _pass(arena, points)
-    if arena.model.reject_class != logits.shape[1]:  # A twin may lack the reject class.
-        logits = arena.model.counting_rejects_as_right(logits, labels)
+    logits = judged_logits(arena.model.criterion, logits, labels)
     nearest = -margin(logits, labels)
     loss = nearest.where(aims.targets == ANY_CLASS, targeted_margin(logits, labels, aims.targets.clamp_min(0)))
     leads = _leads(values, aims)
     reached = Reached(loss.detach().where(leads >= 0, -torch.inf), rivals(logits.detach(), labels))
-    return reached, nearest >= 0, _uphill(arena, loss, points), _uphill(arena, leads, points)
+    return reached, nearest >= 0, _uphill(arena, aims.rows, loss, points), _uphill(arena, aims.rows, leads, points)
 
 
 def _steer_batch(arena: Arena, aims: Aims, steps: int) -> Reached:

@@ -83,17 +83,19 @@ def _at_8_bits(reopened: Reopened, runner: BlockRunner, threat: Threat, found: d
         if isinstance(arena.threat_model, Spatial):  # No turned image lies on the grid, so its file is the nearest.
             images = rounded(points)
             pairs = zip(reopened.logits(images).argmax(1).tolist(), arena.labels.tolist(), strict=True)
-            valid = torch.tensor([taken not in (label, runner.model.reject_class) for taken, label in pairs])
+            valid = torch.tensor([runner.model.criterion.counts(label, taken) for taken, label in pairs])
         files |= dict(zip(ids[valid].tolist(), images[valid], strict=True))
     return files
 
 
 def _describe(reopened: Reopened, sample: int, threat: Threat, point: Tensor) -> Break:
     record, model, images = reopened.record, threat_model(threat), reopened.data.images
-    clean, harmless = images.take(torch.tensor([sample]))[0], (int(images.labels[sample]), record.protocol.reject_class)
+    clean = images.take(torch.tensor([sample]))[0]
+    label = int(images.labels[sample])
     # The best wrong class: a counterexample right at the boundary may round either way in this pass.
     order = reopened.logits(point[None])[0].argsort(descending=True).tolist()
-    predicted, (change, caption) = next(each for each in order if each not in harmless), model.change(clean, point)
+    predicted = next(each for each in order if record.protocol.criterion.counts(label, each))
+    change, caption = model.change(clean, point)
     pictures = data_url(point), data_url(change), caption
     return Break(threat, record.data.class_name(predicted), model.describe(clean, point), *pictures)
 

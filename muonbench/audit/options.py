@@ -19,6 +19,8 @@ class ReopenOptions(Options):
     """The headings of a table's columns.  [default: the record's]"""
     data_dir: Path | None = None
     """The data set's folder or its parent.  [default: data]"""
+    mask: Annotated[Path | None, Flag("FILE|FOLDER")] = None
+    """The record's mask, if it has one.  [default: where the record says that it was]"""
     gradients_from: Annotated[Path | None, Flag("MODEL")] = None
     """The twin that gave the record's gradients, if one did."""
     batch_size: int | None = Field(None, ge=1)

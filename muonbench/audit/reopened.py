@@ -1,7 +1,7 @@
 """A record's own model and images, opened again to look at its samples or to attack them once more."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from muonbench.evaluation.request import Request
 from muonbench.formats.counterexamples import saved_folder
 from muonbench.formats.documents import validate
 from muonbench.formats.identity import same_behaviour
+from muonbench.formats.masks import to_mask
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat
 from muonbench.models.folder import model_folders
@@ -45,7 +46,9 @@ class Reopened:
             raise MuonbenchError(f"the model of {path} is not {f'at {source}' if source else 'named'}: give --model")
         folders = model_folders(source)
         folder = next((each for each in folders if each.name == record.model.checkpoint), folders[0])
-        request = self.request(self._given() | {"suite": "fast", "threats": _sizes(record.threats)})
+        request = self.request(
+            self._given() | {"suite": "fast", "threats": _sizes(record.threats), "mask": self._mask()}
+        )
         self.evaluation = evaluation = request.of_folder(folder)
         """Under the record's largest threats. It has not been run."""
         self.data, self.subject, self.twin = evaluation.data, evaluation.subject, evaluation.twin
@@ -57,10 +60,19 @@ class Reopened:
         source = self.record.data.source
         own: dict[str, Any] = {
             "dataset": self.options.dataset or (source and relocated(source, self.options.data_dir)),
-            "samples": self.record.samples,
+            "samples": self.record.data.given,
         }
         own["columns"] = self.options.columns or self.record.data.columns
-        return given | own | self.record.protocol.model_dump(include={"eot", "reject_class"})
+        return given | own | self.record.protocol.model_dump(include={"eot"}) | asdict(self.record.protocol.criterion)
+
+    def _mask(self) -> Path | None:
+        stored = self.record.protocol.mask
+        if stored is None and self.options.mask:
+            raise MuonbenchError(f"{self.path} was made without a mask: leave out --mask")
+        source = self.options.mask or (stored and stored.source)
+        if stored and not (source and Path(source).exists()):
+            raise MuonbenchError(f"the mask of {self.path} is not {f'at {source}' if source else 'named'}: give --mask")
+        return Path(source) if source else None
 
     def request(self, options: dict[str, Any]) -> Request:
         return Request(validate(AttackOptions, options, self.path), self.runtime)
@@ -69,9 +81,14 @@ class Reopened:
         ours, theirs = self.subject.info, self.record.model
         if self.evaluation.images_key.sha256 != self.record.data.sha256:
             raise MuonbenchError(
-                f"the first {self.record.samples:,} images of {self.data.source}, or their labels, are not those of"
+                f"the first {self.record.data.given:,} images of {self.data.source}, or their labels, are not those of"
                 f" {self.path}. Name the record's own with --dataset and --data-dir"
             )
+        if self.record.data.left_out_images != to_mask((~self.evaluation.question.is_kept).tolist()):
+            raise MuonbenchError(f"{self.path} leaves out other images than its list of errors does")
+        stored_mask = self.record.protocol.mask
+        if self.data.masks and stored_mask and self.data.masks.sha256 != stored_mask.sha256:
+            raise MuonbenchError(f"{self.data.masks.source} is not the mask of {self.path}. Name that one with --mask")
         if ours.weights_sha256 != theirs.weights_sha256:
             cause = "its weights differ"
         elif theirs.behaviour and ours.behaviour and not same_behaviour(ours.behaviour, theirs.behaviour):
@@ -121,7 +138,7 @@ class Reopened:
     def attack(self, threat: Threat, ids: Tensor, **search: Any) -> tuple[Record, Evaluation]:
         """Attack just these samples, with these options of `attack`. In the result, they are numbered from 0."""
         request = self.request(self._given() | {"threats": _sizes([threat]), "eot": self.eot} | search)
-        data = replace(self.data, images=self.data.images.subset(ids))
+        data = self.data.subset(ids)
         evaluation = request.of_model(self.subject.model, data, twin=self.twin.model if self.twin else None)
         with ranks.alone():
             return evaluation.run(), evaluation

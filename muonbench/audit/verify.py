@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from muonbench.arena.criterion import judged_logits
 from muonbench.arena.losses import margin
 from muonbench.audit.curves import check_curves
 from muonbench.audit.options import VerifyOptions
@@ -19,6 +20,7 @@ from muonbench.audit.statements import check_statements
 from muonbench.errors import Contradictory, MuonbenchError
 from muonbench.evaluation.engine import REVISION
 from muonbench.findings import Findings
+from muonbench.formats.criterion import Criterion
 from muonbench.formats.masks import members, to_mask
 from muonbench.formats.outcomes import Average
 from muonbench.formats.record import UNRELIABLE, Record
@@ -28,6 +30,7 @@ from muonbench.plugins import CERTIFIERS
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
 from muonbench.threats.lookup import threat_model
+from muonbench.threats.masked import with_mask
 
 _ROUNDING = 1e-3
 """Of the largest logit: a margin this close to 0 may have either sign on another processor."""
@@ -36,18 +39,21 @@ _BY_THE_ATTACKS = ("masking", "gradients")
 
 
 def confident_verdicts(
-    reopened: Reopened, images: torch.Tensor, ids: torch.Tensor
+    reopened: Reopened, images: torch.Tensor, ids: torch.Tensor, criterion: Criterion
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Which of the images the model clearly gets right, and which clearly wrong."""
+    """To which of the images the model clearly gives a harmless answer, and to which clearly one that is a break."""
     logits = reopened.logits(images)
-    margins = margin(logits, reopened.data.images.labels[ids])
+    labels = reopened.data.images.labels[ids]
+    margins = margin(judged_logits(criterion, logits, labels), labels)
     band = 0.4 if reopened.eot else _ROUNDING * logits.amax(1).abs().clamp_min(1)
     return margins > band, ~(margins >= -band)
 
 
 def _clean(reopened: Reopened) -> Check:
     record, images = reopened.record, reopened.data.images
-    wrong = [confident_verdicts(reopened, images.take(ids), ids)[1] for ids in torch.arange(len(images)).split(256)]
+    criterion = record.protocol.criterion.on_clean_images
+    blocks = torch.arange(len(images)).split(256)
+    wrong = [confident_verdicts(reopened, images.take(ids), ids, criterion)[1] for ids in blocks]
     false = members(record.correct & to_mask(torch.cat(wrong).tolist()))
     if len(false) > RANDOMISED_NOISE * record.samples * bool(reopened.eot):
         message = f"The model misclassifies {len(false)} clean images that the record has as correct."
@@ -59,8 +65,9 @@ def _replay(reopened: Reopened) -> Check:
     record, total, invalid, denied = reopened.record, 0, 0, set[int]()
     claimed = {entry.threat: entry.survived for entry in record.outcomes}
     for threat, ids, points in reopened.saved_counterexamples():
-        inside = threat_model(threat).contains(reopened.data.images.take(ids), points)
-        valid = inside & ~confident_verdicts(reopened, points, ids)[0]
+        mask = reopened.data.masks.take(ids) if reopened.data.masks else None
+        inside = with_mask(threat_model(threat), mask).contains(reopened.data.images.take(ids), points)
+        valid = inside & ~confident_verdicts(reopened, points, ids, record.protocol.criterion)[0]
         total, invalid = total + len(ids), invalid + int((~valid).sum())
         denied |= {sample for sample in ids[valid].tolist() if claimed.get(threat, 0) >> sample & 1}
     if denied:

@@ -63,7 +63,7 @@ def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options:
     example="attack checkpoints/reference --samples 200\nattack MODEL --norms l2 --curve --certify",
     groups={
         "Images": "samples dataset data-dir columns",
-        "Threats": "norms eps threat curve certify",
+        "Threats": "norms eps threat mask errors curve certify",
         "Attacks": "suite attack surrogate seed",
         "Defences": "eot reject-class gradients-from",
         "Output": "out json save-adversarial overwrite dry-run time-limit",

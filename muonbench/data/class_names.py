@@ -1,4 +1,4 @@
-"""From the name of a class, as a folder, a table or a loader has it, to its label. Nothing else matches names."""
+"""From the name of a class, as a folder, a table or a loader has it, to its label."""
 
 import html
 import re
@@ -11,24 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from muonbench.errors import MuonbenchError
+from muonbench.formats.class_names import loose, matcher
 from muonbench.formats.documents import read_json, read_text
 from muonbench.options import is_number
-
-
-def composed(name: str) -> str:
-    """macOS stores accents decomposed; a name is the same name either way."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _loose(name: str) -> str:
-    return " ".join(composed(name).casefold().replace("_", " ").split())
 
 
 def spelling(name: str) -> str:
     """The same for two names that differ only by a slip of typing, or by the marks that an export put around one."""
     text = html.unescape(re.sub(r"</?[a-z]{1,6}/?>", "", name))
     printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", text)))
-    return _loose(printable.strip("*`'\"“”‘’ ").rstrip(". "))
+    return loose(printable.strip("*`'\"“”‘’ ").rstrip(". "))
 
 
 def numbers_in(names: list[str]) -> list[int] | None:
@@ -55,26 +47,18 @@ def _synsets() -> dict[str, int]:
 
 
 def _is_imagenet(class_names: list[str]) -> bool:
-    return _loose(class_names[0]).startswith("tench") and _loose(class_names[-1]).startswith("toilet")
+    return loose(class_names[0]).startswith("tench") and loose(class_names[-1]).startswith("toilet")
 
 
 def labeller(class_names: list[str]) -> Callable[[str, object], int]:
     """A function of a name and of where it stands.
 
-    The name may be a class's own, that in other letter case, the first of its synonyms (`tench, Tinca tinca`), an
-    ImageNet synset, or a label itself. A name that fits two classes is refused.
+    The name may be any that `matcher` knows, or an ImageNet synset. A name that fits two classes is refused.
     """
-    spellings: list[dict[str, list[int]]] = [{}, {}, {}]
-    for label, name in enumerate(class_names):
-        for known, key in zip(spellings, (composed(name), _loose(name), _loose(name.partition(",")[0])), strict=True):
-            known.setdefault(key, []).append(label)
-    numbered = any(name.isdecimal() for name in class_names)
+    labels_of = matcher(class_names)
 
     def label_of(name: str, where: object) -> int:
-        keys = (composed(name), _loose(name), _loose(name))
-        labels = next((known[key] for known, key in zip(spellings, keys, strict=True) if key in known), [])
-        if not labels and not numbered and name.isdecimal() and int(name) < len(class_names):
-            return int(name)
+        labels = labels_of(name)
         if not labels and len(class_names) == 1000 and name in _synsets() and _is_imagenet(class_names):
             return _synsets()[name]
         if len(labels) != 1:

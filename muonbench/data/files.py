@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -54,14 +55,20 @@ def _refuse_stack(image: Image.Image) -> None:
         image.seek(0)
 
 
-def _decode(path: Path, channels: int) -> Image.Image:
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            _refuse_stack(image)
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_eight_bits(image).convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise MuonbenchError(f"cannot read the image {path} ({brief(error)})") from error
+
+
+def _decode(path: Path, channels: int) -> Image.Image:
+    with _opened(path) as image:
+        _refuse_stack(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_eight_bits(image).convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
 
 
 def _covering(image: Image.Image, size: list[int]) -> list[int]:
@@ -129,6 +136,11 @@ class Files(Images):
         """It goes by the first few files."""
         sizes = {_decode(path, 1).size[::-1] for path in self.paths[:32]}
         return sizes.pop() if len(sizes) == 1 else None
+
+    def size_of(self, sample: int) -> tuple[int, int]:
+        with _opened(self.paths[sample]) as image:
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return image.size if is_turned else (image.height, image.width)
 
     def take(self, ids: Tensor) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from muonbench.data.class_names import composed, labeller, numbers_by_label, places
+from muonbench.data.class_names import labeller, numbers_by_label, places
 from muonbench.data.files import Files
 from muonbench.data.images import Split
 from muonbench.data.splits import choose_split, exact_split, named_split
 from muonbench.errors import MuonbenchError, some
+from muonbench.formats.class_names import composed
 from muonbench.formats.documents import read_text
 from muonbench.formats.manifest import Preprocessing
 

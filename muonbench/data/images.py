@@ -5,7 +5,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from muonbench.data.fingerprints import fingerprint
 from muonbench.errors import MuonbenchError, some
 from muonbench.formats.manifest import MAX_CLASSES, MAX_SIDE, Preprocessing
 from muonbench.runtime.randomness import generator
+
+if TYPE_CHECKING:
+    from muonbench.data.masks import Masks
 
 _ROUNDING = 1e-5
 """Undoing a normalisation can leave a pixel this far outside [0,1]."""
@@ -54,6 +57,10 @@ class Images(ABC):
         """The height and width of the images before any resizing, if they agree."""
         return self.shape[1:]
 
+    def size_of(self, sample: int) -> tuple[int, int]:
+        """The height and width of one image before any resizing."""
+        return self.shape[1:]
+
     def digest(self, quick: bool = False) -> str:
         """SHA-256 of the images and labels, in order. If `quick`, a file's name and size stand for its contents."""
         sha = hashlib.sha256(str(self.shape).encode())
@@ -75,6 +82,7 @@ class Images(ABC):
 class _Subset(Images):
     def __init__(self, whole: Images, ids: Tensor) -> None:
         self.whole, self.ids, self.labels, self.shape = whole, ids, whole.labels[ids], whole.shape
+        self.names = whole.names and [whole.names[index] for index in ids.tolist()]
 
     def take(self, ids: Tensor) -> Tensor:
         return self.whole.take(self.ids[ids])
@@ -133,6 +141,11 @@ class Split:
     """For the terminal: which folders, columns or arrays were read, and which were not."""
     numbers: dict[int, int] | None = None
     """What `class_numbers` gives, once the labels have been changed to a model's."""
+    masks: "Masks | None" = None
+    """The pixels that an adversary may change, if not all."""
+
+    def subset(self, ids: Tensor) -> "Split":
+        return replace(self, images=self.images.subset(ids), masks=self.masks and self.masks.subset(ids))
 
     def summary(self) -> str:
         return f"{self.name}: {len(self.images):,} images. {self.account}".strip()

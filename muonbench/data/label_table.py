@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from muonbench.data.class_names import composed, labeller, numbers_by_label, spelling
+from muonbench.data.class_names import labeller, numbers_by_label, spelling
 from muonbench.data.files import Files
 from muonbench.data.folders import files_under, has_image_suffix, is_image
 from muonbench.data.images import Split, check_labels
 from muonbench.data.table_rows import Table, read_table
 from muonbench.errors import MuonbenchError, some
+from muonbench.formats.class_names import composed
 from muonbench.formats.manifest import Preprocessing
 from muonbench.formats.places import hidden
 

@@ -123,6 +123,8 @@ def evaluate(
     eot: int | None = None,
     gradients_from: Source | None = None,
     reject_class: int | None = None,
+    mask: Any = None,
+    errors: str | Sequence[str | tuple[int | str, int | str]] | None = None,
     trust_code: bool = False,
 ) -> Result:
     """Attack `model` on the images `x`, in [0,1], with the labels `y`; or on a DataLoader or Dataset `x`.
@@ -136,6 +138,9 @@ def evaluate(
     `curve` also finds each sample's smallest perturbation, and `certify` proves images robust. For a defence, `eot`
     averages the gradients of a randomised model over so many passes, `gradients_from` takes them from a differentiable
     twin, and `reject_class` names the output that means "rejected".
+
+    `mask` is True where a pixel may change, as (height, width) or (samples, height, width). `errors` lists the pairs of
+    a true and a predicted class that count, with "*" for any; images of a class that no pair starts from are left out.
     """
     if isinstance(y, Mapping):
         raise MuonbenchError("y holds the labels. Beside a DataLoader, give the threats as threats={...}")
@@ -143,6 +148,7 @@ def evaluate(
         raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
     given = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed, "curve": curve, "eot": eot}
     given |= {"certify": certify, "reject_class": reject_class, "trust_code": trust_code, "save_adversarial": True}
+    given |= {"mask": mask, "errors": errors}
     if not isinstance(threats, Mapping):  # The command line's form, or `Threat`s.
         threats = {
             name: [each.radius for each in own] for name, own in groupby(parse_threats(threats), lambda t: t.name)

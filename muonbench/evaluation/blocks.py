@@ -19,9 +19,11 @@ from muonbench.arena.ledger import Ledger
 from muonbench.arena.verifier import Verifier
 from muonbench.attacks.base import CannotRun, Stage
 from muonbench.data.images import Images
+from muonbench.data.masks import Masks
 from muonbench.errors import Interrupted, MuonbenchError, located
 from muonbench.evaluation.meter import Meter
 from muonbench.evaluation.shards import Shard, ShardStore
+from muonbench.formats.criterion import Criterion
 from muonbench.formats.threat import Threat
 from muonbench.runtime import ranks
 from muonbench.runtime.device import return_free_memory
@@ -58,21 +60,27 @@ class BlockRunner:
     time_limit: TimeLimit = field(default_factory=TimeLimit)
     meter: Meter = field(default_factory=Meter)
     interior: Interior = field(default_factory=Interior)
+    masks: Masks | None = None
 
     def load(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         device = self.model.runtime.device
         return self.images.take(ids).to(device), self.images.labels[ids].to(device)
 
-    def arena(self, threat: Threat, ids: Tensor) -> Arena:
-        return Arena(self.model, threat, ids, *self.load(ids), self.seed, self.surrogates, self.interior)
+    def mask(self, ids: Tensor) -> Tensor | None:
+        return self.masks.take(ids).to(self.model.runtime.device) if self.masks else None
 
-    def classify(self, title: str = "clean") -> tuple[Tensor, list[Shard]]:
-        """Which of the images the model gets right. In the shards, `fooled` means misclassified."""
+    def arena(self, threat: Threat, ids: Tensor) -> Arena:
+        images, labels = self.load(ids)
+        return Arena(self.model, threat, ids, images, labels, self.seed, self.surrogates, self.interior, self.mask(ids))
+
+    def classify(self, title: str = "clean", criterion: Criterion | None = None) -> tuple[Tensor, list[Shard]]:
+        """On which of the images the model makes no mistake that counts. In the shards, `fooled` marks the others."""
+        criterion = criterion or self.model.criterion.on_clean_images
 
         def work(ids: Tensor) -> tuple[Ledger, None]:
             images, labels = self.load(ids)
             ledger, x = Ledger.blank(len(ids), labels.device), images.flatten(1)
-            Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).classify()
+            Verifier(self.model, Threat.parse("linf", 0), x, labels, ledger).classify(criterion)
             if ledger.errored.any():
                 raise MuonbenchError(f"the model gives NaN or infinite logits on {title} images")
             return ledger, None

@@ -20,13 +20,12 @@ from muonbench.arena.probe import probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
 from muonbench.attacks.gradient_free import search_without_gradients
-from muonbench.data.catalog import usual_class_names
-from muonbench.data.images import Split
 from muonbench.data.label_checks import require_fitting_labels
-from muonbench.errors import MuonbenchError, blaming_user_code
+from muonbench.errors import blaming_user_code
 from muonbench.evaluation.blocks import BlockRunner, TimeLimit
 from muonbench.evaluation.certification import Certification
 from muonbench.evaluation.meter import expected_passes
+from muonbench.evaluation.narrowing import Narrowed
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.second_opinion import Budget, SecondOpinion, has_sign
 from muonbench.evaluation.shards import Shard, ShardStore
@@ -35,7 +34,7 @@ from muonbench.evaluation.surrogates import SurrogateModel
 from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.formats import identity
-from muonbench.formats.columns import FIRST
+from muonbench.formats.criterion import EVERY_MISTAKE
 from muonbench.formats.masks import to_mask
 from muonbench.formats.outcomes import Average, Outcomes
 from muonbench.formats.record import MAX_LISTED, Cost, DataInfo, Protocol, Record
@@ -51,6 +50,7 @@ from muonbench.runtime.progress_bar import progress_bar
 from muonbench.runtime.randomness import forked
 from muonbench.store import digest
 from muonbench.threats.lookup import threat_model
+from muonbench.threats.masked import require_maskable
 
 REVISION = 7
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
@@ -61,7 +61,7 @@ class Evaluation:
     """A `Request` builds it."""
 
     subject: Subject
-    data: Split
+    question: Narrowed
     threats: list[Threat]
     suite: Suite
     protocol: Protocol
@@ -74,12 +74,16 @@ class Evaluation:
     time_limit: TimeLimit
 
     def __post_init__(self) -> None:
-        images, models = self.data.images, {threat: threat_model(threat) for threat in self.threats}
+        self.data = self.question.data
+        images = self.question.given.images
+        models = {threat: threat_model(threat) for threat in self.threats}
         with blaming_user_code("the threat"):
-            for model in models.values():
+            for threat, model in models.items():
                 model.check(images.shape)
+                if self.data.masks:
+                    require_maskable(threat, self.data.images, self.data.masks)
             self.versions = {
-                threat: model.versions(self.data, self.options.data_dir)
+                threat: model.versions(self.question.given, self.options.data_dir)
                 for threat, model in models.items()
                 if not model.worst_case
             }
@@ -91,6 +95,7 @@ class Evaluation:
         self.images_key = identity.ImagesKey(images.digest(), size, tuple(self._version_hashes.values()))
         self.settings = identity.evaluation_settings(self.images_key, self.threats, self.protocol)
         self.identity = digest([self.subject.info.identity, self.settings])
+        self.versions = {threat: self.question.of_the_kept(each) for threat, each in self.versions.items()}
         self._ledgers: list[ThreatLedger] = []
         self._checks: list[str] = []
 
@@ -123,23 +128,30 @@ class Evaluation:
     def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
         images, device = self.data.images, self.runtime.device
         size = self.options.batch_size or default_batch_size(images.shape, device)
-        first, options, twin = probed_images(images, device), self.options, None
+        first, options, twin = probed_images(self.question.given.images, device), self.options, None
         if self.twin:
             stack.enter_context(untouched(self.twin.model))
             twin = probe(self.twin.model, first, replace(self.runtime, precision="fp32"), size)
-        model, classes, findings = probe(
-            self.subject.model, first, self.runtime, size, options.eot, options.reject_class, twin
-        )
-        if options.reject_class in images.labels.unique().tolist():
-            raise MuonbenchError(f"the reject class {options.reject_class} is the label of some of the images")
-        require_fitting_labels(self.data, classes)
+        criterion = self.protocol.criterion
+        model, classes, findings = probe(self.subject.model, first, self.runtime, size, options.eot, criterion, twin)
+        criterion.require_labels(self.question.given.images.labels.unique().tolist())
+        require_fitting_labels(self.question.given, classes)
         store = ShardStore(work and self.shard_folder(work))
         runner = BlockRunner(
-            model, images, store, self.options.seed, size, options.save_adversarial, (), self.time_limit
+            model,
+            images,
+            store,
+            self.options.seed,
+            size,
+            options.save_adversarial,
+            (),
+            self.time_limit,
+            masks=self.data.masks,
         )
         self._examine(runner, first.flatten(1), classes, findings)
         transfers = ShardStore(work and work / "transfer")
         view = [self.images_key.sha256, repr(images.preprocessing), self.protocol.plugin_code, REVISION]
+        view += [self.protocol.mask and self.protocol.mask.sha256, repr(criterion)]
         for each in self.surrogates:
             stack.enter_context(untouched(each.model))
             surrogate = SurrogateModel(each.model, [each.info.identity, view], runner, classes, transfers)
@@ -162,13 +174,21 @@ class Evaluation:
 
     def classify(self, runner: BlockRunner, classes: int, findings: Findings) -> tuple[Tensor, list[Shard]]:
         """The clean pass, and what it says about the model and its labels."""
-        (correct, shards), manifest = runner.classify(), self.subject.manifest
+        given = self.question.given
+        manifest = self.subject.manifest
+        harmless, shards = runner.classify()
+        correct = harmless
+        if self.protocol.errors:  # A model that is loaded wrongly may well avoid the few mistakes that count.
+            correct, more = replace(runner, images=given.images).classify("given", EVERY_MISTAKE)
+            shards += more
         expected = manifest.clean_accuracy if manifest else None
-        findings.check_clean_accuracy(correct.tolist(), self.data.images.labels.tolist(), classes, expected)
-        findings.adopt(Findings(notes=self.data.notes))
-        labelled = classes - (self.options.reject_class == classes - 1)
-        findings.adopt(diagnose(self.subject.model, self.data, labelled, self.runtime.device, fmean(correct.tolist())))
-        return correct, shards
+        findings.check_clean_accuracy(correct.tolist(), given.images.labels.tolist(), classes, expected)
+        findings.adopt(Findings(notes=given.notes))
+        accuracy = fmean(correct.tolist())
+        labelled = self.protocol.criterion.labelled_classes(classes)
+        findings.adopt(diagnose(self.subject.model, given, labelled, self.runtime.device, accuracy))
+        findings.adopt(Findings(notes=[*self.question.notes(accuracy), *self.protocol.criterion.notes()]))
+        return harmless, shards
 
     def average(self, runner: BlockRunner, threat: Threat) -> tuple[Average, list[Shard]]:
         (source, parts), masks, shards = self.versions[threat], {}, []
@@ -182,8 +202,6 @@ class Evaluation:
 
     def _attack(self, runner: BlockRunner, classes: int, findings: Findings) -> Record:
         manifest, (correct, clean) = self.subject.manifest, self.classify(runner, classes, findings)
-        if (reject := self.options.reject_class) is not None:
-            findings.note(f"Class {reject} means rejected: an error on a clean image, and no success for an attack.")
         if classes < DLR_CLASSES and any(isinstance(entry.attack, APGD | AutoAttack) for entry in self.suite.entries):
             findings.note(f"The DLR loss needs {DLR_CLASSES} classes; the targeted margin loss stood in for it.")
         outcomes = self._outcomes(runner, correct, findings)
@@ -195,7 +213,7 @@ class Evaluation:
         stages = [stage for entry in outcomes for stage in entry.stages]
         parts: list[Any] = [*clean, *stages, *(shard for _, shards in averaged for shard in shards)]
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
-        whole &= not (self.protocol.verdict_rule or self.twin) and any(threat.is_ball for threat in self.threats)
+        whole &= self.protocol.suits_autoattack and not self.twin and any(threat.is_ball for threat in self.threats)
         return Record(
             **vars(findings),
             checks=self._checks,
@@ -213,9 +231,8 @@ class Evaluation:
         )
 
     def _data_info(self, classes: int) -> DataInfo:
-        data, manifest, listed = self.data, self.subject.manifest, len(self.data.images) <= MAX_LISTED
-        usual_names = None if FIRST in data.columns else usual_class_names(data.source)
-        names = (manifest and manifest.class_names) or data.class_names or usual_names
+        data = self.data
+        listed = len(data.images) <= MAX_LISTED
         return DataInfo(
             name=data.name,
             split=data.split,
@@ -225,7 +242,8 @@ class Evaluation:
             classes=classes,
             source=data.source,
             columns=data.columns,
-            class_names=names,
+            class_names=self.question.class_names,
+            left_out_images=to_mask((~self.question.is_kept).tolist()),
             labels=data.images.labels.tolist() if listed else None,
             files=data.images.names if listed else None,
         )

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from muonbench.formats.columns import Columns
+from muonbench.formats.criterion import NamedMistakes
 from muonbench.formats.documents import parse_pairs
 from muonbench.formats.threat import norm_name
 from muonbench.options import Flag, Options, listed
@@ -27,6 +28,10 @@ class AttackOptions(Options):
 
     threats: Annotated[dict[str, Any], BeforeValidator(_by_name), Flag("NAME[:KEY=VALUE,...]", "threat", True)] = {}
     """See `muonbench list threats`. With it, only the norms that --norms or --eps names are attacked."""
+    mask: Annotated[Any, Flag("FILE|FOLDER")] = None
+    """Only the pixels that are white in this picture may change. A folder has one for each image, under its name."""
+    errors: Annotated[NamedMistakes, Flag("TRUE:PREDICTED,...", repeats=True)] = None
+    """Only these mistakes count, by name or number. * is any class, so *:stop is a targeted attack."""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
     """[default: fast, unless --attack is given]"""
     attacks: Annotated[list[Any], BeforeValidator(listed), Flag("NAME[:KEY=VALUE,...]", "attack", repeats=True)] = []

@@ -27,6 +27,7 @@ from muonbench.errors import MuonbenchError, blaming_user_code, brief
 from muonbench.evaluation.blocks import TimeLimit
 from muonbench.evaluation.curve_range import curve_range
 from muonbench.evaluation.engine import REVISION, Evaluation
+from muonbench.evaluation.narrowing import narrowed
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.suites import Suite, build_suite
 from muonbench.findings import Findings
@@ -272,9 +273,12 @@ class Request:
         protocol.surrogates = sorted(each.info.weights_sha256 or str(each.info.identity) for each in others)
         protocol.surrogate_identities = sorted(str(each.info.identity) for each in others)
         protocol.gradients_from = helper.info.identity if helper else None
+        question = narrowed(data, self.options, manifest)
+        protocol.errors = question.errors
+        protocol.mask = question.mask
         evaluation = Evaluation(
             subject,
-            data,
+            question,
             threats,
             suite,
             protocol,

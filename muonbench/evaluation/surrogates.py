@@ -28,7 +28,9 @@ class SurrogateModel:
             raise MuonbenchError(f"a surrogate does not fit: {error}") from error
         if probed.classes != classes:
             raise MuonbenchError(f"a surrogate has {probed.classes} classes, and the model {classes}")
-        self.key, self.runner = key, BlockRunner(probed.model, like.images, store, like.seed, _GROUP)
+        self.key = key
+        searched = replace(probed.model, criterion=like.model.criterion)
+        self.runner = BlockRunner(searched, like.images, store, like.seed, _GROUP, masks=like.masks)
 
     def examples(self, ids: Tensor, threat: Threat, recipe: str, craft: Callable[[Arena], Tensor]) -> Tensor:
         key = [self.key, str(threat), recipe, self.runner.seed]

@@ -18,6 +18,7 @@ from muonbench.evaluation.shards import Shard
 from muonbench.findings import Findings
 from muonbench.formats.masks import to_mask
 from muonbench.formats.outcomes import Outcomes, StageSummary
+from muonbench.formats.record import MAX_LISTED
 from muonbench.formats.threat import Threat, format_radius
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class ThreatLedger:
         """Take over what has been found at the smaller radius so far."""
         if self.smaller:
             everyone = torch.arange(len(self.correct))
-            self.samples.merge(everyone, self.smaller.samples.only("fooled", "errored", "distance"))
+            self.samples.merge(everyone, self.smaller.samples.only("fooled", "errored", "distance", "predicted"))
 
     def _stages_so_far(self) -> list[_StageRun]:
         """At the smaller radii, and then at this one."""
@@ -222,6 +223,7 @@ class ThreatLedger:
         near = largest.samples.distance <= float(self.threat.radius)
         self.samples.fooled |= near
         self.samples.distance = torch.where(near, largest.samples.distance, self.samples.distance)
+        self.samples.predicted = torch.where(near, largest.samples.predicted, self.samples.predicted)
         self._curve = largest
 
     def counterexamples(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -251,12 +253,15 @@ class ThreatLedger:
             ]
         tried = self.samples.tried | self.is_empty
         errored = self.standing & self.samples.errored
+        fooled = self.correct & self.samples.fooled
+        predicted = self.samples.predicted[fooled].tolist()
         return Outcomes(
             norm=self.threat.norm,
             radius=format_radius(self.threat.radius) if self.threat.is_ball else None,
             options=self.threat.options,
             survived=to_mask((self.standing & tried & ~errored).tolist()),
-            fooled=to_mask((self.correct & self.samples.fooled).tolist()),
+            fooled=to_mask(fooled.tolist()),
+            predicted=predicted if len(fooled) <= MAX_LISTED and -1 not in predicted else None,
             errored=to_mask(errored.tolist()),
             not_tried=to_mask((self.standing & ~tried & ~errored).tolist()),
             attacks={name: to_mask(mask.tolist()) for name, mask in self.own_survivors.items()},

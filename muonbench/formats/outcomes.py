@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeInt
 
-from muonbench.formats.masks import Distances, Mask, within
+from muonbench.formats.masks import Distances, Mask, members, within
 from muonbench.formats.places import Described
 from muonbench.formats.threat import Threat, label
 
@@ -46,12 +46,20 @@ class Outcomes(BaseModel):
     """With --curve, at a norm's largest radius: 0 for a misclassified sample, and ∞ for one that was not fooled."""
     curve_radius: str | None = None
     """How far the distances were searched, if that is beyond `radius`."""
-    predicted: list[int] | None = None
+    predicted: list[NonNegativeInt] | None = None
     """The class that the model gave each counterexample, in the order of the fooled samples."""
 
     @property
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.radius) if self.options is None else Threat(self.norm, options=self.options)
+
+    @property
+    def predicted_by_sample(self) -> dict[int, int]:
+        """The class that each fooled sample got. It is empty unless the record has one for each."""
+        fooled = members(self.fooled)
+        if self.predicted is None or len(self.predicted) != len(fooled):
+            return {}
+        return dict(zip(fooled, self.predicted, strict=True))
 
     @property
     def curve_end(self) -> Threat:

@@ -1,7 +1,7 @@
 """The record of one evaluation. Per-sample outcomes are the stored truth; every accuracy derives from them."""
 
 from collections.abc import Collection, Mapping
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_
 from statistics import median_low
 from typing import Any, ClassVar, Literal, Self
@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from muonbench.errors import Contradictory
+from muonbench.formats.criterion import Criterion
 from muonbench.formats.documents import Document
 from muonbench.formats.identity import ImagesKey, evaluation_settings, question
 from muonbench.formats.manifest import Citation, Training
-from muonbench.formats.masks import Mask
+from muonbench.formats.masks import Mask, members
 from muonbench.formats.metrics import MEASURES, Metric
 from muonbench.formats.outcomes import Average, Outcomes
 from muonbench.formats.places import Described, Message, Place
@@ -71,6 +72,8 @@ class DataInfo(BaseModel):
     labels: list[int] | None = None
     files: list[str] | None = None
     """The file of each sample, relative to the data set."""
+    left_out_images: Mask = 0
+    """Those of the given images against which no mistake counts. The samples are the rest, and `sha256` is of all."""
 
     @model_validator(mode="after")
     def _one_for_each_sample(self) -> Self:
@@ -78,14 +81,33 @@ class DataInfo(BaseModel):
             raise ValueError("its labels or file names are not one for each sample")
         if self.labels and not 0 <= min(self.labels) <= max(self.labels) < self.classes:
             raise ValueError("it has a label that is out of range")
+        if self.left_out_images >> self.given:
+            raise ValueError("it leaves out images that it was not given")
         return self
+
+    @property
+    def left_out(self) -> int:
+        return self.left_out_images.bit_count()
+
+    @property
+    def given(self) -> int:
+        """The number of images before any were left out."""
+        return self.samples + self.left_out
+
+    @cached_property
+    def positions(self) -> list[int] | None:
+        """The place of each sample among the given images, if some of those were left out."""
+        return members(~self.left_out_images & (2**self.given - 1)) if self.left_out else None
+
+    def position(self, sample: int) -> int:
+        return self.positions[sample] if self.positions else sample
 
     def class_name(self, label: int) -> str:
         return self.class_names[label] if self.class_names and label < len(self.class_names) else f"class {label}"
 
     def sample_name(self, sample: int) -> str:
         """Its file or its number, with its class, as far as they are known."""
-        name = self.files[sample] if self.files else str(sample)
+        name = self.files[sample] if self.files else str(self.position(sample))
         return f"{name} ({self.class_name(self.labels[sample])})" if self.labels else name
 
 
@@ -137,8 +159,17 @@ class Protocol(BaseModel):
         return digest([self.suite, self.attacks, self.surrogates, *self.verdict_rule])
 
     @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(self.errors, self.reject_class)
+
+    @property
+    def suits_autoattack(self) -> bool:
+        """Whether it asks what AutoAttack answers: if any change in the ball makes one pass give any wrong answer."""
+        return self.criterion.is_plain and self.mask is None and self.eot is None
+
+    @property
     def verdict_rule(self) -> tuple[int | None, ...]:
-        """Empty for the plain rule, under which any one wrong answer counts."""
+        """Empty for a model that neither votes nor rejects."""
         return () if self.eot is None and self.reject_class is None else (self.eot, self.reject_class)
 
 
@@ -191,6 +222,13 @@ class Record(Document):
     @property
     def samples(self) -> int:
         return self.data.samples
+
+    @property
+    def restrictions(self) -> list[str]:
+        """Phrases for a title, which say how the question is narrower than any change and any mistake."""
+        mask = self.protocol.mask
+        phrases = [self.protocol.criterion.describe(self.data.class_name), f"mask {mask.sha256[:8]}" if mask else ""]
+        return [phrase for phrase in phrases if phrase]
 
     @property
     def headline(self) -> dict[str, Outcomes]:
@@ -302,7 +340,8 @@ class Record(Document):
         for key, value in record._summary().items():
             if content.get(key) != value:
                 raise Contradictory(f"{source} is damaged: its {key} does not match its per-sample outcomes")
-        if record.protocol.autoattack and ("autoattack" not in record.protocol.attacks or record.protocol.verdict_rule):
+        protocol = record.protocol
+        if protocol.autoattack and not ("autoattack" in protocol.attacks and protocol.suits_autoattack):
             raise Contradictory(f"{source} is damaged: it claims AutoAttack, which its protocol rules out")
         for place, entry in enumerate(record.outcomes):
             smaller = [each for each in record.outcomes[:place] if each.norm == entry.norm]

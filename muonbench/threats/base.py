@@ -35,6 +35,8 @@ class ThreatModel(Options):
     """What every suite adds under this threat when the model's gradients are missing or wrong."""
     worst_case: ClassVar[bool] = True
     """If not, it defines `versions` in place of `admit`. Accuracy is then their average, and stays out of the union."""
+    takes_a_mask: ClassVar[bool] = True
+    """Whether its change can be limited to a part of the image."""
 
     def admit(self, x: Tensor, proposal: Tensor) -> Tensor:
         """An image that the adversary may make of `x`, as near `proposal` as is practical.
@@ -52,6 +54,10 @@ class ThreatModel(Options):
         by_sign, by_slope = (self.admit(x.clone(), (x + step).clamp(0, 1)) for step in (slope.sign(), slope))
         advantage = (slope * (by_sign - by_slope)).sum((1, 2, 3), keepdim=True)
         return torch.where(advantage >= 0, by_sign, by_slope).clamp(0, 1)
+
+    def random_start(self, x: Tensor, uniform: Tensor) -> Tensor:
+        """A random admissible image, made from noise in [0,1) that is shaped like `x`."""
+        return self.admit(x.clone(), uniform).clamp(0, 1)
 
     def contains(self, x: Tensor, images: Tensor) -> Tensor:
         """Which of the `images` the adversary may make of `x`, to within float32's rounding."""

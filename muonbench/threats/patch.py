@@ -46,3 +46,14 @@ class Patch(SparseThreat):
 
     def support(self, gains: Tensor) -> Tensor:
         return self.square(self.totals(gains).flatten(1).argmax(1), gains.shape[2], gains.shape[3])
+
+    def places_within(self, mask: Tensor) -> Tensor:
+        """(batch, places): whether the square at each place lies wholly inside `mask`."""
+        return self.totals((~mask).float()).flatten(1) == 0
+
+    def support_within(self, gains: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return self.support(gains)
+        fits = self.places_within(mask)
+        best = self.totals(gains).flatten(1).masked_fill(~fits, -torch.inf).argmax(1)
+        return self.square(best, gains.shape[2], gains.shape[3]) & fits.any(1).view(-1, 1, 1, 1)

@@ -15,6 +15,12 @@ class SparseThreat(ThreatModel):
         """Of the sets of pixels that may change, the one with the highest total gain. Both are (batch, 1, H, W)."""
         raise NotImplementedError
 
+    def support_within(self, gains: Tensor, mask: Tensor | None) -> Tensor:
+        """The same among the sets that lie inside `mask`. It is empty if there is none."""
+        if mask is None:
+            return self.support(gains)
+        return self.support(gains.masked_fill(~mask, -torch.inf)) & mask
+
     def most_pixels(self) -> int:
         raise NotImplementedError
 
@@ -22,8 +28,8 @@ class SparseThreat(ThreatModel):
         """With its size times `factor`, as far as the image allows."""
         raise NotImplementedError
 
-    def admit(self, x: Tensor, proposal: Tensor) -> Tensor:
-        return torch.where(self.support((proposal - x).abs().sum(1, keepdim=True)), proposal, x)
+    def admit(self, x: Tensor, proposal: Tensor, mask: Tensor | None = None) -> Tensor:
+        return torch.where(self.support_within((proposal - x).abs().sum(1, keepdim=True), mask), proposal, x)
 
     def size(self, x: Tensor, images: Tensor) -> Tensor:
         """The pixels that have changed."""
@@ -35,7 +41,11 @@ class SparseThreat(ThreatModel):
     def change(self, x: Tensor, image: Tensor) -> tuple[Tensor, str]:
         return torch.where((image != x).any(0), image, 0.4 + 0.2 * x.mean(0)), "The changed pixels"
 
-    def vertex(self, x: Tensor, gradient: Tensor) -> Tensor:
+    def random_start(self, x: Tensor, uniform: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Random corners of the colour cube, on random pixels. Those are chosen by digits that no colour depends on."""
+        return torch.where(self.support_within((1024 * uniform[:, :1]).frac(), mask), uniform.round(), x)
+
+    def vertex(self, x: Tensor, gradient: Tensor, mask: Tensor | None = None) -> Tensor:
         """The admissible image at which a linear function with this gradient is largest."""
         corner = torch.where(gradient == 0, x, (gradient > 0).to(x))
-        return torch.where(self.support((gradient * (corner - x)).sum(1, keepdim=True)), corner, x)
+        return torch.where(self.support_within((gradient * (corner - x)).sum(1, keepdim=True), mask), corner, x)

@@ -38,6 +38,7 @@ class Spatial(ThreatModel):
     """The image is rotated and shifted, by the worst of a grid of amounts."""
 
     attacks: ClassVar[tuple[str, ...]] = ("grid",)
+    takes_a_mask: ClassVar[bool] = False
 
     degrees: float = Field(30.0, ge=0, le=180)
     pixels: float = Field(ge=0)

@@ -130,7 +130,7 @@ def test_a_reject_class_is_no_success_for_the_attack(norm, suite):
     with torch.no_grad():
         model[1].bias[reject] += 0.5
     x, predicted = labelled(model, 60)
-    y = torch.where(predicted == reject, 0, predicted)
+    y = torch.where(predicted == reject, torch.tensor([0, 1, 3, 4]).repeat(15), predicted)
     result = evaluate(model, x, y, {norm: radius}, suite, reject_class=reject)
     truth = robust_with_reject(model, x, y, reject, norm, radius) & (predicted != reject)
     assert result.clean_accuracy == int((predicted != reject).sum()) / 60 < 1

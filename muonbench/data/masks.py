@@ -1,0 +1,91 @@
+"""The pixels of each image that an adversary may change, at the size at which the model takes the image."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from muonbench.data.images import Images
+from muonbench.errors import MuonbenchError
+from muonbench.formats.regions import Regions, joint_digest, region_digest
+
+
+@dataclass(frozen=True)
+class Masks:
+    packed: np.ndarray
+    """A row of bits for each mask."""
+    places: Tensor
+    """The row of each sample."""
+    size: tuple[int, int]
+    sha256: str
+    """Of the masks as they were given, so that models with different preprocessing stay comparable."""
+    source: Path | None
+
+    def take(self, ids: Tensor) -> Tensor:
+        """(batch, 1, height, width): True where a pixel may change."""
+        bits = np.unpackbits(self.packed[self.places[ids].numpy()], axis=1, count=self.size[0] * self.size[1])
+        return torch.from_numpy(bits).bool().view(-1, 1, *self.size)
+
+    def subset(self, ids: Tensor) -> "Masks":
+        return replace(self, places=self.places[ids])
+
+    @property
+    def distinct(self) -> Tensor:
+        """The ids of samples that have all the masks between them."""
+        return torch.arange(1 if len(self.packed) == 1 else len(self.places))
+
+    @property
+    def share(self) -> float:
+        """Of an image's pixels that may change, on average."""
+        counts = sum(int(self.take(ids).sum()) for ids in self.distinct.split(256))
+        return counts / (len(self.distinct) * self.size[0] * self.size[1])
+
+
+def _cut_like_a_file(region: np.ndarray, images: Images) -> np.ndarray:
+    """A pixel may change if any of the stored pixels that it covers may."""
+    from muonbench.data.files import prepared  # torchvision takes a second to load.
+
+    assert images.preprocessing
+    by_area = images.preprocessing.model_copy(update={"interpolation": "box"})
+    return prepared(Image.fromarray(region.astype(np.float32)), by_area)[0].numpy() > 0
+
+
+def _at_input_size(region: np.ndarray, images: Images, samples: range, name: str) -> np.ndarray:
+    """`region` is the mask of these `samples`. It has the size of their files, or else of the model's input."""
+    size = images.shape[1:]
+    misfit = next((sample for sample in samples if images.size_of(sample) != region.shape), None)
+    if misfit is None:
+        return _cut_like_a_file(region, images) if images.are_files else region
+    if region.shape == size:
+        return region
+    image = images.names[misfit] if images.names else "each image"
+    stored = images.size_of(misfit)
+    either = f", or the {size[0]}×{size[1]} that the model takes" if stored != size else ""
+    raise MuonbenchError(
+        f"{name} is {region.shape[0]}×{region.shape[1]}, but {image} is {stored[0]}×{stored[1]}: give a mask of that"
+        f" size{either}"
+    )
+
+
+def fitted_masks(regions: Regions, images: Images) -> Masks:
+    """Refuses a mask that does not fit its image, or leaves nothing of it to change."""
+    is_shared = len(regions) == 1
+    rows = []
+    digests = []
+    for index, source in enumerate(regions.sources):
+        whose = "" if is_shared else f" of sample {index}"
+        name = f"the mask {source}" if isinstance(source, Path) else f"the mask{whose}"
+        region = regions.read(index)
+        fitted = _at_input_size(region, images, range(len(images)) if is_shared else range(index, index + 1), name)
+        if not fitted.any():
+            cause = "lies outside the crop that the model sees" if region.any() else "is empty"
+            raise MuonbenchError(
+                f"{name} {cause}, so no attack could change anything. White, or True, marks the pixels that may change"
+            )
+        rows.append(np.packbits(fitted))
+        digests.append(region_digest(region))
+    places = torch.zeros(len(images), dtype=torch.long) if is_shared else torch.arange(len(images))
+    return Masks(np.stack(rows), places, images.shape[1:], joint_digest(digests), regions.place)
