@@ -21,7 +21,9 @@ def main(runs: list[Path], data_dir: Path | None) -> None:
     keep_freed_memory()
     rows = []
     for run in map(Run, runs):
-        plan, model = make_plan(make_recipe(run.info.recipe), data_dir), load_model(run.last)
+        in_every_norm = run.info.recipe | {"val_norms": list(run.info.recipe["eps"])}
+        plan = make_plan(make_recipe(in_every_norm), data_dir)
+        model = load_model(run.last)
         short = validate(model, plan, Runtime(torch.device("cpu")))
         images = plan.validation.take(torch.arange(len(plan.validation)))
         fast = evaluate(model, images, plan.validation.labels, plan.recipe.eps).robust_accuracy

@@ -5,13 +5,14 @@ import torch
 from torch import nn
 
 from muonbench import evaluate
+from muonbench.arena.probe import PROBED
 from muonbench.runtime import layout
 from muonbench.runtime.frozen import FrozenCopy
 from tests.toys import RADII, exactly_robust, labelled, linear, seeded
 
 pytestmark = pytest.mark.gpu
-MOST_BATCH_SIZES = 5
-"""Beside 1 to 3, at which the model is probed before the attack."""
+MOST_BATCH_SIZES = 10
+"""Five for the attack, and as many small ones at which the model is probed before it."""
 
 
 def small_cnn():
@@ -28,7 +29,9 @@ def test_an_attack_keeps_to_a_few_batch_sizes_and_reaches_the_optimum(attack, de
         with model.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.add(len(inputs[0]))):
             options = {"attacks": [attack], "batch_size": 256, "precision": "fp32", "device": where}
             results[where] = evaluate(model, x, y, {"linf": RADII["linf"]}, **options)
-    assert len(sizes[device] - {1, 2, 3}) <= MOST_BATCH_SIZES < len(sizes["cpu"])
+    assert len(sizes[device]) <= MOST_BATCH_SIZES
+    larger = {where: {size for size in seen if size > PROBED} for where, seen in sizes.items()}
+    assert larger[device] <= {64, 128, 256} and not larger["cpu"] <= {64, 128, 256}
     truth = exactly_robust(model, x, y, "linf", RADII["linf"])
     assert results[device].robust["linf"][truth].all()
     assert attack != "race" or torch.equal(results[device].robust["linf"], truth)

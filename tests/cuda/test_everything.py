@@ -21,18 +21,6 @@ NEED_FILES_OR_LARGE_IMAGES = {"corruptions", "corruptions-3d"}
 ONE_STEP = {"epochs": 1, "train_samples": 8, "batch_size": 8, "attack_steps": 1, "val_samples": 2, "val_steps": 1}
 ONE_STEP_FLAGS = [word for name, value in ONE_STEP.items() for word in (f"--{name.replace('_', '-')}", value)]
 STUDY = """
-seeds = [0]
-[recipe]
-dataset = "DATA"
-arch = "small-cnn"
-arch_opt = { width = 8 }
-norms = "linf"
-eps = { linf = 0.08 }
-epochs = 1
-batch_size = 8
-train_samples = 8
-attack_steps = 1
-val_samples = 2
 [grid]
 optimizer = ["sgd"]
 [[attack]]
@@ -81,7 +69,9 @@ def test_every_command(cli, device, toy_data, monkeypatch):
     run("export", "m", "--trust-code", "--out", "m.pt2")
     torch.testing.assert_close(torch.export.load("m.pt2").module()(x), network(x))
 
-    Path("study.toml").write_text(STUDY.replace("DATA", toy_data.as_posix()))
+    recipe = ONE_STEP | {"extends": "demo", "dataset": toy_data.as_posix(), "norms": "linf", "eps": "linf=0.08"}
+    lines = [f"recipe.{name} = {json.dumps(value)}" for name, value in recipe.items()]
+    Path("study.toml").write_text("\n".join([*lines, STUDY]))
     run("sweep", "study.toml", "--no-compile", "--out", "study")
 
     monkeypatch.setattr("muonbench.doctor._BATCH", 2)

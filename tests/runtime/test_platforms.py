@@ -39,6 +39,7 @@ from torch.utils.data import DataLoader, TensorDataset
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_trains_where_processes_spawn():
     image_folder("photos")
     options = "dataset='photos', image_size=8, arch='small-cnn', optimizer='sgd', norms='none', epochs=1, workers=1"
