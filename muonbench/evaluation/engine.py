@@ -1,6 +1,6 @@
-"""One evaluation, from a model and images to a record."""
+"""One evaluation, from a model and images to a record. Other kinds of access to the model are subclasses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.fast_path import compile_if_it_repays
 from muonbench.arena.folds import check_for_folds
 from muonbench.arena.interior import find_interior
 from muonbench.arena.jumps import check_for_jumps
 from muonbench.arena.ledger import Ledger
-from muonbench.arena.probe import probe, probed_images
+from muonbench.arena.probe import Probed, probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
 from muonbench.attacks.gradient_free import search_without_gradients
@@ -103,6 +104,10 @@ class Evaluation:
     def demands_fp32(self) -> bool:
         return self.runtime.precision == "fp32" and not self.runtime.automatic
 
+    @property
+    def searches_the_model_itself(self) -> bool:
+        return self.twin is None
+
     def shard_folder(self, work: Path) -> Path:
         """Shards are shared only when nothing that could change a verdict differs. Each shard adds its own threat."""
         how = [self.settings | {"threats": None}, REVISION, self.demands_fp32, self.options.save_adversarial]
@@ -125,29 +130,31 @@ class Evaluation:
             stack.enter_context(untouched(self.subject.model))
             yield self._prepare(stack, work)
 
-    def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
-        images, device = self.data.images, self.runtime.device
-        size = self.options.batch_size or default_batch_size(images.shape, device)
-        first, options, twin = probed_images(self.question.given.images, device), self.options, None
-        if self.twin:
-            stack.enter_context(untouched(self.twin.model))
-            twin = probe(self.twin.model, first, replace(self.runtime, precision="fp32"), size)
+    def _probe_twin(self, stack: ExitStack, images: Tensor, batch_size: int) -> Probed | None:
+        if self.twin is None:
+            return None
+        stack.enter_context(untouched(self.twin.model))
+        return probe(self.twin.model, images, replace(self.runtime, precision="fp32"), batch_size)
+
+    def _probe(self, stack: ExitStack, images: Tensor, batch_size: int) -> Probed:
+        twin = self._probe_twin(stack, images, batch_size)
         criterion = self.protocol.criterion
-        model, classes, findings = probe(self.subject.model, first, self.runtime, size, options.eot, criterion, twin)
+        return probe(self.subject.model, images, self.runtime, batch_size, self.options.eot, criterion, twin)
+
+    def _runner(self, model: AttackedModel, store: ShardStore, block: int) -> BlockRunner:
+        options = self.options
+        runner = BlockRunner(model, self.data.images, store, options.seed, block, options.save_adversarial)
+        return replace(runner, time_limit=self.time_limit, masks=self.data.masks)
+
+    def _prepare(self, stack: ExitStack, work: Path | None) -> tuple[BlockRunner, int, Findings]:
+        images = self.data.images
+        criterion = self.protocol.criterion
+        size = self.options.batch_size or default_batch_size(images.shape, self.runtime.device)
+        first = probed_images(self.question.given.images, self.runtime.device)
+        model, classes, findings = self._probe(stack, first, size)
         criterion.require_labels(self.question.given.images.labels.unique().tolist())
         require_fitting_labels(self.question.given, classes)
-        store = ShardStore(work and self.shard_folder(work))
-        runner = BlockRunner(
-            model,
-            images,
-            store,
-            self.options.seed,
-            size,
-            options.save_adversarial,
-            (),
-            self.time_limit,
-            masks=self.data.masks,
-        )
+        runner = self._runner(model, ShardStore(work and self.shard_folder(work)), size)
         self._examine(runner, first.flatten(1), classes, findings)
         transfers = ShardStore(work and work / "transfer")
         view = [self.images_key.sha256, repr(images.preprocessing), self.protocol.plugin_code, REVISION]
@@ -186,9 +193,12 @@ class Evaluation:
         findings.adopt(Findings(notes=given.notes))
         accuracy = fmean(correct.tolist())
         labelled = self.protocol.criterion.labelled_classes(classes)
-        findings.adopt(diagnose(self.subject.model, given, labelled, self.runtime.device, accuracy))
+        findings.adopt(self._diagnose(labelled, accuracy))
         findings.adopt(Findings(notes=[*self.question.notes(accuracy), *self.protocol.criterion.notes()]))
         return harmless, shards
+
+    def _diagnose(self, classes: int, accuracy: float) -> Findings:
+        return diagnose(self.subject.model, self.question.given, classes, self.runtime.device, accuracy)
 
     def average(self, runner: BlockRunner, threat: Threat) -> tuple[Average, list[Shard]]:
         (source, parts), masks, shards = self.versions[threat], {}, []
@@ -213,7 +223,8 @@ class Evaluation:
         stages = [stage for entry in outcomes for stage in entry.stages]
         parts: list[Any] = [*clean, *stages, *(shard for _, shards in averaged for shard in shards)]
         whole = all(stage.status == "ran" for stage in stages if stage.attack == "autoattack")
-        whole &= self.protocol.suits_autoattack and not self.twin and any(threat.is_ball for threat in self.threats)
+        whole &= self.protocol.suits_autoattack and self.searches_the_model_itself
+        whole &= any(threat.is_ball for threat in self.threats)
         return Record(
             **vars(findings),
             checks=self._checks,
@@ -295,6 +306,11 @@ class Evaluation:
         if added and not ledger.is_empty:
             search_without_gradients(ledger)  # For those on which only an added attack found no gradient.
 
+    def _take_second_opinion(self, runner: BlockRunner, ledgers: Sequence[ThreatLedger], findings: Findings) -> None:
+        opinion = SecondOpinion(runner, ledgers, findings, is_named_suite=self.suite.name in SUITES)
+        opinion.run()
+        self._checks += opinion.checks
+
     def _outcomes(self, runner: BlockRunner, correct: Tensor, findings: Findings) -> list[Outcomes]:
         """The added attacks come last of all, so that the rest finds just what it finds without them."""
         ledgers, curves = self._open_ledgers(runner, correct, findings)
@@ -306,9 +322,7 @@ class Evaluation:
         for ledger in searched:
             self._search(ledger, added=False)
             runner.meter.next_part()
-        opinion = SecondOpinion(runner, searched, findings, is_named_suite=self.suite.name in SUITES)
-        opinion.run()
-        self._checks += opinion.checks
+        self._take_second_opinion(runner, searched, findings)
         runner.meter.next_part()
         for curve in curves.values():
             curve.minimise()
