@@ -51,7 +51,7 @@ class ImportOptions(Options):
     bgr: bool | None = None
     """The network takes blue, green and red, in that order, as do its --mean and --std."""
     image_size: ImageSize = None
-    """[default: the checkpoint's, the library's or the data's]"""
+    """The size of the images that the model takes.  [default: the checkpoint's, the library's or the data's]"""
     network_size: ImageSize = None
     """Scale each image to this size inside the model, as for CIFAR images and a network that was trained at 224."""
     resize: Annotated[int | Literal["shorter-side", "squash", "none"] | None, Flag("SIDE|shorter-side|squash|none")] = (
@@ -61,18 +61,19 @@ class ImportOptions(Options):
     crop_fraction: float | None = Field(None, gt=0, le=2)
     """The share of the resized side that the crop keeps, such as 0.875."""
     interpolation: Interpolation | None = None
+    """How pixels are sampled when a file is resized.  [default: the library's]"""
     class_names: Annotated[list[str] | None, BeforeValidator(_names), Flag("A,B,...|FILE")] = None
-    """In the order of the model's outputs. A file has one on each line, or JSON.  [default: its own, or sorted]"""
+    """The classes in the order of the outputs. A file has one on each line, or JSON.  [default: its own, or sorted]"""
     channels: int | None = Field(None, ge=1)
     """1 reads an image folder as grey."""
     classes: int | None = Field(None, ge=2, le=10**6)
-    """[default: the weights', or the data set's]"""
+    """The number of classes.  [default: the weights', or the data set's]"""
     arch_opt: Annotated[dict[str, Any], BeforeValidator(parse_pairs), Flag("KEY=VALUE", repeats=True)] = {}
-    """An option of the architecture, of its library's constructor, or of your function."""
+    """An option of the architecture, of its library's constructor, of an ONNX file, or of your function."""
     eps: Annotated[list[str], Flag("NORM=RADIUS", repeats=True)] = []
     """The radii that `attack` will default to."""
     samples: int | None = Field(None, ge=1)
-    """Images for the clean accuracy.  [default: up to 10000]"""
+    """The number of images on which clean accuracy is measured.  [default: up to 10000]"""
     threat: str = "linf"
     """RobustBench's threat model."""
     model_dir: Path = Path("models")
@@ -80,10 +81,13 @@ class ImportOptions(Options):
     extra_data: bool = False
     """Mark the model as trained with extra data."""
     title: str = ""
-    """Of the model's paper. It, the authors, the venue and the link appear in reports."""
+    """The title of the model's paper, for reports."""
     authors: str = ""
+    """The authors of that paper."""
     venue: str = ""
+    """Where that paper was published."""
     link: Annotated[str, Flag("URL")] = ""
+    """The web address of that paper."""
     overwrite: bool = False
     """Replace an imported model at --out."""
     trust_code: bool = False
