@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.attacks.eight_bits import rounded, search_grid
-from muonbench.audit.pictures import data_url, png
+from muonbench.audit.pictures import data_url, dimmed, png
 from muonbench.audit.reopened import Reopened
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.formats.threat import Threat
@@ -42,6 +42,8 @@ class Card:
     is_new: bool
     misclassified: bool
     clean: str
+    mask: str
+    """The image, dimmed where it may not change. Empty without a mask."""
     breaks: list[Break] = field(default_factory=list)
     corrupted: list["Corrupted"] = field(default_factory=list)
 
@@ -59,15 +61,15 @@ def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> d
     """The saved ones, and for the other samples those that `fast` or else the record's own attacks find again."""
     found = {
         sample: point
-        for own, ids, points in reopened.saved_counterexamples()
+        for saved, ids, points in reopened.saved_counterexamples()
         for sample, point in zip(ids.tolist(), points, strict=True)
-        if own == threat and sample in samples
+        if saved == threat and sample in samples
     }
     seed = reopened.record.protocol.seed
     for attempt in range(2):
         if missing := sorted(samples - set(found)):
-            own = list(reopened.own_attacks(threat).values()) if attempt else []
-            search = {"suite": "fast", "attacks": own, "seed": (seed + attempt) % 2**63, "save_adversarial": True}
+            attacks = list(reopened.own_attacks(threat).values()) if attempt else []
+            search = {"suite": "fast", "attacks": attacks, "seed": (seed + attempt) % 2**63, "save_adversarial": True}
             for _, places, points in reopened.attack(threat, torch.tensor(missing), **search)[1].counterexamples():
                 found |= {missing[place]: point for place, point in zip(places.tolist(), points, strict=True)}
     return found
@@ -144,8 +146,19 @@ def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:
 
 
 def card_of(reopened: Reopened, sample: int, is_new: bool) -> Card:
-    data, images = reopened.record.data, reopened.data.images
-    clean, name = images.take(torch.tensor([sample])), images.names[sample] if images.names else f"sample {sample}"
-    truth, predicted = (data.class_name(int(each)) for each in (images.labels[sample], reopened.logits(clean).argmax()))
-    misclassified, corrupted = not reopened.record.correct >> sample & 1, list(_corrupted(reopened, sample))
-    return Card(sample, name, truth, predicted, is_new, misclassified, data_url(clean[0]), corrupted=corrupted)
+    data = reopened.record.data
+    images = reopened.data.images
+    masks = reopened.data.masks
+    ids = torch.tensor([sample])
+    clean = images.take(ids)
+    return Card(
+        sample,
+        name=images.names[sample] if images.names else f"sample {data.position(sample)}",
+        truth=data.class_name(int(images.labels[sample])),
+        predicted=data.class_name(int(reopened.logits(clean).argmax())),
+        is_new=is_new,
+        misclassified=not reopened.record.correct >> sample & 1,
+        clean=data_url(clean[0]),
+        mask=data_url(dimmed(clean[0], masks.take(ids)[0])) if masks else "",
+        corrupted=list(_corrupted(reopened, sample)),
+    )

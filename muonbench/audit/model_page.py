@@ -7,7 +7,7 @@ from datetime import date
 from functools import cached_property
 from pathlib import Path
 
-from muonbench.errors import MuonbenchError
+from muonbench.errors import MuonbenchError, some
 from muonbench.formats.masks import within
 from muonbench.formats.record import Record
 from muonbench.formats.superseded import require_current
@@ -16,7 +16,7 @@ from muonbench.gate.check import judge
 from muonbench.gate.comparison import Difference, compare
 from muonbench.gate.thresholds import Thresholds
 from muonbench.gate.verdicts import Verdict
-from muonbench.reporting.classes import balanced, by_class, class_tables
+from muonbench.reporting.classes import balanced, by_class, class_tables, confusion_tables
 from muonbench.reporting.corruptions import corruption_tables
 from muonbench.reporting.details import median_text
 from muonbench.reporting.figures.accuracy import curves_of
@@ -84,9 +84,9 @@ class ModelPage:
             yield "These figures can't be trusted, and may be too high. The warning below says why."
         yield from self._gate()
         yield from self._robustness()
-        yield f"On the images as they are, it gets {record.clean_accuracy:.1%} right."
+        yield f"On the images as they are, it {self._gets(f'{record.clean_accuracy:.1%}')}."
         if commonest_share(record):
-            yield f"With the classes weighed evenly, it gets {balanced(record, record.score):.1%} right."
+            yield f"With the classes weighed evenly, it {self._gets(f'{balanced(record, record.score):.1%}')}."
         if (proved := record.certified.get("union")) is not None:
             yield f"For {proved.bit_count() / record.samples:.1%} of them, it is proved that no such attack succeeds."
         if record.data.labels and record.score.count and len(classes := by_class(record, record.score)) > 1:
@@ -150,7 +150,14 @@ class ModelPage:
                 yield f"Half of the images fall to a change of {label(norm)} size {median_text(record, norm)} or less."
         threats = _listed(record.score.threats)
         how = f"Under attack within {threats}" if record.outcomes else f"On average over {record.score.title}"
-        yield f"{how}, the model gets {record.score.share:.1%} of {record.samples:,} images right."
+        where = ", inside the mask only" if record.protocol.mask else ""
+        yield f"{how}{where}, the model {self._gets(f'{record.score.share:.1%} of {record.samples:,} images')}."
+
+    def _gets(self, share: str) -> str:
+        """What an accuracy means, as the end of a sentence."""
+        if mistakes := self.record.protocol.criterion.spelt_errors(self.record.data.class_name, "→"):
+            return f"avoids {some(mistakes)} on {share}"
+        return f"gets {share} right"
 
     def figures(self) -> Table:
         table = accuracy_table(self.record)
@@ -170,6 +177,8 @@ class ModelPage:
         found = {}
         if self.record.data.labels:
             found["By class"] = next(class_tables(board))
+        if mistakes := next(confusion_tables(board), None):
+            found["The commonest mistakes under attack"] = mistakes
         return found | dict(zip((each.title for each in self.record.averages), corruption_tables(board), strict=True))
 
     def curves(self) -> Iterator[tuple[str, dict[Threat, float]]]:
@@ -182,7 +191,7 @@ class ModelPage:
 
     def tested(self) -> Iterator[str]:
         record = self.record
-        yield f"The first {record.samples:,} images of {record.data.name}, with {protocol_label(record)}."
+        yield f"The first {record.data.given:,} images of {record.data.name}, with {protocol_label(record)}."
         for threat in record.threats:
             yield f"{threat}: {_KINDS[threat.name]}." if threat.name in _KINDS else f"{threat}."
         if signs := [sign for name, sign in _CHECKS.items() if name in record.checks]:
@@ -193,6 +202,12 @@ class ModelPage:
         if others := [text for name, text in _KINDS.items() if name not in {each.name for each in record.threats}]:
             yield f"Other kinds of change: {'; '.join(others)}."
         yield "Larger changes than those above, and images unlike these."
+        if record.protocol.mask:
+            yield "Changes outside the mask."
+        if record.protocol.errors:
+            yield "Other mistakes than the listed ones."
+        if record.protocol.access != "gradients":
+            yield "Attacks that know the model's weights, or that spend more queries. They may break many more images."
         if record.outcomes and not record.checks:
             yield "Whether the model hides its gradients from the attacks: the record names no check for that."
         if not record.certified:

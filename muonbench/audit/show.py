@@ -61,7 +61,7 @@ def _default_limit(record: Record, shape: tuple[int, int, int]) -> int:
     """So many cards fit even if every picture is noise, which compresses worst."""
     noise = torch.rand(shape, generator=generator("page"))
     largest = max(len(data_url(noise)), len(data_url(noise.round())))
-    pictures = 1 + 2 * len(record.threats)
+    pictures = 1 + bool(record.protocol.mask) + 2 * len(record.threats)
     return max(1, min(_MOST_CARDS, _PICTURE_BYTES // (pictures * largest)))
 
 

@@ -62,21 +62,25 @@ def _save_figures(report: "Report", folder: Path, form: str) -> None:
     "--format",
     "form",
     type=click.Choice(["markdown", "html", "latex", "csv", "json", "robustbench"], case_sensitive=False),
-    help="[default: by the suffix of --out, else markdown]",
+    help="The format of the report.  [default: by the suffix of --out, else markdown]",
 )
-@click.option("--out", type=PATH, help="A file; for robustbench, also a folder.  [default: stdout]")
+@click.option("--out", type=PATH, help="The file to write. For robustbench, it may be a folder.  [default: stdout]")
 @click.option(
     "--tables",
     default="",
-    help="Some of leaderboard, seeds, grid, time, autoattack, white-box, transfer, radius, distance, classes,"
-    " corruptions and tuning.",
+    help="Show only these kinds of table: some of leaderboard, seeds, grid, time, autoattack, white-box,"
+    " transfer, radius, distance, classes, confusions, corruptions and tuning.",
 )
 @click.option("--columns", default="", metavar="A,B,...", help="Show only these columns, in this order.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Show a method or a column under another name.")
-@click.option("--title", metavar="TEXT", help="Of the page, or the caption of a single LaTeX table.")
+@click.option("--title", metavar="TEXT", help="The title of the page, or the caption of a single LaTeX table.")
 @click.option("--paper", default="", metavar="1,10|all", help="Show these tables of the paper, marked as reported.")
 @click.option("--figures", type=PATH, metavar="FOLDER", help="Save the figures as files.")
-@click.option("--figure-format", type=click.Choice(["png", "pdf", "svg"], case_sensitive=False), help="[default: png]")
+@click.option(
+    "--figure-format",
+    type=click.Choice(["png", "pdf", "svg"], case_sensitive=False),
+    help="The format of those files.  [default: png]",
+)
 def command(
     paths: tuple[Path, ...],
     form: str | None,

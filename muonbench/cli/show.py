@@ -18,7 +18,7 @@ from muonbench.errors import printable
     groups=GATE_GROUPS,
 )
 @click.argument("record", type=PATH, metavar="RECORD")
-@click.option("--out", required=True, type=PATH, metavar="DIR", help="For index.html and the PNG files.")
+@click.option("--out", required=True, type=PATH, metavar="DIR", help="The folder for index.html and the PNG files.")
 @shared.runtime
 def command(record: Path, out: Path, **options: Any) -> None:
     """Write the page about one model: its verdict, its figures, and the images that broke."""
@@ -28,7 +28,7 @@ def command(record: Path, out: Path, **options: Any) -> None:
 
     runtime = shared.take_runtime(options)
     page, cards, total = show(record, out, validate(ShowOptions, options, "options"), runtime)
-    found = [own for card in cards for own in card.breaks if own.predicted]
-    still = f"{sum(bool(own.file) for own in found)} of their {len(found)} counterexamples"
+    found = [each for card in cards for each in card.breaks if each.predicted]
+    still = f"{sum(bool(each.file) for each in found)} of their {len(found)} counterexamples"
     click.echo(printable(f"Page: {page}"))
     click.echo(f"It shows {len(cards)} of {total} broken samples. {still} still fool the model as 8-bit files.")

@@ -6,12 +6,15 @@ from statistics import fmean
 from typing import NamedTuple
 
 from muonbench.errors import MuonbenchError
+from muonbench.formats.confusions import confusions
 from muonbench.formats.masks import members
 from muonbench.formats.metrics import Metric
 from muonbench.formats.record import MAX_LISTED, Record
 from muonbench.formats.threat import label
 from muonbench.reporting.leaderboard import Board
-from muonbench.reporting.table import Table, percent, whole
+from muonbench.reporting.table import Number, Table, percent, whole
+
+_MOST_CONFUSIONS = 10
 
 
 class ClassAccuracy(NamedTuple):
@@ -33,8 +36,8 @@ def by_class(record: Record, metric: Metric) -> dict[int, ClassAccuracy]:
         raise MuonbenchError(_no_labels(record))
     hits = Counter(labels[sample] for mask in metric.masks for sample in members(mask))
     return {
-        own: ClassAccuracy(hits[own] / images / len(metric.masks), images, record.data.class_name(own))
-        for own, images in sorted(Counter(labels).items())
+        number: ClassAccuracy(hits[number] / images / len(metric.masks), images, record.data.class_name(number))
+        for number, images in sorted(Counter(labels).items())
     }
 
 
@@ -44,14 +47,27 @@ def balanced(record: Record, metric: Metric) -> float:
 
 
 def class_tables(board: Board) -> Iterator[Table]:
+    columns = ["Class", "Images", *map(label, board.metrics)]
     for row in board.rows:
-        title, columns = f"By class, {row.flagged_name}: {board.title}", ["Class", "Images", *map(label, board.metrics)]
+        title = f"By class, {row.flagged_name}: {board.title}"
         if not row.record.data.labels:
             yield Table(title, columns, [], [f"{_no_labels(row.record)}."])
             continue
-        shares = [by_class(row.record, row.record.metrics[metric]) for metric in board.metrics]
+        shares = {metric: by_class(row.record, row.record.metrics[metric]) for metric in board.metrics}
         rows = [
-            [own.name, whole(own.images), *(percent(each[number].share) for each in shares)]
-            for number, own in sorted(shares[board.metrics.index(board.score)].items(), key=lambda item: item[1].share)
+            [ranked.name, whole(ranked.images), *(percent(each[number].share) for each in shares.values())]
+            for number, ranked in sorted(shares[board.score].items(), key=lambda item: item[1].share)
         ]
         yield Table(title, columns, rows, ["Accuracy in percent, with the least robust class first."])
+
+
+def confusion_tables(board: Board) -> Iterator[Table]:
+    columns = ["True class", "Taken for", "Images", "Of its class (%)"]
+    note = "An image counts for the counterexample that was kept, though it may also be turned into other classes."
+    for row in board.rows:
+        rows = [
+            [each.true, each.predicted, whole(each.images), Number(f"{100 * each.share:.1f}", each.share)]
+            for each in confusions(row.record)[:_MOST_CONFUSIONS]
+        ]
+        if rows:
+            yield Table(f"Commonest mistakes under attack, {row.flagged_name}: {board.title}", columns, rows, [note])

@@ -103,7 +103,7 @@ def protocol_label(record: Record) -> str:
         name += f", {protocol.access} only"
     if protocol.queries:
         name += f", at most {protocol.queries:,} queries an image"
-    return name if protocol.reject_class is None else f"{name}, reject class {protocol.reject_class}"
+    return ", ".join([name, *record.restrictions])
 
 
 def _title(record: Record) -> str:
@@ -164,7 +164,7 @@ def boards(records: Iterable[Record], links: Mapping[int, str] | None = None) ->
 
     def setting(record: Record) -> tuple[object, ...]:
         asked = (value for name, value in record.question.items() if name not in (ATTACKS, PLUGIN_CODE))
-        return *asked, bool(record.protocol.eot), record.protocol.reject_class
+        return *asked, bool(record.protocol.eot), record.protocol.criterion
 
     def ranked_together(record: Record) -> tuple[object, ...]:
         code = record.protocol.plugin_code or ""  # A record that does not state its plug-ins had most likely none.

@@ -62,7 +62,7 @@ def _shown(method: Mapping[str, str], name: str) -> str:
 def _varied(runs: Iterable[Training]) -> tuple[dict[str, dict[str, str]], dict[str, list[str]]]:
     """By `method_key`: its options, and the names of those that tell it from others of its optimizer and setting."""
     methods = {method_key(run): _flat(method_settings(run)) for run in runs}
-    varied = {}
+    varied: dict[str, list[str]] = {}
     for keys in grouped(methods, lambda key: tuple(methods[key].get(name) for name in _SHOWN_APART)).values():
         names = sorted({name for key in keys for name in methods[key]})
         differing = [name for name in names if len({methods[key].get(name) for key in keys}) > 1]

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.reporting import grids
-from muonbench.reporting.classes import class_tables
+from muonbench.reporting.classes import class_tables, confusion_tables
 from muonbench.reporting.corruptions import corruption_tables
 from muonbench.reporting.details import distance_tables, diverged_table, is_told_by_distance, radius_tables
 from muonbench.reporting.leaderboard import Board, boards, idle_columns, leaderboard_table, record_notes
@@ -29,6 +29,7 @@ _SHAPES: dict[str, Callable[[Board], Iterable[Table]]] = {
     "radius": radius_tables,
     "distance": distance_tables,
     "classes": class_tables,
+    "confusions": confusion_tables,
     "corruptions": corruption_tables,
 }
 _MOST_MODELS_IN_DETAIL = 4
@@ -184,7 +185,7 @@ class Report:
 
 def _usual_kinds(board: Board) -> list[str]:
     """The others appear only when they are asked for."""
-    left_out = {"classes"}
+    left_out = {"classes", "confusions"}
     if len(methods(board)) < 2 or not board.compares_methods:
         left_out |= {"grid", "time"}
     if len(board.rows) > _MOST_MODELS_IN_DETAIL:

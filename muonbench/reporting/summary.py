@@ -88,9 +88,16 @@ def accuracy_table(record: Record) -> Table:
     return Table(title, columns, rows, notes, answers=answers).without_blank_columns()
 
 
+def explained(table: Table, record: Record) -> Table:
+    """`accuracy_table` for a reader who sees nothing else of the record."""
+    notes = [note for note in record.notes if note not in record.effort_notes]
+    return replace(table, notes=[meaning(record), *table.notes, *notes])
+
+
 def meaning(record: Record) -> str:
+    right = "free of the mistakes that count" if record.protocol.errors else "right"
     if not record.outcomes:
-        return "Accuracy is the percent of the images that the model gets right, as a mean over their versions."
+        return f"Accuracy is the percent of the images that stayed {right}, as a mean over their versions."
     union = " (for Union, under every threat)" if len(record.headline) > 1 else ""
     bracket = "The truth lies between Certified and Accuracy." if record.certified else "The truth may be lower."
-    return f"Accuracy is the percent of images that stayed right under attack{union}. {bracket}"
+    return f"Accuracy is the percent of images that stayed {right} under attack{union}. {bracket}"

@@ -1,5 +1,7 @@
 """`muonbench show`, and what a failed check says about it."""
 
+import base64
+import io
 import re
 import shlex
 from pathlib import Path
@@ -11,8 +13,10 @@ from PIL import Image
 
 from benchmarks import reference_models
 from muonbench import Record, load_model
+from muonbench.audit.model_page import ModelPage
 from muonbench.formats.masks import members
 from muonbench.formats.threat import parse_radius
+from muonbench.gate.thresholds import Thresholds
 from muonbench.threats.norm import get_norm
 from tests.toys import ROOT, image_folder
 
@@ -67,11 +71,39 @@ def test_a_failed_check_leads_to_a_page_with_the_newly_broken_first(flags, attac
         "less robust than its baseline",
         "each threat",
         "By class",
+        "commonest mistakes",
         "not tested",
         new.model.weights_sha256,
         "that broke",
     ]
-    assert sorted(order, key=page.index) == order and page.count("<table>") == 2
+    assert sorted(order, key=page.index) == order and page.count("<table>") == 3
+
+
+def test_the_verdict_names_its_threats_and_floors_and_only_the_checks_that_ran(attacked):
+    record = attacked("m", 0.0)
+
+    def page(**floors):
+        return ModelPage(record, None, Thresholds(min=floors), Path("m.json"))
+
+    assert next(page(clean=1).verdict()) == "The model meets its floors under L∞ 0.1."
+    answer, missed, met, *_ = page(clean=1, union=100).verdict()
+    assert answer == "The model fails the gate under L∞ 0.1."
+    assert missed.endswith("under the floor of 100%.") and met.endswith("at least the floor of 1%.")
+    assert "jumps in its outputs" in " ".join(page().tested())
+    record.checks = []
+    assert "misleads" not in " ".join(page().tested()) and "hides its gradients" in " ".join(page().not_tested())
+
+
+def test_a_narrower_question_shows_in_the_verdict_and_on_the_cards(attacked, cli):
+    Image.fromarray(np.tile(np.uint8([255] * 6 + [0] * 2), (8, 1))).save("mask.png")
+    record = attacked("m", 1.0, "--mask", "mask.png", "--errors", "*:class-0")
+    cli("show", "m.json", "--trust-code", "--out", "page")
+    page = Path("page/index.html").read_text("utf-8")
+    assert "inside the mask only, the model avoids *→class-0 on" in page and "Changes outside the mask" in page
+    assert f"The first {record.data.given} images" in page and "only *→class-0, mask" in page
+    picture = re.search(r'alt="The blue part[^"]*" src="data:image/png;base64,(.*?)"', page)[1]
+    red, _, blue = np.array(Image.open(io.BytesIO(base64.b64decode(picture)))).transpose(2, 0, 1)
+    assert np.array_equal(red == blue, np.array(Image.open("mask.png")) > 0)
 
 
 def pixels(path):

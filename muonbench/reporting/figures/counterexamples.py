@@ -15,7 +15,6 @@ from safetensors import SafetensorError, safe_open
 
 from muonbench.errors import MuonbenchError, brief
 from muonbench.formats.counterexamples import saved_folder
-from muonbench.formats.masks import members
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat
 from muonbench.reporting.figures.style import PAGE_INCHES, STYLE, StyledFigure
@@ -55,13 +54,13 @@ class Sheet:
 
     def _draw(self, part: SubFigure, threat: Threat, columns: int) -> None:
         data = self.record.data
-        predicted = predictions(self.record, threat)
+        predicted = next(entry for entry in self.record.outcomes if entry.threat == threat).predicted_by_sample
         part.suptitle(str(threat), x=0.01, horizontalalignment="left", fontweight="bold")
         for column, (sample, clean, attacked) in enumerate(self.examples[threat]):
             change = attacked - clean
             truth = data.class_name(data.labels[sample]) if data.labels else ""
             rows = (
-                ("Clean", f"#{sample} {truth}", clean),
+                ("Clean", f"#{data.position(sample)} {truth}", clean),
                 ("Attacked", f"→ {data.class_name(predicted[sample])}" if sample in predicted else "", attacked),
                 ("Change", "", 0.5 + change / (2 * np.abs(change).max() + 1e-12)),
             )
@@ -70,12 +69,6 @@ class Sheet:
                 axes.imshow(image.transpose(1, 2, 0) if len(image) == 3 else image[0], cmap="gray", vmin=0, vmax=1)
                 axes.set(xticks=[], yticks=[], ylabel="" if column else name, frame_on=False)
                 axes.set_title(shorten(title, 15, placeholder="…"), pad=2)
-
-
-def predictions(record: Record, threat: Threat) -> dict[int, int]:
-    """By sample, the class that the model gave its counterexample. Empty if the record does not say."""
-    entry = next(entry for entry in record.outcomes if entry.threat == threat)
-    return dict(zip(members(entry.fooled), entry.predicted or (), strict=False))
 
 
 def _saved_examples(folder: Path, threat: Threat, samples: int) -> Iterator[Example]:

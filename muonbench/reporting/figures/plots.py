@@ -80,7 +80,7 @@ class Plot:
         width = COLUMN_INCHES if columns == 1 else PAGE_INCHES
         figure = StyledFigure((width, _PANEL_HEIGHT * rows), layout="constrained")
         palette = looks([*self._series, *self.other_series])
-        handles = {}
+        handles: dict[str, Any] = {}
         for number, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, number)
             handles |= {name: draw(axes, palette[name]) for name, draw in panel.series.items()}
