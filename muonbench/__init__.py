@@ -26,7 +26,8 @@ _HOMES = {
     "Attack": "attacks.base",
     "Arena": "arena.arena",
     "Norm": "threats.norm",
-    "load_model": "models.folder",
+    "load_model": "importing.opening",
+    "load_dataset": "importing.opening",
     "Adversary": "training.adversary",
     "train": "training.run",
     "evaluate": "evaluation.api",
@@ -44,7 +45,8 @@ if TYPE_CHECKING:
     from muonbench.formats.record import Record as Record
     from muonbench.formats.threat import Threat as Threat
     from muonbench.gate.check import assert_robust as assert_robust
-    from muonbench.models.folder import load_model as load_model
+    from muonbench.importing.opening import load_dataset as load_dataset
+    from muonbench.importing.opening import load_model as load_model
     from muonbench.optimizers.muon import Muon as Muon
     from muonbench.optimizers.sam import SAM as SAM
     from muonbench.plugins import register_architecture as register_architecture

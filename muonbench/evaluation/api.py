@@ -1,104 +1,25 @@
 """`muonbench.evaluate`."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from muonbench.attacks.base import Attack
 from muonbench.data.images import Arrays, Split, checked_arrays
 from muonbench.data.loaders import read_loader
 from muonbench.errors import MuonbenchError
-from muonbench.evaluation.engine import Evaluation
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.request import Request, Source
+from muonbench.evaluation.result import Counterexamples, Result
 from muonbench.formats.documents import validate
-from muonbench.formats.masks import members
-from muonbench.formats.record import Record
 from muonbench.formats.threat import parse_threats
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
-from muonbench.threats.lookup import threat_model
-
-
-@dataclass(frozen=True)
-class Result:
-    record: Record
-    adversarial: Mapping[str, Tensor]
-    """By threat, shaped like x: the counterexample where one was found, else the input."""
-
-    @property
-    def clean_accuracy(self) -> float:
-        return self.record.clean_accuracy
-
-    @property
-    def robust_accuracy(self) -> dict[str, float]:
-        return self.record.robust_accuracy
-
-    @property
-    def robust(self) -> dict[str, Tensor]:
-        """By threat, and under `union`: one bool a sample. Under an average, it is right in every version."""
-        return {name: self._bools(self.record.metrics[name].mask) for name in self.robust_accuracy}
-
-    def _bools(self, mask: int) -> Tensor:
-        return torch.isin(torch.arange(self.record.samples), torch.tensor(members(mask)))
-
-    @property
-    def certified(self) -> dict[str, Tensor]:
-        """With `certify`, by norm and under `union`: one bool a sample. Empty if no certifier takes the model."""
-        return {name: self._bools(mask) for name, mask in self.record.certified.items()}
-
-    @property
-    def certified_accuracy(self) -> dict[str, float]:
-        return {name: mask.bit_count() / self.record.samples for name, mask in self.record.certified.items()}
-
-    @property
-    def distance(self) -> dict[str, Tensor]:
-        """With `curve`, by norm: each sample's smallest verified perturbation.
-
-        It is 0 for a misclassified sample, and ∞ where none was found within the radius.
-        """
-        return {norm: torch.tensor(distances) for norm, distances in self.record.distance.items()}
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.record.warnings
-
-    def save(self, path: str | Path) -> None:
-        self.record.save(path)
-
-    def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={getattr(self, name)}" for name in ("clean_accuracy", "robust_accuracy", "warnings"))
-        return f"Result({shown})"
-
-
-class _Adversarial(Mapping[str, Tensor]):
-    """Builds a norm's images from the shards, which lie in `scratch` if there is one."""
-
-    def __init__(self, evaluation: Evaluation, scratch: object) -> None:
-        self._evaluation, self._scratch = evaluation, scratch
-        self._threats = {threat.name: threat for threat in evaluation.threats if threat_model(threat).worst_case}
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._threats)
-
-    def __len__(self) -> int:
-        return len(self._threats)
-
-    def __getitem__(self, norm: str) -> Tensor:
-        images = self._evaluation.data.images
-        pixels = images.pixels.clone() if isinstance(images, Arrays) else images.take(torch.arange(len(images)))
-        for _, ids, points in self._evaluation.counterexamples(self._threats[norm]):
-            own, points = pixels[ids], points.to(pixels.device)
-            # The attack saw float64 images rounded to float32. Its change, not its point, is what lies in the ball.
-            moved = (own + (points.double() - own.float())).clamp(0, 1) if own.dtype == torch.float64 else points
-            pixels[ids] = moved.to(own.dtype)
-        return pixels
 
 
 @torch.inference_mode(False)
@@ -146,9 +67,9 @@ def evaluate(
         raise MuonbenchError("y holds the labels. Beside a DataLoader, give the threats as threats={...}")
     if not threats:
         raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
-    given = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed, "curve": curve, "eot": eot}
+    given: dict[str, Any] = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed, "curve": curve}
     given |= {"certify": certify, "reject_class": reject_class, "trust_code": trust_code, "save_adversarial": True}
-    given |= {"mask": mask, "errors": errors}
+    given |= {"eot": eot, "mask": mask, "errors": errors}
     if not isinstance(threats, Mapping):  # The command line's form, or `Threat`s.
         threats = {
             name: [each.radius for each in own] for name, own in groupby(parse_threats(threats), lambda t: t.name)
@@ -165,5 +86,4 @@ def evaluate(
     scratch = None if isinstance(images, Arrays) else tempfile.TemporaryDirectory(prefix="muonbench-")
     with ranks.alone():  # A training script may call this on one rank of its own group.
         record = evaluation.run(Path(scratch.name) if scratch else None)
-    adversarial = _Adversarial(evaluation, scratch)
-    return Result(record, adversarial if scratch else dict(adversarial))
+    return Result(record, Counterexamples.of(evaluation, scratch))

@@ -16,11 +16,9 @@ from muonbench.data.catalog import (
     conventions,
     dataset_name,
     first_samples,
-    matched,
-    open_split,
     relocated,
-    usual_class_names,
 )
+from muonbench.data.for_model import in_models_order, open_for_model
 from muonbench.data.images import Split
 from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError, blaming_user_code, brief
@@ -197,19 +195,7 @@ class Request:
 
     def data(self, manifest: Manifest) -> Split:
         dataset = self.dataset(manifest.dataset)
-        columns = self.options.columns or (
-            manifest.columns if Path(dataset).name == Path(str(manifest.dataset)).name else {}
-        )
-        split = open_split(
-            dataset, self.options.data_dir, "test", manifest.preprocessing, manifest.class_names, columns
-        )
-        if split.account:
-            log.info("%s", split.summary())
-        if split.images.shape != manifest.preprocessing.shape:
-            raise MuonbenchError(
-                f"{manifest.name} takes images of shape {manifest.preprocessing.shape}, but {dataset} has"
-                f" {split.images.shape}"
-            )
+        split = open_for_model(manifest, dataset, self.options.data_dir, "test", self.options.columns)
         return replace(first_samples(split, self.options.samples), source=dataset)
 
     def _subject(self, source: Source, data: Split, name: str | None = None) -> Subject:
@@ -258,10 +244,7 @@ class Request:
             raise MuonbenchError(f"a record holds at most {MAX_SAMPLES:,} samples: attack a part of them")
         subject, notices = self._subject(model, data, name), Findings()
         if manifest := subject.manifest:
-            if manifest.class_names:
-                data = matched(data, manifest.class_names)
-            elif data.class_names:  # The classes of a built-in data set have names that no manifest repeats.
-                data = data.in_order_of(usual_class_names(manifest.dataset)) or data
+            data = in_models_order(data, manifest)
             notices.adopt(Findings(manifest.warnings, manifest.flags, manifest.notes))
             check_for_leak(manifest, data, self.options.data_dir, notices)
         dataset = data.source or dataset_name(data.name)

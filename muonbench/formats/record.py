@@ -1,6 +1,6 @@
 """The record of one evaluation. Per-sample outcomes are the stored truth; every accuracy derives from them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, reduce
 from operator import and_
 from statistics import median_low
@@ -317,6 +317,11 @@ class Record(Document):
     @property
     def _images(self) -> ImagesKey:
         return ImagesKey(self.data.sha256, self.data.input_size, tuple(e.sha256 for e in self.averages))
+
+    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
+        """The masks would fill pages."""
+        subject = {"model": self.model.name, "data": self.data.name, "threats": list(map(str, self.all_threats))}
+        return (subject | self._summary() | {"flags": self.flags}).items()
 
     def _summary(self) -> dict[str, Any]:
         return {
