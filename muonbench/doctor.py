@@ -13,7 +13,7 @@ import torch
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.fast_path import on_path, search_mismatch
-from muonbench.attacks.fast.race import ShortRace
+from muonbench.attacks.fast.race import Race
 from muonbench.data.catalog import conventions
 from muonbench.errors import brief
 from muonbench.formats.threat import STANDARD_NORMS
@@ -81,7 +81,7 @@ def _attack(plan: Plan, runtime: Runtime) -> str | float:
     def margin_removed(attacked: AttackedModel) -> float:
         """A tenth of the usual radius leaves images standing, whose margins show how far the search got."""
         threat = replace(plan.threats[0], radius=plan.threats[0].radius / 10)
-        ShortRace().run(arena := Arena(attacked, threat, torch.arange(_BATCH), x, labels, 0))
+        Race(rounds=2).run(arena := Arena(attacked, threat, torch.arange(_BATCH), x, labels, 0))
         arena.finish()
         return float((arena.ledger.clean_margin - arena.lowest_margin.clamp_min(0).masked_fill(arena.fooled, 0)).mean())
 

@@ -113,7 +113,6 @@ def brief(monkeypatch):
     import pyautoattack
 
     from muonbench.attacks import square
-    from muonbench.attacks.fast import rugged
     from muonbench.attacks.sparse.sparse_rs import SparseRS
 
     construct, search = pyautoattack.AutoAttack.__init__, square.random_search
@@ -127,8 +126,9 @@ def brief(monkeypatch):
     def short_sparse_search(self, arena, rows, search=SparseRS._search):
         search(self.model_copy(update={"queries": 200}), arena, rows)
 
+    def short_square_search(arena, rows, queries, *rest, **options):
+        return search(arena, rows, min(queries, 200), *rest, **options)
+
     monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", shortened)
     monkeypatch.setattr(SparseRS, "_search", short_sparse_search)
-    monkeypatch.setattr(square, "random_search", lambda arena, rows, queries: search(arena, rows, min(queries, 200)))
-    monkeypatch.setattr(rugged, "random_search", lambda arena, rows, _, *key, together: search(arena, rows, 30, *key))
-    monkeypatch.setattr("muonbench.attacks.fast.widening._is_rugged", lambda *_: False)
+    monkeypatch.setattr(square, "random_search", short_square_search)

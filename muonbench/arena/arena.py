@@ -239,10 +239,8 @@ class Arena:
             self._lowest_points.note(rows, points, margins)
             return
         self.lowest_margin.scatter_reduce_(0, rows, margins, "amin")
-        lowest, rival = margins <= self.lowest_margin[rows], self.ledger.rival
-        nearest = torch.full_like(rival, -1).scatter_reduce_(0, rows, look.rival.where(lowest, -1), "amax")
-        rival.copy_(nearest.where(nearest >= 0, rival))
         if self._lowest_points and self.model.eot:
+            lowest = margins <= self.lowest_margin[rows]
             self._lowest_points.note(rows, points, margins.where(lowest, torch.inf))
 
     def submit(self, rows: Tensor, points: Tensor, nearer: bool = False) -> Tensor:

@@ -26,8 +26,6 @@ OFF_THE_WALLS = 2.0**-22
 class Look(NamedTuple):
     loss: Tensor
     margin: Tensor
-    rival: Tensor
-    """The wrong class with the highest logit."""
     gradient: Tensor
     """Of the loss, flat; empty where none was asked for."""
 
@@ -195,7 +193,7 @@ class AttackedModel:
             look = self._look(points, labels, extra, loss, gradient)
             values, slope = values + look.loss, slope + look.gradient
             margins.append(look.margin)
-        return Look(values / self.eot, torch.stack(margins).median(0).values, first.rival, slope / self.eot)
+        return Look(values / self.eot, torch.stack(margins).median(0).values, slope / self.eot)
 
     def _look(self, points: Tensor, labels: Tensor, extra: Tensor, loss: Loss, gradient: bool) -> Look:
         with torch.set_grad_enabled(gradient):
@@ -206,5 +204,5 @@ class AttackedModel:
             if gradient:
                 self.backwards += len(points)
                 (slope,) = torch.autograd.grad(values.sum(), points, materialize_grads=True)
-        highest, rival = rivals(logits.detach(), labels).max(1)
-        return Look(values.detach(), logits.detach().gather(1, labels[:, None])[:, 0] - highest, rival, slope)
+        highest = rivals(logits.detach(), labels).amax(1)
+        return Look(values.detach(), logits.detach().gather(1, labels[:, None])[:, 0] - highest, slope)

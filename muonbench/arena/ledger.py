@@ -29,12 +29,10 @@ class Ledger:
     """A gradient was zero or not finite."""
     lowest_margin: Tensor = _column(torch.inf, torch.minimum)
     """The smallest lead of the true class's logit over the others that was seen inside the ball, in fp32."""
-    rival: Tensor = _column(-1, lambda old, new: torch.where(new < 0, old, new))
-    """The wrong class that came nearest at that point, or −1."""
     clean_margin: Tensor = _column(torch.inf, torch.minimum)
     """The margin at the image itself, where an attack has asked for it."""
-    square_margin: Tensor = _column(torch.inf, torch.minimum)
-    """The lowest margin that random search reached without any gradient."""
+    unforeseen: Tensor = _column(False)
+    """The race broke the sample, though its first steps had left it far from falling."""
     distance: Tensor = _column(torch.inf, torch.minimum)
     """From the image to its nearest verified counterexample."""
     predicted: Tensor = _column(-1, lambda old, new: torch.where(new < 0, old, new))

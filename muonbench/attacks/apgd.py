@@ -1,15 +1,21 @@
 """APGD-CE and APGD-T as AutoAttack's standard version runs them, after Frank–Wolfe steps for the easy samples."""
 
-from collections import deque
+import torch
 
 from muonbench.arena import losses
 from muonbench.arena.arena import Arena
 from muonbench.attacks.apgd_step import restart_apgd
+from muonbench.attacks.ascent import joined
 from muonbench.attacks.base import Attack, Count, Stage
 from muonbench.attacks.frank_wolfe import frank_wolfe
+from muonbench.attacks.pairs import searched
+from muonbench.attacks.screening import forecasts, other_pairs_in_reach
 from muonbench.plugins import register_attack
 
 DLR_CLASSES = 4
+_OPENING_TARGETS = 9
+_OPENING_STEPS = 2
+"""After the one to the linear optimum."""
 
 
 @register_attack("apgd")
@@ -26,7 +32,12 @@ class APGD(Attack):
         return [Stage("opening", self._frank_wolfe), Stage("ce", self._untargeted), Stage("targeted", self._targeted)]
 
     def _frank_wolfe(self, arena: Arena) -> None:
-        deque(frank_wolfe(arena), maxlen=0)
+        """For the classes that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
+        likeliest = joined(list(forecasts(arena, arena.rows, arena.likely_targets(1))))
+        searched(arena, likeliest, frank_wolfe, _OPENING_STEPS, 0)
+        no_limits = torch.full_like(likeliest.loss, torch.inf)
+        for pairs in other_pairs_in_reach(arena, likeliest, _OPENING_TARGETS - 1, no_limits):
+            searched(arena, pairs, frank_wolfe, _OPENING_STEPS, 0)
 
     def _untargeted(self, arena: Arena) -> None:
         for restart in range(self.restarts or (5 if arena.norm.sparse else 1)):

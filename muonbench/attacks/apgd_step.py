@@ -138,10 +138,3 @@ def restart_apgd(
         state = ascend(arena, rule, rule.begin(x, arena.norm.project(x, point, rule.radius)), rows, loss, targets)
         point = state.best
     return Best(state.best_loss[:, 0], point)
-
-
-def continue_apgd(arena: Arena, rows: Tensor, point: Tensor, loss: Loss, targets: Tensor, steps: int) -> Best:
-    """APGD from a `point` that another search has found, with steps of half the usual length."""
-    rule = Stepper(arena.norm, arena.radii(rows), steps, first_step=0.5, share=None)
-    state = ascend(arena, rule, rule.begin(arena.x[rows], point), rows, loss, targets)
-    return Best(state.best_loss[:, 0], state.best)

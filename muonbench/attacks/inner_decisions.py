@@ -12,7 +12,7 @@ from muonbench.arena.criterion import most_targets
 from muonbench.arena.interior import Interior, Scores
 from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.base import EVERY_THREAT, Attack, Count, attack_from_spec
-from muonbench.attacks.fast.race import CurveRace, Race
+from muonbench.attacks.fast.race import Race
 from muonbench.attacks.steering import ANY_CLASS, PASSES_A_STEP, Aims, ranked_options, steer
 from muonbench.attacks.unsigned_ascent import keep_going
 from muonbench.plugins import register_attack
@@ -73,7 +73,7 @@ class InnerDecisions(Attack):
     def _search(self, arena: Arena, is_whole_model: bool) -> None:
         """Fooling a mere member often fools nothing, and the whole race would then run to its end on every pair."""
         if arena.threat.is_ball:
-            (Race() if is_whole_model else CurveRace(targets=self.targets)).run(arena)
+            (Race() if is_whole_model else Race(targets=self.targets, rounds=3)).run(arena)
             return
         for spec in arena.threat_model.attacks:
             for stage in attack_from_spec(spec).stages():

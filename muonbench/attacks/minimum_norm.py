@@ -1,8 +1,8 @@
 """The smallest perturbation that fools the model, within the radius.
 
-A linear model of the network gives each class's distance, which is exact if the network is linear. The nearest few
-classes then get gradient steps in a ball that shrinks while the point is adversarial and grows while it is not, as in
-FMN (arXiv:2102.12827). The race of `fast` then looks for other optima just inside that distance.
+A linear model of the network gives the likeliest class's distance, which is exact if the network is linear. Gradient
+steps follow in a ball that shrinks while the point is adversarial and grows while it is not, as in FMN
+(arXiv:2102.12827). The race then looks for other classes and other optima just inside that distance.
 Each point is submitted, so every distance is that of a verified counterexample.
 """
 
@@ -11,22 +11,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
 from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import rivals, targeted_margin
-from muonbench.attacks.ascent import StepRule, ascend, joined, select
+from muonbench.attacks.ascent import StepRule, ascend
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.fast.race import CurveRace
-from muonbench.attacks.linearisation import candidate_classes, linearised
-from muonbench.attacks.projected import dense_step
+from muonbench.attacks.fast.race import Race
+from muonbench.attacks.projected import dense_step, sparse_unit
 from muonbench.runtime.randomness import derive_seed
 from muonbench.threats.l2 import L2
 from muonbench.threats.norm import Norm
 
-_RACES, _INSIDE = 4, 0.98
+_INSIDE = 0.99
+"""The share of a known distance within which the race searches."""
 _BISECTIONS = 14
 _SMALLEST = 1e-6
 """As a share of the radius: the lower end of the bisection."""
@@ -68,28 +69,6 @@ def _linear_distance(arena: Arena, x: Tensor, value: Tensor, gradient: Tensor) -
     return torch.where(most >= needed, high, (arena.radius * needed / most.clamp_min(1e-30)).clamp_max(1e30))
 
 
-def _nearest_classes(arena: Arena, count: int, likeliest: int) -> Tensor:
-    """For each sample, the `count` wrong classes with the smallest linear distance."""
-
-    def distances(wanted: Tensor) -> Tensor:
-        found = torch.full(wanted.shape, torch.inf, device=wanted.device)
-        for rows, classes, value, gradient in linearised(arena, arena.rows, wanted):
-            found[rows, classes] = _linear_distance(arena, arena.x[rows], value, gradient)[:, 0]
-        return found
-
-    likely = arena.likely_targets(likeliest + 1)
-    first = torch.zeros_like(arena.clean_logits(), dtype=torch.bool).scatter_(1, likely[:, :likeliest], True)
-    found = distances(first)
-    if likely.shape[1] > likeliest:
-        reach = found.amin(1, keepdim=True).clamp_max(arena.radius)
-        found = found.minimum(
-            distances(
-                candidate_classes(arena, arena.rows, likeliest, reach * arena.norm.l2_bound(arena.x.shape[1])) & ~first
-            )
-        )
-    return found.topk(min(count, likely.shape[1]), largest=False).indices
-
-
 def _linear_solution(arena: Arena, rows: Tensor, targets: Tensor) -> _Pairs:
     x = arena.x[rows]
     value, gradient = arena.look(rows, x, targeted_margin, targets, inside=False)
@@ -124,9 +103,6 @@ class _ShrinkingBall(StepRule[_Descent]):
     def smoothing(self, step: int) -> Context | None:
         return fading_soft_relu(_SOFT_WIDTH, step / (self.steps + 1), _SOFT_SHARE) if self.soft else None
 
-    def wants_gradient(self, step: int) -> bool:
-        return True
-
     def accept(self, state: _Descent, step: int, loss: Tensor, gradient: Tensor) -> _Descent:
         size, adversarial = self.norm.size(state.point - state.x)[:, None], (loss > self.slack)[:, None]
         nearer = adversarial & (size < state.best_radius)
@@ -136,7 +112,7 @@ class _ShrinkingBall(StepRule[_Descent]):
         secant = (state.clean_loss / (state.clean_loss - loss).clamp_max(-1e-30)).clamp(1, 2)[:, None]
         growth = torch.where(best_radius.isinf(), secant, 1.0) * (1 + shrink)
         radius = torch.where(adversarial, state.radius.minimum(best_radius) * (1 - shrink), state.radius * growth)
-        direction = _MOMENTUM * state.direction + L2().ascent(gradient, gradient)
+        direction = _MOMENTUM * state.direction + L2().ascent(gradient, gradient) if len(gradient) else state.direction
         return state._replace(
             direction=direction, radius=radius.clamp_max(self.largest), best=best, best_radius=best_radius
         )
@@ -145,66 +121,63 @@ class _ShrinkingBall(StepRule[_Descent]):
         x, _, point, direction, radius, *_ = state
         length = _LAST_STEP + _FIRST_STEP * self._fading(step - 1)
         if self.norm.sparse:
-            point = dense_step(self.norm, x, point, direction, 3 * length * radius.minimum(radius.sqrt()), radius)
+            point = dense_step(self.norm, x, point, direction, 3 * length * sparse_unit(radius), radius)
         else:
             point = self.norm.project(x, point + self.norm.ascent(direction, direction) * (length * radius), radius)
         return state._replace(point=point)
 
 
-def _descend(arena: Arena, pairs: _Pairs, steps: int, soft: bool) -> _Pairs:
-    """Returns each pair at its nearest adversarial point or, if it found none, at its last."""
+def _descend(arena: Arena, pairs: _Pairs, steps: int, soft: bool) -> None:
+    """Submits the nearest adversarial point that each pair meets."""
     rows, targets, clean_loss, radius, point = pairs
     rule = _ShrinkingBall(arena.norm, arena.radius, steps - 1, arena.model.slack, soft)
     unknown = torch.full_like(radius, torch.inf)
     start = _Descent(arena.x[rows], clean_loss, point, torch.zeros_like(point), radius, point, unknown)
-    end = rule.move(ascend(arena, rule, start, rows, targeted_margin, targets, shrink=False), steps)
+    end = ascend(arena, rule, start, rows, targeted_margin, targets, shrink=False)
     found = end.best_radius.isfinite()
     arena.submit(rows[found[:, 0]], end.best[found[:, 0]], nearer=True)
-    return pairs._replace(radius=end.best_radius.where(found, end.radius), point=end.best.where(found, end.point))
 
 
 class MinimumNorm(Attack):
     """Runs after a suite, on the samples that it has fooled."""
 
-    targets: Count = 3
-    first_steps: Count = 15
-    """For each of the `targets` nearest classes."""
-    steps: Count = 60
-    """For the one of them that came nearest."""
+    steps: Count = 30
+    """Of each descent."""
+    races: Count = 6
+    """The most times that the race looks for a nearer counterexample."""
+    caution: float = Field(0.15, gt=0)
+    """Of that race. Every sample is close to falling there, so its usual limits would let each into every round."""
 
     def run(self, arena: Arena) -> None:
-        chosen, size = _nearest_classes(arena, self.targets, likeliest=9), arena.model.batch_size
-        for rows in arena.rows.split(size):
-            tried = []
-            for targets in chosen[rows].T:
-                start = _linear_solution(arena, rows, targets)
-                arena.submit(rows, start.point, nearer=True)
-                tried.append(_descend(arena, start, self.first_steps, soft=False))
-            pairs = joined(tried)
-            nearest = pairs.radius.view(len(tried), -1).argmin(0) * len(rows) + torch.arange(len(rows)).to(rows)
-            # Softened ReLUs find better optima on some models and worse on others, so both kinds get a run.
-            for soft in (True, False):
-                _descend(arena, select(pairs, nearest), self.steps, soft)
-        self._race_for_nearer(arena)
+        for rows in arena.rows.split(arena.model.batch_size):
+            start = _linear_solution(arena, rows, arena.likely_targets(1)[rows, 0])
+            arena.submit(rows, start.point, nearer=True)
+            _descend(arena, start, self.steps, soft=True)
+        rows = arena.rows
+        for attempt in range(self.races):
+            rows = self._race_for_nearer(arena, rows, attempt)
+            if not len(rows):
+                break
         self._pull_in(arena)
 
-    def _race_for_nearer(self, arena: Arena) -> None:
-        """The race searches just inside each sample's distance, again and again while it finds a counterexample."""
-        rows = arena.rows
-        for attempt in range(_RACES):
-            known = arena.ledger.distance[rows].clamp_max(arena.radius)
-            inner = arena.narrowed(rows, _INSIDE * known)
-            inner.seed = derive_seed(arena.seed, "curve", attempt)
-            CurveRace().run(inner)
-            arena.errored[rows] |= inner.errored
-            if not len(places := inner.fooled.nonzero()[:, 0]):
-                return
-            rows, points = rows[places], inner.counterexamples[places]
-            arena.submit(rows, points, nearer=True)
-            targets = rivals(arena.logits(rows, points), arena.labels[rows]).argmax(1)
-            clean_loss = targeted_margin(arena.clean_logits()[rows], arena.labels[rows], targets)
-            pairs = _Pairs(rows, targets, clean_loss, inner.ledger.distance[places, None], points)
-            _descend(arena, pairs, self.steps // 2, soft=False)
+    def _race_for_nearer(self, arena: Arena, rows: Tensor, attempt: int) -> Tensor:
+        """Races just inside each sample's distance, and descends from what it finds. Returns the samples that fell."""
+        known = arena.ledger.distance[rows]
+        inner = arena.narrowed(rows, (_INSIDE * known).clamp_max(arena.radius))
+        inner.seed = derive_seed(arena.seed, "curve", attempt)
+        Race(caution=self.caution).run(inner)
+        arena.errored[rows] |= inner.errored
+        fallen = inner.fooled.nonzero()[:, 0]
+        for places in fallen.split(arena.model.batch_size) if len(fallen) else ():
+            samples = rows[places]
+            points = inner.counterexamples[places]
+            arena.submit(samples, points, nearer=True)
+            targets = rivals(arena.logits(samples, points), arena.labels[samples]).argmax(1)
+            linear = _linear_solution(arena, samples, targets)
+            arena.submit(samples, linear.point, nearer=True)
+            nearest = linear._replace(radius=arena.ledger.distance[samples, None], point=arena.counterexamples[samples])
+            _descend(arena, nearest, self.steps, soft=False)
+        return rows[fallen]
 
     def _pull_in(self, arena: Arena) -> None:
         """Bisect the line from each image to its counterexample."""

@@ -47,6 +47,11 @@ class Climber(KeepsBest):
     radius: Radius
 
 
+def sparse_unit(radius: Radius) -> Radius:
+    """The Euclidean length that moves as many pixels as `radius` across the box."""
+    return radius.minimum(radius.sqrt()) if isinstance(radius, Tensor) else min(radius, radius**0.5)
+
+
 def dense_step(norm: Norm, x: Tensor, point: Tensor, gradient: Tensor, length: Radius, radius: Radius) -> Tensor:
     """A step of this Euclidean length along the whole gradient. In a sparse norm, the projection picks the pixels."""
     unit = L2().ascent(gradient, gradient)
@@ -57,24 +62,15 @@ def dense_step(norm: Norm, x: Tensor, point: Tensor, gradient: Tensor, length: R
 
 @dataclass(frozen=True)
 class DenseSteps(Climber):
-    """Dense steps that get shorter. Their unit, √radius, moves `radius` pixels across the box."""
+    """Dense steps that get shorter. Their lengths are in `sparse_unit`s."""
 
     first_length: float = 3.0
     last_length: float = 1.0
-
-    def reach(self, step: int) -> float:
-        """The ball of this step, as a multiple of the radius."""
-        return 1.0
 
     def progress(self, step: int) -> float:
         return (step - 1) / max(1, self.steps - 1)
 
     def move(self, state: Climb, step: int) -> Climb:
         units = self.first_length + (self.last_length - self.first_length) * self.progress(step)
-        unit = (
-            self.radius.minimum(self.radius.sqrt())
-            if isinstance(self.radius, Tensor)
-            else min(self.radius, self.radius**0.5)
-        )
-        length, radius = unit * units, self.reach(step) * self.radius
-        return state._replace(point=dense_step(self.norm, state.x, state.point, state.gradient, length, radius))
+        length = units * sparse_unit(self.radius)
+        return state._replace(point=dense_step(self.norm, state.x, state.point, state.gradient, length, self.radius))

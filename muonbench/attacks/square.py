@@ -13,13 +13,16 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import carlini_wagner
-from muonbench.attacks.ascent import StepRule, ascend, choose
+from muonbench.attacks.ascent import Best, StepRule, ascend, choose
 from muonbench.attacks.base import EVERY_THREAT, Attack, Count
+from muonbench.attacks.pairs import QUERIES_PER_STEP, Pairs
 from muonbench.plugins import register_attack
 
 _FIRST_AREA = 0.8
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 """Shares of the queries after which a patch covers half the area."""
+_STEPS_ALONE = 30
+"""A longer search tries several patches at once, which fills the batch of the few pairs that get one."""
 
 
 def _tent(dice: Tensor, length: int, side: int) -> Tensor:
@@ -83,17 +86,24 @@ class _Patches(StepRule[_Search]):
         )
 
 
-def random_search(arena: Arena, rows: Tensor, queries: int, *key: int | str, together: int = 1) -> Tensor:
+def random_search(arena: Arena, rows: Tensor, queries: int, salt: Tensor | int = 0, together: int = 1) -> Best:
     """The best point found for each of `rows`. Each step tries so many patches `together`, and keeps the best."""
-    (channels, height, width), steps = arena.shape, max(1, queries // together)
-    stripes = arena.noise(rows, channels * width, "stripes", *key).view(-1, channels, 1, width) - 0.5
-    dice = arena.noise(rows, steps * together * (3 + channels), "square", *key).view(len(rows), steps, together, -1)
+    channels, height, width = arena.shape
+    steps = max(1, queries // together)
+    stripes = arena.noise(rows, channels * width, "stripes", salt=salt).view(-1, channels, 1, width) - 0.5
+    dice = arena.noise(rows, steps * together * (3 + channels), "square", salt=salt).view(
+        len(rows), steps, together, -1
+    )
     x = arena.x[rows]
     rule = _Patches(arena, steps - 1, together)
     start = _Search(rows, dice, stripes.expand(-1, -1, height, -1), x, torch.full_like(x[:, 0], -torch.inf), x, x)
     end = ascend(arena, rule, rule.move(start, 0), rows, carlini_wagner, arena.labels[rows])
-    arena.ledger.square_margin[rows] = -end.best_loss
-    return end.best
+    return Best(end.best_loss, end.best)
+
+
+def square_search(arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best:
+    """A `Search`. One query shows every class, so it aims at whichever is nearest."""
+    return random_search(arena, pairs.rows, QUERIES_PER_STEP * steps, salt, together=1 + steps // _STEPS_ALONE)
 
 
 @register_attack("square")

@@ -13,16 +13,16 @@ _FEWEST_BREAKS = 10
 """Fewer say nothing, as a handful of images may have been picked for being hard."""
 
 
-def flag_surprise(campaign: Campaign, before: Tensor) -> None:
-    """Flag the record if far too many of the samples that stood `before` a longer search have fallen to it."""
-    breaks = int((before & ~campaign.standing).sum())
+def flag_surprise(campaign: Campaign, fallen: Tensor) -> None:
+    """Flag the record if far too many samples have `fallen` to a longer search after a short one had left them."""
+    breaks = int(fallen.sum())
     correct = int(campaign.correct.sum())
     expected = _EXPECTED_SHARE * correct
     if breaks >= max(_FEWEST_BREAKS, expected + _DEVIATIONS * math.sqrt(expected)):
         campaign.findings.warn(
             "masking",
             f"Gradient masking under {campaign.threat}: a longer search broke {breaks} of the {correct} correctly"
-            " classified images after the first had given up on them. On a sound model it breaks only a few, so the"
+            " classified images that had seemed safe after a short one. On a sound model it breaks only a few, so the"
             " true robustness may be lower still. Look for a step in the model that hides its gradients, and give a"
             " version without it to --gradients-from.",
         )

@@ -101,8 +101,7 @@ class BlockRunner:
 
     def _attack(self, stage: Stage, threat: Threat, known: Ledger, ids: Tensor) -> tuple[Ledger, Tensor | None]:
         arena = self.arena(threat, ids)
-        for column in ("lowest_margin", "rival"):
-            getattr(arena.ledger, column).copy_(getattr(known, column)[ids])
+        arena.lowest_margin.copy_(known.lowest_margin[ids])
         with nullcontext() if stage.tolerates_bf16 else self.model.in_fp32():
             returned = stage.run(arena)
         for each in returned if isinstance(returned, tuple | list) else [returned]:

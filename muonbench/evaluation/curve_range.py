@@ -6,7 +6,7 @@ from fractions import Fraction
 import torch
 
 from muonbench.arena.losses import carlini_wagner, misclassified
-from muonbench.attacks.fast.race import ShortRace
+from muonbench.attacks.fast.race import Race
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.formats.ladder import round_radii
 from muonbench.formats.threat import Threat
@@ -27,7 +27,7 @@ def curve_range(runner: BlockRunner, norm: str) -> Fraction:
     estimate = float((-margins / arena.norm.dual_size(gradients)).nan_to_num(0.0, 0.0, 0.0).median())
     ids, may_stand = ids[right.cpu()], (1 - _FALLEN) * int(right.sum())
     for radius in radii[max(0, bisect_left(radii, min(estimate / 2, whole_box / 100)) - 1) :]:
-        ShortRace(caution=0.3).run(arena := runner.arena(Threat(norm, radius), ids))
+        Race(rounds=1).run(arena := runner.arena(Threat(norm, radius), ids))
         if len(ids := ids[~arena.fooled.cpu()]) <= may_stand:
             break
     return radius

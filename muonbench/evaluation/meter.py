@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from muonbench.attacks.apgd import APGD
 from muonbench.attacks.autoattack import AutoAttack, ReferenceSquare
 from muonbench.attacks.base import Attack
-from muonbench.attacks.fast.race import Race
+from muonbench.attacks.fast.race import L0Race, PatchRace, Race
 from muonbench.attacks.grid import Grid
-from muonbench.attacks.sparse.l0_race import L0Race
-from muonbench.attacks.sparse.patch_race import PatchRace
 from muonbench.formats.threat import Threat
 from muonbench.threats.norm import get_norm
 

@@ -12,6 +12,7 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import fx, nn
 
+from muonbench.attacks.fast.schedule import Schedule
 from muonbench.data.catalog import (
     conventions,
     dataset_name,
@@ -187,6 +188,7 @@ class Request:
             certifiers=certifiers,
             suite=suite.name,
             attacks=suite.describe(),
+            search=Schedule().model_dump() if suite.adapts else {},
             revision=REVISION,
             plugin_code=digest(sorted(set(code) - {""})) if any(code) else "",
             **options.model_dump(include={"seed", "eot", "reject_class", "curve"}),

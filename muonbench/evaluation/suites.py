@@ -1,12 +1,11 @@
-"""Suites as data: the attacks of each, and its rule for going further."""
+"""Suites as data: the attacks of each, and their order."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from muonbench.attacks.base import EVERY_THREAT, Attack, attack_from_spec
 from muonbench.attacks.campaign import Campaign
-from muonbench.attacks.fast.widening import widen
 from muonbench.attacks.surprise import flag_surprise
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
@@ -32,7 +31,7 @@ class Entry:
     added: bool = False
     """Whether it waits until the rest of the suite is done under every threat.
 
-    How far a search goes depends on the samples that stand. Run earlier, this attack could make the search stop sooner.
+    The rest then finds just what it finds without this attack.
     """
 
     def applies(self, threat: Threat) -> bool:
@@ -97,10 +96,10 @@ def _spelt_out(spec: str | Attack) -> list[str | Attack]:
 class Suite:
     name: str
     entries: Sequence[Entry] = ()
-    further: Sequence[Callable[[Campaign], None]] = ()
-    """Rules that run after the entries that are not `added`. Each may attack some of the survivors again."""
     beyond_balls: bool = False
     """Whether it takes on the attacks that any other threat names as its own."""
+    adapts: bool = False
+    """Whether its effort follows the model. Only then can it be expected to leave little to the added attacks."""
 
     def covers(self, threat: Threat) -> bool:
         return any(entry.applies(threat) for entry in self.entries)
@@ -121,22 +120,18 @@ class Suite:
         return {entry.name: entry.attack.model_dump(mode="json") for entry in self.entries}
 
     def run(self, campaign: Campaign, added: bool) -> None:
-        """Run the attacks that are `added`, or the others with the suite's rules."""
+        """Run the attacks that are `added`, or the others."""
         before = campaign.standing
         for entry in self.entries_under(campaign.threat):
             if entry.added == added:
                 campaign.attack(entry.name, entry.attack, alone=entry.alone)
-        if not added:
-            before = campaign.standing
-            for rule in self.further:
-                rule(campaign)
-        if self.further:  # Only a search that adapts to the model can be expected to have left little.
-            flag_surprise(campaign, before)
+        if self.adapts:
+            flag_surprise(campaign, before & ~campaign.standing if added else campaign.samples.unforeseen)
 
 
 _APGD = _entry("apgd")
 _AUTOATTACK = _entry("autoattack")
-_FAST = Suite("fast", [_entry("race", alone=False)], further=[widen], beyond_balls=True)
+_FAST = Suite("fast", [_entry("race", alone=False)], beyond_balls=True, adapts=True)
 _BEYOND_FAST = _added([_APGD, _entry("pgd", _PAPER_NORMS), _entry("cw", _PAPER_NORMS), _AUTOATTACK])
 SUITES = {
     suite.name: suite

@@ -151,7 +151,7 @@ class Protocol(BaseModel):
     errors: list[tuple[int | None, int | None]] | None = None
     """If only some mistakes counted: pairs of a true and a predicted class, in which None stands for any."""
     search: dict[str, Any] = {}
-    """The parameters of the scheduler."""
+    """The usual parameters of the scheduler. `attacks` has any that were changed."""
 
     @property
     def sha256(self) -> str:
@@ -300,6 +300,8 @@ class Record(Document):
     @property
     def tested_for_masking(self) -> bool:
         """Whether attacks with and without gradients were both set on the model, so that they could disagree."""
+        if self.checks:
+            return "labels-only" in self.checks
         stages = [stage for entry in self.outcomes for stage in entry.stages if stage.status == "ran"]
         older = ("sentinel", "square", "transfer")
         return {s.name.startswith(older) if s.black_box is None else s.black_box for s in stages} == {True, False}

@@ -120,7 +120,7 @@ def assert_robust(
     False. What `check` prints as a warning goes to the `muonbench` logger.
     """
     __tracebackhide__ = True
-    given = {
+    given: dict[str, object] = {
         "min": floors,
         "strict": strict,
         "eps": eps,

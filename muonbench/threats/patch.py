@@ -10,6 +10,13 @@ from muonbench.plugins import register_threat
 from muonbench.threats.sparse import SparseThreat
 
 
+def square_mask(rows: Tensor, columns: Tensor, side: Tensor | int) -> Tensor:
+    """(batch, 1, height, width), from each row's and each column's offset from the square's top left corner."""
+    in_rows = (rows >= 0) & (rows < side)
+    in_columns = (columns >= 0) & (columns < side)
+    return in_rows[:, None, :, None] & in_columns[:, None, None, :]
+
+
 @register_threat("patch")
 class Patch(SparseThreat):
     """One square, anywhere in the image, takes any colours."""
@@ -40,9 +47,18 @@ class Patch(SparseThreat):
         across = width - self.side + 1
         rows = torch.arange(height, device=places.device) - (places // across)[:, None]
         columns = torch.arange(width, device=places.device) - (places % across)[:, None]
-        return ((rows >= 0) & (rows < self.side))[:, None, :, None] & ((columns >= 0) & (columns < self.side))[
-            :, None, None
-        ]
+        return square_mask(rows, columns, self.side)
+
+    def square_at(self, top: Tensor, left: Tensor, height: int, width: int) -> Tensor:
+        """The mask of the square with this top left corner, or with the nearest one that fits."""
+        across = width - self.side + 1
+        return self.square(top.clamp(0, height - self.side) * across + left.clamp(0, across - 1), height, width)
+
+    def corner_of(self, changes: Tensor) -> tuple[Tensor, Tensor]:
+        """The top and the left of the square that holds each image's changes."""
+        places = self.totals(changes.abs().sum(1, keepdim=True)).flatten(1).argmax(1)
+        across = changes.shape[3] - self.side + 1
+        return places // across, places % across
 
     def support(self, gains: Tensor) -> Tensor:
         return self.square(self.totals(gains).flatten(1).argmax(1), gains.shape[2], gains.shape[3])

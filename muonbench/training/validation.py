@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.losses import misclassified
-from muonbench.attacks.fast.race import ShortRace
+from muonbench.attacks.fast.race import Race
 from muonbench.certifiers.base import NotAvailable
 from muonbench.certifiers.lipschitz import Lipschitz
 from muonbench.errors import MuonbenchError
@@ -26,11 +26,13 @@ from muonbench.threats.norm import get_norm
 from muonbench.training.plan import Plan
 
 _BATCHES_IN_A_BLOCK = 4
+_ROUNDS = 6
+"""Each of the race's searches gets one turn. A model can learn to mislead those that start at the image."""
 
 
-def validation_attack(recipe: Recipe) -> ShortRace:
+def validation_attack(recipe: Recipe) -> Race:
     """The same for every model."""
-    return ShortRace(caution=recipe.val_steps / 20)
+    return Race(caution=recipe.val_steps / 20, rounds=_ROUNDS, rough_rounds=_ROUNDS)
 
 
 def validation_name(recipe: Recipe) -> str:

@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,10 +108,10 @@ def test_a_far_curve_is_as_low_as_plain_attacks_along_it():
 
 
 def test_a_nan_that_only_the_curves_race_meets_leaves_no_image_robust(monkeypatch):
-    def proposes_nan(self, arena):
+    def proposes_nan(arena):
         arena.submit(arena.rows, torch.full_like(arena.x, torch.nan))
 
-    monkeypatch.setattr("muonbench.attacks.minimum_norm.CurveRace.run", proposes_nan)
+    monkeypatch.setattr("muonbench.attacks.minimum_norm.Race", lambda **_: SimpleNamespace(run=proposes_nan))
     folder = str(ROOT / "checkpoints/reference")
     record = evaluate(folder, *reference_models.images(folder, 8), {"l2": None}, attacks=["race"], curve=True).record
     (entry,) = record.outcomes

@@ -101,9 +101,11 @@ def test_the_nearest_class_may_rank_last_of_hundreds(attack, norm):
 
 
 def test_classes_out_of_reach_cost_one_backward_pass_each():
-    model = linear(10)
-    record = evaluate(model, *labelled(model, 40), {"linf": 1e-4}, attacks=["race"]).record
-    assert record.score.share == 1 and record.cost.forwards + record.cost.backwards <= 40 * 19
+    few, many = (evaluate(model, *labelled(model, 40), {"linf": 1e-4}).record for model in (linear(2), linear(10)))
+    assert few.score.share == many.score.share == 1
+    assert few.cost.forwards + few.cost.backwards <= 40 * 19
+    assert many.cost.backwards - few.cost.backwards == 40 * 8
+    assert many.cost.forwards - few.cost.forwards <= 40
 
 
 def test_a_class_that_the_linear_forecast_misses_is_tried_when_the_model_is_far_from_linear():

@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks import reference_models
 from muonbench import evaluate
 from muonbench.architectures.preact import Block
-from muonbench.attacks.fast.race import ShortRace
+from muonbench.attacks.fast.race import Race
 from muonbench.certifiers.base import NotAvailable
 from muonbench.certifiers.conv_norm import conv_norm
 from muonbench.certifiers.linear_bounds import LinearBounds
@@ -150,7 +150,7 @@ def test_no_attack_breaks_a_certified_image_of_a_random_network(name):
     certifier = (Lipschitz if name == "lipschitz" else LinearBounds)(model, x)
     for norm, usual in RADII.items():
         radii = [round(usual * factor, 5) for factor in (0.03, 0.1, 0.3, 1)]
-        record = evaluate(model, x, y, {norm: radii}, attacks=[ShortRace(caution=0.5)]).record
+        record = evaluate(model, x, y, {norm: radii}, attacks=[Race(caution=0.5)]).record
         proved = [to_mask(certifier.certify(x, y, get_norm(norm), radius).tolist()) for radius in radii]
         assert proved[0] and record.outcomes[-1].fooled
         assert not any(mask & entry.fooled for mask, entry in zip(proved, record.outcomes, strict=True))

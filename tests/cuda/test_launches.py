@@ -6,12 +6,11 @@ import torch
 from muonbench import Arena, Threat, evaluate, load_model
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.losses import cross_entropy
+from muonbench.attacks.anneal import Anneal
 from muonbench.attacks.apgd_step import restart_apgd
-from muonbench.attacks.fast.rugged import SmoothedAscent
-from muonbench.attacks.fast.screening import opening
-from muonbench.attacks.fast.searches import anneal
-from muonbench.attacks.frank_wolfe import towards
+from muonbench.attacks.frank_wolfe import frank_wolfe
 from muonbench.attacks.pgd import PGD
+from muonbench.attacks.screening import forecasts
 from muonbench.attacks.square import random_search
 from muonbench.runtime.device import Runtime
 from tests.toys import THREATS, labelled, linear
@@ -25,12 +24,20 @@ def counts(simulator, cuda_only):
     return simulator.COUNTS
 
 
+def on_likeliest_pairs(search):
+    def run(arena, steps):
+        (pairs,) = forecasts(arena, arena.rows, arena.likely_targets(1))
+        search(arena, pairs, steps, arena.rows)
+
+    return run
+
+
 SEARCHES = {
     "apgd": lambda arena, steps: restart_apgd(arena, arena.rows, cross_entropy, arena.labels, steps),
-    "annealed": lambda arena, steps: anneal(arena, opening(arena, 1, 1, 1), steps, 0, arena.rows, momentum=0.6),
-    "opening": lambda arena, steps: list(towards(arena, arena.rows, arena.likely_targets(1), steps)),
+    "annealed": on_likeliest_pairs(Anneal(reach=2)),
+    "opening": on_likeliest_pairs(frank_wolfe),
     "pgd": lambda arena, steps: PGD(steps=steps).run(arena),
-    "smoothed": lambda arena, steps: SmoothedAscent(starts=1, steps=steps).run(arena),
+    "smoothed": on_likeliest_pairs(Anneal(softness=0.3, jitter=1)),
     "square": lambda arena, steps: random_search(arena, arena.rows, steps),
 }
 

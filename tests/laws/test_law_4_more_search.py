@@ -8,7 +8,6 @@ import torch
 from benchmarks import reference_models
 from muonbench import Record, evaluate
 from muonbench.evaluation.suites import SUITES
-from muonbench.formats.masks import members
 from tests.laws.features import Question, is_worst_case, questions
 
 
@@ -49,15 +48,16 @@ def test_an_added_attack_leaves_the_suite_whole(suite, more, world):
     assert_contains(Record.load("more.json"), Record.load(world.record("sturdy", question)))
 
 
-SURVIVORS = 0x942F3E6B60E5159A6F6ADFB34AE52F7023D58002F5514DA22E
-"""The 100 of the first 200 images that a run of `full` left on `fashion_mmr` at L2 1.15. Five more can be broken."""
-
-
-@pytest.mark.xfail(strict=True, reason="one test over all images decides whether the search widens")
-def test_an_image_is_no_safer_among_the_survivors_alone(shared):
+def test_an_image_is_no_safer_in_other_company(shared):
+    """On the most rugged of the published models, with the survivors apart from the rest, and in tenths."""
     model = reference_models.load("fashion_mmr")
     x, y = reference_models.images("fashion_mmr", 200)
-    ids = torch.tensor(members(SURVIVORS))
-    together = evaluate(model, x, y, {"l2": 1.15}, precision="fp32").robust["l2"][ids]
-    alone = evaluate(model, x[ids], y[ids], {"l2": 1.15}, precision="fp32").robust["l2"]
-    assert alone.sum() <= together.sum() + 1
+    together = evaluate(model, x, y, {"l2": 1.15}, precision="fp32")
+    survivors = together.robust["l2"].nonzero()[:, 0]
+    fallen = (~together.robust["l2"]).nonzero()[:, 0]
+
+    def robust(ids):
+        return int(evaluate(model, x[ids], y[ids], {"l2": 1.15}, precision="fp32").robust["l2"].sum())
+
+    assert robust(survivors) + robust(fallen) <= len(survivors) + 1
+    assert sum(map(robust, torch.arange(200).chunk(10))) <= len(survivors) + 1

@@ -86,8 +86,8 @@ def a_lacking_figure_is_only_a_doubt(monkeypatch, world):
     law_2.check_law_2(world, Question(options=frozenset({"radii"})))
 
 
-def full_leaves_out_the_wider_search(monkeypatch, world):
-    monkeypatch.setitem(SUITES, "full", replace(SUITES["full"], further=()))
+def full_leaves_out_the_race(monkeypatch, world):
+    monkeypatch.setitem(SUITES, "full", replace(SUITES["full"], entries=SUITES["full"].entries[1:]))
     law_4.check_law_4(world, Question())
 
 
@@ -113,7 +113,7 @@ def a_folder_is_replaced_whole(monkeypatch, world):
         distances_are_ignored,
         a_floor_takes_any_threats,
         a_lacking_figure_is_only_a_doubt,
-        full_leaves_out_the_wider_search,
+        full_leaves_out_the_race,
         wrong_gradients_raise_no_flag,
         a_folder_is_replaced_whole,
     ],

@@ -254,7 +254,7 @@ def test_a_study_stored_in_version_1_is_done(with_data, request, cli):
 
 
 def test_an_incomplete_record_ends_the_study_with_an_error(study, refused, monkeypatch):
-    monkeypatch.setattr("muonbench.attacks.fast.rugged.SmoothedAscent.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("muonbench.attacks.fast.race.Race._rounds", lambda *_: 1 / 0)
     refused("incomplete", "sweep", study("[0, 1]", "[0]"))
 
 

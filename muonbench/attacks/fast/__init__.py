@@ -1,1 +1,1 @@
-"""The suite `fast`: the race, and the searches that widen it."""
+"""The suite `fast`: one scheduler, and the searches that it gives to each kind of threat."""

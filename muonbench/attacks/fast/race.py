@@ -1,180 +1,145 @@
-"""The race of the suite `fast`: passes go only to the (sample, target) pairs whose verdict is in doubt."""
+"""The race: passes go only to the pairs of an image and a target class whose verdict is in doubt."""
 
-import math
-from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
-from itertools import islice
-from typing import ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
-from muonbench.attacks.ascent import Best, select
-from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.fast.screening import opening
-from muonbench.attacks.fast.searches import Search, anneal, go_on, rebuild, restart, soft_restart, soften
-from muonbench.attacks.frank_wolfe import RANKED_CLASSES
-from muonbench.attacks.pairs import Pairs
-from muonbench.formats.manifest import MAX_CLASSES
+from muonbench.arena.losses import targeted_margin
+from muonbench.attacks.ascent import joined, select
+from muonbench.attacks.base import EVERY_THREAT, Attack, Count
+from muonbench.attacks.fast import courses
+from muonbench.attacks.fast.courses import Course
+from muonbench.attacks.fast.schedule import Schedule
+from muonbench.attacks.pairs import Pairs, ranks, searched
+from muonbench.attacks.screening import forecasts, other_pairs_in_reach
 from muonbench.plugins import register_attack
 
-LONG_STEPS, SHORT_STEPS = 100, 30
-
-
-class Round(NamedTuple):
-    limit: float
-    """A pair enters while its margin ratio is under this, plus a multiple of the spread of its earlier results."""
-    search: Search
-    steps: int
-    starts: int = 1
-    fp32: bool = False
-    """It runs in fp32 even when the others run in bf16, and so settles the close calls."""
-    local: bool = False
-    """It starts near the best point, so its results say nothing about how far restarts lie apart."""
-
-
-class Course(NamedTuple):
-    screen: float
-    """The limit on a pair's linear ratio."""
-    spreads: float
-    rounds: list[Round]
-
-
-_FAR = partial(anneal, first_reach=6, first_length=15, last_length=1, shrinking=0.8, momentum=0.4, softness=0.5)
-"""About one pair in 100 has an optimum that removes more than twice the margin, and that no path from the image leads
-to. A start in a much larger ball finds it most often."""
-_POLISHED = partial(anneal, polish=10, last_length=1, shrinking=0.9)
-_SOFT = partial(anneal, first_length=8, last_length=0.5, momentum=0.6, softness=0.3)
-_FINE = partial(rebuild, undone=0.1, first_length=1.5, last_length=0.02, first_reach=1.1, momentum=0.7)
-_MEDIUM = partial(rebuild, undone=0.3, first_length=3, last_length=0.05, first_reach=1.3, momentum=0.6, softness=0.15)
-_COARSE = partial(rebuild, undone=0.5, first_length=4, last_length=0.1, first_reach=1.5)
-
-
-def _sparse_rounds() -> Iterator[Round]:
-    """A few pixels that move far give many local optima. Each kind of search is the best on some model."""
-    first: list[Search] = [
-        _POLISHED,
-        _SOFT,
-        anneal,
-        restart,
-        _COARSE,
-        _FAR,
-        _POLISHED,
-        _MEDIUM,
-    ]
-    later: list[Search] = [
-        restart,
-        anneal,
-        _COARSE,
-        _FINE,
-        _POLISHED,
-        _MEDIUM,
-        _SOFT,
-        _COARSE,
-        anneal,
-        _MEDIUM,
-        _COARSE,
-        _FINE,
-    ]
-    done = 0
-    for search, starts in zip([*first, *later], [1] * 8 + [2] * 4 + [3] * 8, strict=True):
-        local = search in (_FINE, _MEDIUM, _COARSE)
-        yield Round(1 / (done + 1.15), search, SHORT_STEPS, starts, fp32=done >= 4, local=local)
-        done += starts
-
-
-_DENSE = Course(
-    2.5,
-    2.0,
-    [
-        Round(0.4, go_on, 8),
-        Round(0.16, soften, 20),
-        Round(0.1, restart, SHORT_STEPS),
-        Round(0.03, soft_restart, 2 * SHORT_STEPS, fp32=True),
-        Round(0.01, soft_restart, LONG_STEPS, fp32=True),
-    ],
-)
-_SPARSE = Course(4.5, 0.5, [Round(3.5, _FAR, 12), *_sparse_rounds()])
-
-
-def _play(this: Round, number: int, arena: Arena, pairs: Pairs) -> tuple[Pairs, Tensor]:
-    """The pairs at their best points after the round, and the loss of each start; NaN where its sample fell before."""
-    count = len(pairs.rows)
-    places = torch.arange(this.starts * count, device=pairs.rows.device)
-    found = Best(pairs.loss.new_full(places.shape, torch.nan), pairs.point.repeat(this.starts, 1))
-    for batch in arena.batches(pairs.rows.repeat(this.starts)):
-        own = select(pairs, batch % count)
-        salt = own.targets + MAX_CLASSES * (batch // count)
-        found.loss[batch], found.point[batch] = this.search(arena, own, this.steps, number, salt)
-    losses = found.loss.view(this.starts, count).T
-    highest, start = losses.nan_to_num(-torch.inf).max(1)
-    point = found.point[start * count + places[:count]].where((highest > pairs.loss)[:, None], pairs.point)
-    return pairs._replace(loss=pairs.loss.maximum(highest), point=point), losses
+_RESOLUTION = 8
+"""bf16 serves an image if the threat can move its margin by so many times as much as rounding does."""
+_FORESEEN = 1.0
+"""An image whose margin ratio is under this after the opening may well fall, on a sound model too."""
 
 
 @register_attack("race")
-class Race(Attack):
-    """A few steps for each target within reach, then more starts for the pairs that are close to falling."""
+class Race(Schedule, Attack):
+    """A few steps for each class within reach, then longer searches for the pairs that are close to falling."""
 
     pooled: ClassVar[bool] = True
     tolerates_bf16: ClassVar[bool] = True
-    screens: ClassVar[bool] = True
+
     targets: Count = 9
+    """The most classes that are searched for one image."""
     caution: float = Field(1.0, gt=0)
     """Multiplies every limit: above 1 is slower and safer. `benchmarks/calibrate.py` shows what it buys."""
 
-    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
-        return iter(course.rounds)
+    @model_serializer(mode="wrap")
+    def _without_the_usual_schedule(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The default schedule belongs to a revision of the attacks, and a record of another is still comparable."""
+        usual = Schedule().model_dump()
+        return {name: value for name, value in dump(self).items() if name not in usual or value != usual[name]}
+
+    def course(self, arena: Arena) -> Course:
+        return courses.SPARSE if arena.norm.sparse else courses.DENSE
 
     def run(self, arena: Arena) -> None:
-        course, close_call = _SPARSE if arena.norm.sparse else _DENSE, arena.model.close_call
-        screen = max(1.0, course.screen * self.caution**0.5) if self.screens else math.inf
-        pairs = opening(arena, self.targets, max(RANKED_CLASSES, self.targets), screen)
-        results, spread = pairs.loss.new_empty(len(pairs.rows), 0), torch.zeros_like(pairs.loss)
-        for number, this in enumerate(self._rounds(arena, course)):
-            allowed = self.caution * (this.limit * pairs.removed + course.spreads * spread)
-            kept = ((-pairs.loss < allowed.clamp_min(close_call)) & ~arena.fooled[pairs.rows]).nonzero()[:, 0]
-            if not len(kept):
+        with arena.model.in_fp32():
+            likeliest = joined(list(forecasts(arena, arena.rows, arena.likely_targets(1))))
+        is_fine = likeliest.removed < _RESOLUTION * arena.model.close_call
+        for chosen, precision in ((~is_fine, nullcontext()), (is_fine, arena.model.in_fp32())):
+            if chosen.any():
+                with precision:
+                    self._rounds(arena, *self._opening(arena, select(likeliest, chosen)))
+        arena.ledger.unforeseen &= arena.fooled
+
+    def _opening(self, arena: Arena, forecast: Pairs) -> tuple[Pairs, Tensor]:
+        """Every pair in reach after its first steps, and each sample's surprise so far."""
+        course = self.course(arena)
+
+        def opened(pairs: Pairs) -> Pairs:
+            found = searched(arena, pairs, course.opening, course.opening_steps, number=0)
+            return pairs._replace(loss=found.loss.maximum(pairs.clean_loss), point=found.point)
+
+        likeliest = opened(forecast)
+        scouted = likeliest.improved_by(searched(arena, likeliest, course.scout, course.scout_steps, number=1))
+        surprises = self.with_results(torch.zeros_like(arena.lowest_margin), 0, likeliest, scouted.loss, course)
+        # Where the forecast for one class is off by a factor, so may be those for the others.
+        factor = scouted.removed / forecast.removed
+        error = factor.maximum(1 / factor).nan_to_num(torch.inf, torch.inf, torch.inf).abs()
+        screen = max(1.0, self.screen * course.screen * self.caution**0.5)
+        limits = torch.zeros_like(surprises).scatter_(0, scouted.rows, screen * error - 1)
+        others = other_pairs_in_reach(arena, scouted, self.targets - 1, limits)
+        opened_others = [opened(each) for each in others]
+        arena.ledger.unforeseen[likeliest.rows] = True
+        for pairs in (likeliest, *opened_others):
+            is_near = pairs.margin_ratio < _FORESEEN * course.scale
+            arena.ledger.unforeseen[pairs.rows[is_near]] = False
+        return joined([scouted, *opened_others]), surprises
+
+    def _rounds(self, arena: Arena, pairs: Pairs, surprises: Tensor) -> None:
+        course = self.course(arena)
+        in_bf16 = arena.model.in_bf16
+        for this in self.plan(course.longest):
+            allowed = self.caution * self.allowance(this.spent, pairs, surprises, course)
+            if in_bf16 and this.number <= self.rough_rounds:
+                allowed += arena.model.close_call
+            in_doubt = (-pairs.loss < allowed) & ~arena.fooled[pairs.rows]
+            if not in_doubt.any():
                 return
-            pairs, results, spread = select(pairs, kept), results[kept], spread[kept]
-            with arena.model.in_fp32() if this.fp32 else nullcontext():
-                pairs, losses = _play(this, number, arena, pairs)
-            close_call = 0.0 if this.fp32 else close_call
-            if not this.local:
-                results = torch.cat([results, losses], 1)
-                spread = (pairs.loss - results.nanmedian(1).values).nan_to_num(0.0, 0.0, 0.0)
+            search = course.searches[this.number % len(course.searches)]
+            most = 1 if search in course.untargeted else course.rivals or self.targets
+            enters = in_doubt & (ranks(pairs.rows, pairs.loss.where(in_doubt, -torch.inf)) < most)
+            # A pair that sits out may return after a surprise. An image with no pair in doubt is done.
+            waiting = select(pairs, ~enters & torch.isin(pairs.rows, pairs.rows[enters]))
+            entrants = select(pairs, enters)
+            with arena.model.in_fp32() if this.number >= self.rough_rounds else nullcontext():
+                if in_bf16 and this.number == self.rough_rounds:
+                    entrants = _rescored(arena, entrants)
+                found = searched(arena, entrants, search, this.steps, 2 + this.number, this.starts)
+            results = found.loss.maximum(entrants.loss) if search in course.untargeted else found.loss
+            surprises = self.with_results(surprises, this.spent, entrants, results, course)
+            pairs = joined([entrants.improved_by(found), waiting])
 
 
-class UnscreenedRace(Race):
-    """For a rugged model, on which a linear forecast says little about which class is nearest."""
-
-    screens: ClassVar[bool] = False
-
-    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
-        return islice(course.rounds, 3)
+def _rescored(arena: Arena, pairs: Pairs) -> Pairs:
+    """The highest of many rounded losses is above the truth, and would hide what a later search gains."""
+    loss, _ = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets, gradient=False)
+    return pairs._replace(loss=loss)
 
 
-class ShortRace(Race):
-    """For validation during training. It leaves out the long rounds, and ends when two in a row break almost nothing.
+@register_attack("l0-race")
+class L0Race(Race):
+    """The race under `l0`, with gradient steps that choose both pixels and colours, and with Sparse-RS."""
 
-    A model that was trained against a short L1 attack can learn to mislead any that starts at the image, so random
-    starts must follow for as long as they keep breaking images.
-    """
+    norms: ClassVar[tuple[str, ...] | None] = ("l0",)
 
-    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
-        falls = [int(arena.fooled.sum())]
-        for each in (each for each in course.rounds if each.steps <= SHORT_STEPS):
-            yield each._replace(fp32=False)
-            falls.append(int(arena.fooled.sum()))
-            if len(falls) > 3 and falls[-1] - falls[-3] <= 0.01 * len(arena.rows):
-                return
+    def course(self, arena: Arena) -> Course:
+        return courses.PIXELS
 
 
-class CurveRace(Race):
-    """For a curve, where every sample is close to falling within the radius that it is given."""
+@register_attack("patch-race")
+class PatchRace(Race):
+    """The race under `patch`, which also scans the places where the patch may lie."""
 
-    def _rounds(self, arena: Arena, course: Course) -> Iterator[Round]:
-        return islice(course.rounds, 9 if arena.norm.sparse else 3)
+    norms: ClassVar[tuple[str, ...] | None] = ("patch",)
+
+    def course(self, arena: Arena) -> Course:
+        return courses.PATCH
+
+
+@register_attack("admitted-pgd")
+class AdmittedPGD(Race):
+    """The race under any threat, with PGD whose projection is the threat's own `admit`."""
+
+    norms: ClassVar[tuple[str, ...] | None] = EVERY_THREAT
+    tolerates_bf16: ClassVar[bool] = False
+
+    steps: Count = 30
+    """Of the two runs that every class gets."""
+
+    def course(self, arena: Arena) -> Course:
+        return replace(courses.ANY_THREAT, opening_steps=self.steps)

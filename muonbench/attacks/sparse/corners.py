@@ -1,7 +1,7 @@
-"""Gradient steps that choose both the pixels and their colours, and the pairs that a race of such steps keeps."""
+"""Gradient steps that choose both the pixels and their colours."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,10 +10,8 @@ from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
 from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import targeted_margin
-from muonbench.attacks.ascent import StepRule, ascend, choose, joined, select
-from muonbench.attacks.frank_wolfe import RANKED_CLASSES, forecasts
-from muonbench.attacks.linearisation import candidate_classes, likeliest_class
-from muonbench.attacks.pairs import Pairs, best_of_each
+from muonbench.attacks.ascent import Best, StepRule, ascend, choose
+from muonbench.attacks.pairs import Pairs
 from muonbench.threats.sparse import SparseThreat
 
 _MOMENTUM, _SOFT_WIDTH = 0.5, 0.3
@@ -84,53 +82,28 @@ class CornerSteps(StepRule[_State]):
         return state._replace(colours=colours, share=share, point=point.flatten(1))
 
 
-def climb(arena: Arena, pairs: Pairs, steps: int, start: Tensor, fixed: Tensor | None = None, **options: Any) -> Pairs:
-    """`pairs` at the best points that so many steps from `start` reach. `fixed` is a mask of the pixels to keep to."""
-    rule = CornerSteps(cast(SparseThreat, arena.threat_model), arena.shape, steps, **options)
-    point, loss = pairs.point.clone(), pairs.loss.clone()
-    for batch in arena.batches(pairs.rows):
-        x, own = arena.x[pairs.rows[batch]], start[batch]
-        held = x.new_zeros(len(x), 1, *arena.shape[1:], dtype=torch.bool) if fixed is None else fixed[batch]
-        begun = _State(x, own, own, torch.zeros_like(x), torch.zeros_like(held).to(x), held, point[batch], loss[batch])
-        end = ascend(arena, rule, begun, pairs.rows[batch], targeted_margin, pairs.targets[batch])
-        point[batch], loss[batch] = end.best, end.best_loss
-    return pairs._replace(point=point, loss=loss)
+def climb(arena: Arena, pairs: Pairs, start: Tensor, rule: CornerSteps, fixed: Tensor | None = None) -> Best:
+    """The best points that `rule` reaches from `start`. `fixed` is a mask of the pixels to keep to."""
+    x = arena.x[pairs.rows]
+    if fixed is None:
+        fixed = x.new_zeros(len(x), 1, *arena.shape[1:], dtype=torch.bool)
+    nothing = torch.full_like(pairs.loss, -torch.inf)
+    state = _State(x, start, start, torch.zeros_like(x), torch.zeros_like(fixed).to(x), fixed, start, nothing)
+    end = ascend(arena, rule, state, pairs.rows, targeted_margin, pairs.targets)
+    return Best(end.best_loss, end.best)
 
 
-def _tried(arena: Arena, pairs: Pairs) -> Pairs:
-    loss = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets, gradient=False)[0]
-    return pairs._replace(loss=loss)
+@dataclass(frozen=True)
+class Corners:
+    """A `Search`. `CornerSteps` explains its fields."""
 
+    reach: float = 1.0
+    blend: float = 1.0
+    soft: bool = False
+    restarts: bool = True
+    """Whether it starts from random pixels, and not from the best point."""
 
-def opening(arena: Arena, targets: int) -> Pairs:
-    """The pairs of each sample with its most promising classes, at their linear optima. On a linear model that
-    is exact."""
-    length = (cast(SparseThreat, arena.threat_model).most_pixels() * arena.shape[0]) ** 0.5
-    likeliest = likeliest_class(arena)
-    found = [_tried(arena, joined(list(forecasts(arena, arena.rows, likeliest))))]
-    # A few samples at a time, as each may have a hundred pairs.
-    for rows in arena.rows[~arena.fooled].split(max(1, arena.model.batch_size // 8)) if not arena.fooled.all() else ():
-        if (wanted := candidate_classes(arena, rows, max(RANKED_CLASSES, targets), length) & ~likeliest[rows]).any():
-            pairs = joined(list(forecasts(arena, rows, wanted)))
-            found.append(_tried(arena, best_of_each(arena, pairs, max(1, targets - 1))))
-    return joined(found)
-
-
-def in_doubt(arena: Arena, pairs: Pairs, limit: float, count: int) -> Pairs:
-    """Of each sample's `count` best pairs, those whose margin ratio is under `limit`."""
-    best = best_of_each(arena, pairs, count)
-    return select(best, (best.margin_ratio < limit).nonzero()[:, 0])
-
-
-def with_better(pairs: Pairs, found: Pairs) -> Pairs:
-    """`pairs`, with those that have the sample and the target of one of `found` replaced by it."""
-    old, new = (each.rows * 2**32 + each.targets for each in (pairs, found))
-    return joined([select(pairs, (~torch.isin(old, new)).nonzero()[:, 0]), found])
-
-
-def random_start(arena: Arena, rows: Tensor, *key: int | str, salt: Tensor | int = 0) -> Tensor:
-    """Random corners of the colour cube, on random pixels."""
-    x = arena.x[rows].view(-1, *arena.shape)
-    noise = arena.noise(rows, x[0].numel() + x[0, 0].numel(), *key, salt=salt).view(len(x), -1, *arena.shape[1:])
-    support = cast(SparseThreat, arena.threat_model).support(noise[:, :1])
-    return torch.where(support, noise[:, 1:].round(), x).flatten(1)
+    def __call__(self, arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best:
+        start = arena.random_start(pairs.rows, "corners", salt=salt) if self.restarts else pairs.point
+        threat = cast(SparseThreat, arena.threat_model)
+        return climb(arena, pairs, start, CornerSteps(threat, arena.shape, steps, self.reach, self.blend, self.soft))

@@ -1,7 +1,6 @@
 """Sparse-RS (Croce et al., arXiv:2006.12834) on its own, for a model whose gradients are of no use."""
 
-from functools import partial
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,22 +8,11 @@ from torch import Tensor
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import carlini_wagner
 from muonbench.attacks.base import Attack, Count
-from muonbench.attacks.sparse.corners import random_start
-from muonbench.attacks.sparse.l0_race import swap_pixels
-from muonbench.attacks.sparse.patch_race import move_or_repaint
-from muonbench.attacks.sparse.random_search import DICE, Mutation, mutated
+from muonbench.attacks.sparse.mutations import DICE, mutated
 from muonbench.plugins import register_attack
-from muonbench.threats.l0 import L0
-from muonbench.threats.patch import Patch
 
 _QUERIES_AT_ONCE = 100
 """The noise for so many queries is drawn together."""
-
-
-def _mutation(arena: Arena) -> Mutation:
-    if isinstance(arena.threat_model, L0):
-        return partial(swap_pixels, arena.threat_model.pixels)
-    return partial(move_or_repaint, cast(Patch, arena.threat_model))
 
 
 @register_attack("sparse-rs")
@@ -42,7 +30,7 @@ class SparseRS(Attack):
             self._search(arena, rows)
 
     def _search(self, arena: Arena, rows: Tensor) -> None:
-        best = random_start(arena, rows, "sparse-rs start")
+        best = arena.random_start(rows, "sparse-rs start")
         loss, _ = arena.look(rows, best, carlini_wagner, gradient=False)
         for done in range(1, self.queries, _QUERIES_AT_ONCE):
             standing = ~arena.fooled[rows]
@@ -53,4 +41,4 @@ class SparseRS(Attack):
             noise = arena.noise(rows, queries * (DICE + 1), "sparse-rs alone", done).view(len(rows), queries, -1)
             # The races favour the steepest pixels, and here random ones take their place.
             favoured = (noise[:, :, 0] * arena.shape[1] * arena.shape[2]).to(torch.long)
-            loss, best = mutated(arena, rows, _mutation(arena), best, loss, favoured, noise[:, :, 1:])
+            loss, best = mutated(arena, rows, best, loss, favoured, noise[:, :, 1:])

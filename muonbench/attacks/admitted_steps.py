@@ -1,14 +1,14 @@
 """Gradient ascent under any threat: each step goes uphill in pixels, and the threat takes it back to what it admits."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+
+from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import targeted_margin
-from muonbench.attacks.ascent import ascend
-from muonbench.attacks.base import EVERY_THREAT, Attack, Count
+from muonbench.attacks.ascent import Best, ascend
+from muonbench.attacks.pairs import Pairs
 from muonbench.attacks.projected import Climb, KeepsBest
-from muonbench.plugins import register_attack
 from muonbench.threats.base import ThreatModel
 from muonbench.threats.norm import unit_peak
 
@@ -16,7 +16,7 @@ _LONGEST, _SHORTEST = 1.0, 1 / 512
 
 
 @dataclass(frozen=True)
-class _AdmittedSteps(KeepsBest):
+class _Steps(KeepsBest):
     """The threat's scale is unknown, so the steps shrink from the whole box to under one grey level."""
 
     threat: ThreatModel
@@ -30,20 +30,18 @@ class _AdmittedSteps(KeepsBest):
         return state._replace(point=self.threat.admit(x.clone(), proposal.view_as(x)).flatten(1).clamp(0, 1))
 
 
-@register_attack("admitted-pgd")
-class AdmittedPGD(Attack):
-    """PGD towards each likely target, with the threat's own `admit` as its projection. It works under any threat."""
+@dataclass(frozen=True)
+class AdmittedSteps:
+    """A `Search`."""
 
-    norms: ClassVar[tuple[str, ...] | None] = EVERY_THREAT
+    by_sign: bool
+    """Whether every pixel takes a step of the same length."""
+    restarts: bool = False
+    """Whether it starts from a random admissible image, and not from the image itself."""
 
-    steps: Count = 30
-    targets: Count = 9
-
-    def run(self, arena: Arena) -> None:
-        chosen = arena.likely_targets(self.targets)
-        rows, targets = arena.rows.repeat(chosen.shape[1]), chosen.T.flatten()
-        for by_sign in (True, False):
-            rule = _AdmittedSteps(self.steps, arena.threat_model, arena.shape, by_sign)
-            for batch in arena.batches(rows):
-                x = arena.x[rows[batch]]
-                ascend(arena, rule, rule.begin(x, x), rows[batch], targeted_margin, targets[batch])
+    def __call__(self, arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best:
+        x = arena.x[pairs.rows]
+        start = arena.random_start(pairs.rows, "admitted", salt=salt) if self.restarts else x
+        rule = _Steps(steps, arena.threat_model, arena.shape, self.by_sign)
+        end = ascend(arena, rule, rule.begin(x, start), pairs.rows, targeted_margin, pairs.targets)
+        return Best(end.best_loss, end.best)

@@ -1,18 +1,14 @@
-"""When the search goes further, and when it reports gradient masking."""
+"""Where the race puts its effort, and when it reports gradient masking."""
 
 import pytest
 import torch
 
-from muonbench import Attack, evaluate
-from muonbench.attacks.fast import widening
+from muonbench import evaluate
+from muonbench.attacks.fast.schedule import Schedule
 from tests.evaluation.helpers import MODEL, Backward, X, Y
-from tests.toys import RADII, Wrapped, exactly_robust, labelled
+from tests.toys import RADII, Wrapped, exactly_robust
 
 REVERSED = Wrapped(MODEL, lambda x: Backward.apply(x, -1.0))
-
-
-def stages(record):
-    return {stage.name.split()[0] for stage in record.outcomes[0].stages}
 
 
 @pytest.mark.parametrize(
@@ -31,9 +27,16 @@ def test_misleading_gradients_are_reported_as_masking_in_l1(brief):
 
 @pytest.mark.parametrize("norm", RADII)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_smooth_model_gets_only_the_probe(norm, precision):
+def test_a_smooth_model_gets_only_the_race(norm, precision):
     record = evaluate(MODEL, X, Y, {norm: RADII[norm]}, precision=precision).record
-    assert stages(record) == {"race", "probe"} and record.tested_for_masking and not record.notes
+    assert [stage.attack for stage in record.outcomes[0].stages] == ["race"]
+    assert record.tested_for_masking and not record.notes
+
+
+def test_the_record_holds_the_schedule_and_any_change_to_it():
+    protocol = evaluate(MODEL, X, Y, {"linf": 0.01}, "fast", attacks=["race:doubt=2"]).record.protocol
+    assert Schedule(**protocol.search) == Schedule() and len(protocol.search) == len(Schedule.model_fields)
+    assert [options.get("doubt") for options in protocol.attacks.values()] == [None, 2]
 
 
 def hidden_units(x):
@@ -43,20 +46,19 @@ def hidden_units(x):
     return torch.stack([lead, 0 * lead], 1)
 
 
-def test_what_the_race_cannot_see_is_found_and_settled():
+def test_what_no_gradient_at_the_image_shows_is_found_and_flagged():
     x = torch.full((60, 1, 4, 4), 0.5)
     x[:, 0, 0, 0] = torch.linspace(0, 0.6, 60)
     y = torch.zeros(60, dtype=torch.long)
     worst = x + 0.1 * torch.tensor([-1.0] + [1.0] * 15).view(1, 1, 4, 4)
     truth = hidden_units(worst.clamp(0, 1)).argmax(1) == y
-    race, fast = (evaluate(hidden_units, x, y, {"linf": 0.1}, **how) for how in ({"attacks": ["race"]}, {}))
-    assert race.record.outcomes[0].attacks["race"].bit_count() >= truth.sum() + 20
+    fast = evaluate(hidden_units, x, y, {"linf": 0.1})
     assert torch.equal(fast.robust["linf"], truth)
-    assert "deep" in stages(fast.record) and fast.record.flags == ["masking"] and "rugged" in fast.record.notes[0]
+    assert fast.record.flags == ["masking"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_model_is_probed_further_when_it_is_linear_only_around_its_closest_survivors(precision):
+def test_a_model_may_be_linear_around_its_closest_survivors_and_not_around_the_others(precision):
     def model(x):
         flat = x.flatten(1)
         hidden = 8 * (flat[:, 2:] - 0.595).relu().sum(1) * (flat[:, 1] > 0.5)
@@ -70,18 +72,3 @@ def test_a_model_is_probed_further_when_it_is_linear_only_around_its_closest_sur
     assert (
         evaluate(model, x, y, {"linf": 0.1}, precision=precision).robust["linf"].tolist() == [True] * 8 + [False] * 32
     )
-
-
-def test_a_search_that_still_breaks_samples_in_its_last_round_is_flagged(monkeypatch):
-    class BreaksTwo(Attack):
-        number: int
-
-        def run(self, arena):
-            arena.submit(arena.rows[:0], arena.x[:0])
-            arena._verifier._mark(arena.rows[: 2 * (len(arena.rows) > 4)])
-
-    monkeypatch.setattr(widening, "_is_rugged", lambda *_: True)
-    monkeypatch.setattr(widening, "WIDE", widening.Degree("wide", [], 1))
-    monkeypatch.setattr(widening, "DEEP", [widening.Degree("deep", [BreaksTwo(number=n)], 1, 0) for n in range(3)])
-    record = evaluate(MODEL, *labelled(MODEL, 60), {"linf": 0.01}).record
-    assert record.flags == ["masking"] and "last round still broke" in record.warnings[0]

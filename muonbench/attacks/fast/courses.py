@@ -1,0 +1,117 @@
+"""The searches that the race gives to each kind of threat. Each list is taken in turn, round after round."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from muonbench.attacks.admitted_steps import AdmittedSteps
+from muonbench.attacks.anneal import Anneal
+from muonbench.attacks.frank_wolfe import frank_wolfe
+from muonbench.attacks.pairs import Search, in_turn
+from muonbench.attacks.sparse.corners import Corners
+from muonbench.attacks.sparse.mutations import mutate
+from muonbench.attacks.sparse.placement import scan_places, try_neighbours
+from muonbench.attacks.square import square_search
+
+
+@dataclass(frozen=True)
+class Course:
+    opening: Search
+    """For every pair in reach, from the optimum of the linear model."""
+    scout: Search
+    """For the likeliest class of every image, however safe. It finds what the gradient at the image does not show."""
+    searches: Sequence[Search]
+    longest: int
+    """The most steps of one search. Where there are many local optima, more starts gain more than more steps."""
+    untargeted: Sequence[Search] = ()
+    """Those of the searches that aim at every class at once, and so serve only an image's closest pair."""
+    scale: float = 1.0
+    """Multiplies the schedule's `doubt`: the opening leaves far more to find under some threats than under others."""
+    fading: float = 0.5
+    """Surprises count less by this power of the steps, as under most threats each start finds another optimum."""
+    screen: float = 1.0
+    """Multiplies the schedule's `screen`."""
+    rivals: int | None = None
+    """If set, only so many pairs of an image enter a round."""
+    opening_steps: int = 2
+    scout_steps: int = 4
+
+
+_POLISHED_SQUARE = in_turn(square_search, Anneal(length=0.5, undone=0))
+
+DENSE = Course(
+    opening=frank_wolfe,
+    scout=Anneal(length=3, softness=0.3, jitter=1),
+    searches=(
+        Anneal(length=2, softness=0.6, jitter=1),
+        Anneal(length=3, softness=0.3, jitter=6),
+        Anneal(length=2, softness=0.1, jitter=1),
+        Anneal(length=3, reach=4),
+        Anneal(length=0.5, softness=0.1, undone=0.3),
+        _POLISHED_SQUARE,
+    ),
+    untargeted=[_POLISHED_SQUARE],
+    longest=50,
+    fading=0,
+)
+"""For L∞, L2 and any other norm that moves every pixel."""
+
+SPARSE = Course(
+    opening=frank_wolfe,
+    scout=Anneal(length=15, softness=0.6, reach=3),
+    searches=(
+        Anneal(length=8, softness=0.6, reach=3),
+        Anneal(length=15, softness=0.1, reach=6),
+        Anneal(length=6, reach=6),
+        Anneal(length=4, softness=0.1, reach=1.5, undone=0.5),
+        Anneal(length=10, softness=0.3, reach=3),
+        Anneal(length=2, reach=1.2, undone=0.2),
+    ),
+    longest=30,
+    scale=8,
+    screen=1.8,
+)
+"""For L1, where a few pixels move far and no path from the image leads to some of the best optima."""
+
+PIXELS = Course(
+    opening=Corners(restarts=False),
+    scout=mutate,
+    searches=(Corners(reach=3, restarts=False), Corners(reach=2, soft=True), mutate, Corners(reach=4), mutate),
+    longest=30,
+    untargeted=[mutate],
+    scale=8,
+    screen=5,
+    rivals=3,
+    opening_steps=3,
+)
+
+PATCH = Course(
+    opening=Corners(restarts=False),
+    scout=mutate,
+    searches=(
+        Corners(reach=2, blend=0.4, restarts=False),
+        Corners(reach=1.5, blend=0.4, soft=True),
+        Corners(reach=2.5, blend=0.4),
+        scan_places,
+        try_neighbours,
+        mutate,
+    ),
+    longest=40,
+    untargeted=[mutate],
+    scale=30,
+    screen=20,
+    rivals=3,
+    opening_steps=3,
+)
+
+ANY_THREAT = Course(
+    opening=in_turn(AdmittedSteps(by_sign=True), AdmittedSteps(by_sign=False)),
+    scout=square_search,
+    searches=(AdmittedSteps(by_sign=True, restarts=True), AdmittedSteps(by_sign=False, restarts=True), square_search),
+    longest=60,
+    untargeted=[square_search],
+    scale=2,
+    screen=math.inf,
+    opening_steps=30,
+)
+"""Only what such a threat admits is known, so its linear optimum is a guess, and no class is screened out."""

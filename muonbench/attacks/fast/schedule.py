@@ -1,0 +1,76 @@
+"""Where the passes go: the one rule by which a pair of an image and a target class gets another search.
+
+It reads only that image's own results, so no verdict depends on the other images. `benchmarks/replay.py` scores it on
+recorded searches.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from muonbench.attacks.base import Count
+from muonbench.attacks.fast.courses import Course
+from muonbench.attacks.pairs import Pairs
+
+
+class Round(NamedTuple):
+    number: int
+    steps: int
+    starts: int
+    spent: float
+    """The steps of the earlier rounds, in units of the first round's."""
+
+
+class Schedule(BaseModel):
+    """The parameters that every threat shares. A record holds them as `protocol.search`."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    screen: float = Field(3.0, gt=0)
+    """A class is searched at all if its margin is under so many times what a linear model of the network can remove."""
+    doubt: float = Field(0.6, gt=0)
+    """The margin ratio under which a pair enters the first round."""
+    decay: float = Field(1.3, ge=0)
+    """That limit falls with this power of the steps that the pair has had."""
+    surprise: float = Field(3.5, ge=0)
+    """The limit rises by so many times the image's recent surprises: what searches gained over those before them."""
+    shortfall: float = Field(0.4, ge=0)
+    """A search that ends under the best shows that there are several optima. So much of its deficit is a surprise."""
+    expected_gain: float = Field(0.25, ge=0)
+    """A gain of up to this share of the limit is usual on a smooth model too, and no surprise."""
+    memory: float = Field(0.6, ge=0, le=1)
+    """The share of a surprise that still counts one round later."""
+    first_steps: Count = 10
+    growth: float = Field(1.35, ge=1, le=2)
+    """Each round has so many times the steps of the one before."""
+    rounds: int = Field(14, ge=0, le=32)
+    rough_rounds: int = Field(4, ge=0)
+    """So many first rounds may run in bf16. The later ones settle the close calls in fp32."""
+
+    def plan(self, longest: int) -> Iterator[Round]:
+        """A round of more than `longest` steps is shared among several starts."""
+        spent = 0.0
+        for number in range(self.rounds):
+            work = self.growth**number
+            starts = math.ceil(self.first_steps * work / longest)
+            yield Round(number, round(self.first_steps * work / starts), starts, spent)
+            spent += work
+
+    def _usual_doubt(self, spent: float, pairs: Pairs, course: Course) -> Tensor:
+        return course.scale * self.doubt / (1 + spent) ** self.decay * pairs.removed
+
+    def allowance(self, spent: float, pairs: Pairs, surprises: Tensor, course: Course) -> Tensor:
+        """The margin under which each pair gets another search. `surprises` has an entry for each sample."""
+        weight = self.surprise / (1 + spent) ** course.fading
+        return self._usual_doubt(spent, pairs, course) + weight * surprises[pairs.rows]
+
+    def with_results(self, surprises: Tensor, spent: float, before: Pairs, results: Tensor, course: Course) -> Tensor:
+        """The `surprises` after a search of the pairs `before` has reached the losses `results`."""
+        change = (results - before.loss).nan_to_num(0.0, 0.0, 0.0)
+        expected = self.expected_gain * self._usual_doubt(spent, before, course)
+        unexpected = change.maximum(-self.shortfall * change) - expected
+        return self.memory * surprises + torch.zeros_like(surprises).scatter_reduce_(0, before.rows, unexpected, "amax")
