@@ -174,11 +174,16 @@ def test_harden_and_export(cli):
     assert '"class-2"' in Path("hardened.onnx.json").read_text() and Path("page/index.html").is_file()
 
 
-def test_the_readme_shows_what_attack_prints(cli):
+def test_the_readmes_first_screen(cli):
+    """On fewer images. `test_a_pages_commands_run_as_written` runs all the README's commands whole."""
     shutil.copytree(ROOT / "checkpoints" / "reference", "checkpoints/reference")
-    printed, (shown,) = cli(*commands("README.md")[2][1:], "--precision", "fp32").stdout, blocks("README.md", "text")
-    assert [line.split()[0] for line in printed.splitlines()] == [line.split()[0] for line in shown.splitlines()[:-2]]
-    assert printed.splitlines()[2] in shown
+    for _, *words in commands("README.md")[:2]:
+        cli(*("6" if word == "100" else word for word in words))
+    assert "Half of the images fall" in Path("page/index.html").read_text("utf-8")
+    names = {}
+    (program,) = blocks("README.md", "python")
+    exec(program.replace("samples=100", "samples=6"), names)
+    assert 0 < names["result"].robust_accuracy["union"] <= names["result"].clean_accuracy
 
 
 @pytest.mark.parametrize("samples", ["8", pytest.param("1000", marks=pytest.mark.slow)])
@@ -195,6 +200,7 @@ def test_tables_and_figures_for_a_paper(cli):
     main_table = Path("paper/tables.tex").read_text("utf-8").split("2,000 images")[1]
     ours = next(line for line in main_table.splitlines() if line.startswith("Muon (ours)"))
     assert ours.split(" & ")[-1].startswith("\\textbf{")
+    assert r"\multicolumn{5}{c}{Best}" in Path("paper/grid.tex").read_text("utf-8")
     assert Path("paper/figures/trade-off.pdf").is_file() and 'href="leaderboard/cpu-track/' in Path(
         "index.html"
     ).read_text("utf-8")

@@ -31,6 +31,7 @@ class Break:
     caption: str = ""
     file: str = ""
     """Empty if no 8-bit image was found that fools the model."""
+    truth: str = ""
 
 
 @dataclass
@@ -79,7 +80,8 @@ def _at_8_bits(reopened: Reopened, runner: BlockRunner, threat: Threat, found: d
     """For those samples that have one: a counterexample that an image file holds exactly."""
     files: dict[int, Tensor] = {}
     for ids in torch.tensor(list(found)).split(runner.block) if found else ():
-        arena, points = runner.arena(threat, ids), torch.stack([found[each] for each in ids.tolist()])
+        arena = runner.arena(threat, ids)
+        points = torch.stack([found[each] for each in ids.tolist()])
         valid = search_grid(arena, points.flatten(1).to(arena.x)).cpu()
         images = arena.counterexamples.cpu().view_as(points)
         if isinstance(arena.threat_model, Spatial):  # No turned image lies on the grid, so its file is the nearest.
@@ -91,15 +93,24 @@ def _at_8_bits(reopened: Reopened, runner: BlockRunner, threat: Threat, found: d
 
 
 def _describe(reopened: Reopened, sample: int, threat: Threat, point: Tensor) -> Break:
-    record, model, images = reopened.record, threat_model(threat), reopened.data.images
+    record = reopened.record
+    images = reopened.data.images
+    model = threat_model(threat)
     clean = images.take(torch.tensor([sample]))[0]
     label = int(images.labels[sample])
     # The best wrong class: a counterexample right at the boundary may round either way in this pass.
     order = reopened.logits(point[None])[0].argsort(descending=True).tolist()
     predicted = next(each for each in order if record.protocol.criterion.counts(label, each))
     change, caption = model.change(clean, point)
-    pictures = data_url(point), data_url(change), caption
-    return Break(threat, record.data.class_name(predicted), model.describe(clean, point), *pictures)
+    return Break(
+        threat,
+        predicted=record.data.class_name(predicted),
+        what=model.describe(clean, point),
+        image=data_url(point),
+        change=data_url(change),
+        caption=caption,
+        truth=record.data.class_name(label),
+    )
 
 
 def add_breaks(reopened: Reopened, cards: list[Card]) -> dict[str, bytes]:
@@ -133,7 +144,8 @@ def example_at(reopened: Reopened, threat: Threat, fallen: list[int]) -> Break |
 
 def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:
     for average in reopened.record.averages:
-        parts, examples = reopened.evaluation.versions[average.threat].parts, []
+        parts = reopened.evaluation.versions[average.threat].parts
+        examples = []
         wrong = sorted(
             (name for name, mask in average.parts.items() if not mask >> sample & 1), key=lambda name: name[-1]
         )

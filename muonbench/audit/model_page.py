@@ -25,7 +25,7 @@ from muonbench.reporting.leaderboard import protocol_label
 from muonbench.reporting.report import Report
 from muonbench.reporting.sources import Sources
 from muonbench.reporting.stats import ALPHA, Change
-from muonbench.reporting.summary import accuracy_table, commonest_share, meaning, rungs, shown_metrics
+from muonbench.reporting.summary import accuracy_table, commonest_share, curve_lines, meaning, rungs, shown_metrics
 from muonbench.reporting.table import NONE, Number, Table, percent
 
 _KINDS = {
@@ -67,7 +67,7 @@ class ModelPage:
     baseline: Record | None
     thresholds: Thresholds
     path: Path
-    """Of the record."""
+    """The path of the record."""
 
     def __post_init__(self) -> None:
         if not self.baseline:  # The page is then about the one model, whatever baseline its project has.
@@ -146,7 +146,9 @@ class ModelPage:
         """A curve's median comes first, as its accuracy may be 0% at a radius far beyond it."""
         record = self.record
         for norm, median in record.median_distance.items():
-            if 0 < median < math.inf:
+            if median == math.inf:
+                yield f"More than half of the images withstood changes up to {record.headline[norm].curve_end}."
+            elif median:
                 yield f"Half of the images fall to a change of {label(norm)} size {median_text(record, norm)} or less."
         threats = _listed(record.score.threats)
         how = f"Under attack within {threats}" if record.outcomes else f"On average over {record.score.title}"
@@ -168,7 +170,8 @@ class ModelPage:
                 old = before.get(metric.title)
                 points = 100 * (metric.share - old.share) if old else 0
                 row += [percent(old.share), Number(f"{points:+.2f}", points)] if old else [NONE, NONE]
-        table.notes = [meaning(self.record), *table.notes]
+        drawn = set(curve_lines(self.record))
+        table.notes = [meaning(self.record), *(note for note in table.notes if note not in drawn)]
         return table
 
     def details(self) -> dict[str, Table]:
@@ -195,7 +198,7 @@ class ModelPage:
         for threat in record.threats:
             yield f"{threat}: {_KINDS[threat.name]}." if threat.name in _KINDS else f"{threat}."
         if signs := [sign for name, sign in _CHECKS.items() if name in record.checks]:
-            yield f"Signs that the model misleads the attacks: {'; '.join(signs)}."
+            yield f"Whether the model misleads the attacks. The checks looked for: {'; '.join(signs)}."
 
     def not_tested(self) -> Iterator[str]:
         record = self.record

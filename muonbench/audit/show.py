@@ -22,7 +22,7 @@ from muonbench.gate.baselines import require_comparable
 from muonbench.gate.thresholds import project_thresholds
 from muonbench.outputs import FileKind, FolderKind, writing
 from muonbench.reporting.formats.html import MODEL_PAGE_SIGNATURE, templates
-from muonbench.reporting.summary import model_name
+from muonbench.reporting.leaderboard import checkpoint_name
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.randomness import generator
 from muonbench.store import write_atomic
@@ -95,7 +95,7 @@ def show(path: Path, out: Path, options: ShowOptions, runtime: Runtime) -> tuple
     files = add_breaks(reopened, cards)
     template = templates().get_template("show.html")
     html = template.render(
-        title=f"Robustness of {model_name(record)}",
+        title=f"Robustness of {checkpoint_name(record)}",
         record=record,
         page=page,
         cards=cards,

@@ -22,6 +22,11 @@ def flagged(name: str, records: Iterable[Record]) -> str:
     return f"{name} (unreliable: {', '.join(flags)})" if flags else name
 
 
+def checkpoint_name(record: Record) -> str:
+    model = record.model
+    return model.name + (f" ({model.checkpoint})" if model.checkpoint else "")
+
+
 @dataclass
 class Row:
     record: Record
@@ -45,8 +50,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        model = self.record.model
-        return model.name + (f" ({model.checkpoint})" if model.checkpoint else "")
+        return checkpoint_name(self.record)
 
     @property
     def flagged_name(self) -> str:

@@ -26,7 +26,7 @@ class Method:
     records: dict[str, list[Record]] = field(default_factory=dict)
     """By checkpoint, one a seed."""
     seconds: dict[int, float] = field(default_factory=dict)
-    """Of training, by seed."""
+    """The training time of each seed."""
     competes: bool = True
     """Whether none of its records is unreliable."""
     short_label: str = ""
@@ -51,7 +51,7 @@ class Method:
 
 
 def methods(board: Board) -> list[Method]:
-    """Of two records of one seed and checkpoint, the lower counts. A method's label shows the flags of all its rows."""
+    """If a seed has two records of one checkpoint, the lower counts. A label shows the flags of all its rows."""
     trained = [(row, row.record.training) for row in board.rows if row.record.training]
     labels = method_labels(training for _, training in trained)
     found = []

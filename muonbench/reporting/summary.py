@@ -52,7 +52,7 @@ def rungs(record: Record, norm: str) -> dict[Threat, float]:
     return dict(list(found.items())[-6:])
 
 
-def _curve_lines(record: Record) -> Iterator[str]:
+def curve_lines(record: Record) -> Iterator[str]:
     for norm in record.distance:
         steps = ", ".join(f"{share:.1%} at {format_radius(each.radius)}" for each, share in rungs(record, norm).items())
         yield f"Median {label(norm)} distance: {median_text(record, norm)}. Accuracy along the curve: {steps}."
@@ -77,7 +77,7 @@ def accuracy_table(record: Record) -> Table:
                 percent(balanced(record, metric)) if commonest else NONE,
             ]
         )
-    notes = [*_curve_lines(record), *(note for each in record.averages for note in average_notes(each, record.samples))]
+    notes = [*curve_lines(record), *(note for each in record.averages for note in average_notes(each, record.samples))]
     if commonest:
         notes.append(
             f"Always giving the commonest class would score {commonest:.1%}. Balanced weighs the classes evenly."

@@ -54,7 +54,7 @@ def _series(board: Board) -> dict[str, list[Record]]:
 
 
 def _plot_curves(records: list[Record], norm: str, axes: Axes, look: Look) -> Any:
-    """Of one method: its best checkpoints if it has any, at the radii that all of them have."""
+    """Draws one method: its best checkpoints if it has any, at the radii that all of them have."""
     records = [record for record in records if record.model.checkpoint == "best"] or records
     curves = [_curve(record, norm) for record in records]
     # Beyond its last radius, a record says nothing of its survivors, so the line ends where the first such curve does.

@@ -84,7 +84,7 @@ def _saved_examples(folder: Path, threat: Threat, samples: int) -> Iterator[Exam
 
 
 def sheets(report: Report) -> Iterator[Sheet]:
-    """Of the counterexamples that `attack --save-adversarial` kept."""
+    """The sheets of the counterexamples that `attack --save-adversarial` kept."""
     folders = ((saved_folder(path, record), record) for path, record in report.sources.records.items())
     kept = [(folder, record) for folder, record in folders if folder]
     for number, (folder, record) in enumerate(kept[:_MOST_SHEETS], 1):

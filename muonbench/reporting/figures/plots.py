@@ -35,7 +35,7 @@ class Panel:
 @dataclass
 class Plot:
     name: str
-    """Of its file."""
+    """The name of its file."""
     description: str
     panels: list[Panel]
     columns: int = 3

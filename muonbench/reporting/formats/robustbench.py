@@ -50,7 +50,7 @@ def _of_ball(row: Row, outcomes: Outcomes) -> dict[str, Any]:
 
 
 def _corruption_figures(record: Record) -> dict[str, str]:
-    """Of the published corruptions alone, as generated ones are other images."""
+    """Only the published corruptions count, as generated ones are other images."""
     figures = {}
     for average in (each for each in record.averages if each.name in _KEYS and each.source != GENERATED):
         figures[f"corruptions_acc{_KEYS[average.name]}"] = _percent(record.metrics[average.name].share)
