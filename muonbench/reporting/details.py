@@ -64,11 +64,9 @@ def median_text(record: Record, norm: str) -> Number:
 
 def distance_tables(board: Board) -> Iterator[Table]:
     threats = [threat for threat in board.rows[0].record.threats if threat.is_ball]
-    rows = [
-        [row.flagged_name, *(median_text(row.record, each.norm) for each in threats)]
-        for row in board.rows
-        if row.record.distance
-    ]
+    curves = [row for row in board.rows if row.record.distance]
+    curves.sort(key=lambda row: [*row.record.median_distance.values()], reverse=True)
+    rows = [[row.flagged_name, *(median_text(row.record, each.norm) for each in threats)] for row in curves]
     if rows:
         note = "The radius at which accuracy falls to 50%. A misclassified image has the distance 0."
         yield Table(

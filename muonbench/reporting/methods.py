@@ -37,9 +37,19 @@ def norms_label(recipe: Recipe) -> str:
     return "+".join(map(label, recipe.get("norms", []))) or "none"
 
 
-def setting_label(recipe: Recipe) -> str:
+def _setting(recipe: Recipe) -> tuple[str, str, str]:
     dataset = PurePosixPath(str(recipe.get("dataset", ""))).name
-    return f"{dataset}, {recipe.get('arch')}, {norms_label(recipe) if recipe.get('norms') else 'normal'} training"
+    return dataset, str(recipe.get("arch")), f"{norms_label(recipe) if recipe.get('norms') else 'normal'} training"
+
+
+def setting_label(recipe: Recipe) -> str:
+    return ", ".join(_setting(recipe))
+
+
+def setting_among(recipe: Recipe, others: Iterable[Recipe]) -> str:
+    """Only those parts of its setting in which some of the others differ from it."""
+    parts = zip(_setting(recipe), *map(_setting, others), strict=True)
+    return ", ".join(values[0] for values in parts if len(set(values)) > 1)
 
 
 def flat_options(settings: Recipe) -> dict[str, Any]:

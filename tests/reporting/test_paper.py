@@ -95,6 +95,7 @@ def test_the_grid_has_grouped_headings_a_column_for_each_option_and_bold_in_each
 
 def test_a_report_opens_with_its_main_comparison_and_repeats_no_table(table_1):
     assert [table.kind for table in Report(collect()).tables] == ["grid", "time"]
+    assert "SGD (momentum=0.95) (L∞ training)" in plot("trade-off").panels[0].series
 
 
 def test_with_seeds_their_table_comes_first_and_a_program_still_gets_every_table(study, report):
@@ -103,11 +104,12 @@ def test_with_seeds_their_table_comes_first_and_a_program_still_gets_every_table
 
 
 def test_models_without_robustness_are_compared_by_distance_first():
-    for name, median in (("a", 0.01), ("b", 0.001)):
+    for name, median in (("a", 0.001), ("b", 0.01)):
         made = record(name, 0)
         made.outcomes[0].distance = [median] * 1000
         made.save(f"results/{name}.json")
-    assert [table.kind for table in Report(collect()).tables] == ["distance", "leaderboard"]
+    distances, leaderboard = Report(collect()).tables
+    assert [row[0] for row in distances.rows] == ["b", "a"] and leaderboard.kind == "leaderboard"
 
 
 def test_rename_reaches_every_figure():

@@ -14,7 +14,7 @@ from muonbench.formats.threat import label
 from muonbench.reporting.figures.plots import Panel, Plot
 from muonbench.reporting.figures.style import Look
 from muonbench.reporting.leaderboard import Board, flagged
-from muonbench.reporting.methods import compares_methods, grouped, method_labels, setting_label
+from muonbench.reporting.methods import compares_methods, grouped, method_labels, setting_among
 from muonbench.reporting.report import Report
 from muonbench.reporting.stats import wilson
 
@@ -37,15 +37,15 @@ def _series_names(board: Board) -> list[str]:
     """For each row: its method, which all its seeds share, or the name of a model that was not trained here."""
     runs = [row.record.training for row in board.rows if row.record.training]
     labels = method_labels(runs)
-    settings = {setting_label(run.recipe) for run in runs}
     by_method = compares_methods(runs)
-    names = [
-        labels[method_key(run)] + f" ({setting_label(run.recipe)})" * (len(settings) > 1)
-        if by_method and (run := row.record.training)
-        else row.name
-        for row in board.rows
-    ]
-    return [flagged(name, [row.record]) for name, row in zip(names, board.rows, strict=True)]
+    names = []
+    for row in board.rows:
+        name = row.name
+        if by_method and (run := row.record.training):
+            setting = setting_among(run.recipe, (other.recipe for other in runs))
+            name = labels[method_key(run)] + (f" ({setting})" if setting else "")
+        names.append(flagged(name, [row.record]))
+    return names
 
 
 def _series(board: Board) -> dict[str, list[Record]]:
