@@ -17,8 +17,9 @@ from muonbench.arena.verifier import READ_ONLY, Verifier
 from muonbench.errors import MuonbenchError
 from muonbench.formats.threat import Threat
 from muonbench.runtime.randomness import uniform_rows
-from muonbench.threats.masked import redrawn_within, with_mask
+from muonbench.threats.masked import with_mask
 from muonbench.threats.norm import Norm, Radius, get_norm, may_stop_early
+from muonbench.threats.sparse import redrawn_within
 
 
 class Surrogate(Protocol):
@@ -152,7 +153,7 @@ class Arena:
 
     def is_target(self, rows: Tensor, classes: Tensor) -> Tensor:
         """Whether each class would be a break for its row."""
-        outputs = self.clean_logits().shape[1]
+        outputs = (self.clean_logits() if self._clean_logits is None else self._clean_logits).shape[1]
         return is_break(self.model.criterion, self.labels[rows], classes, outputs)
 
     def noise(self, rows: Tensor, width: int, *key: int | str, salt: Tensor | int = 0) -> Tensor:

@@ -47,8 +47,13 @@ class APGD(Attack):
     def _targeted(self, arena: Arena) -> None:
         count = self.targets or (5 if arena.norm.sparse else 9)
         targets = arena.likely_targets(max(count, DLR_CLASSES))
-        loss = losses.targeted_dlr if targets.shape[1] + 1 >= DLR_CLASSES else losses.targeted_margin
+        # DLR is scaled by the fourth logit, which a label with few targets lacks.
+        has_four = targets.shape[1] + 1 >= DLR_CLASSES and not arena.model.criterion.errors
+        loss = losses.targeted_dlr if has_four else losses.targeted_margin
         targets = targets[:, :count]
         rows, classes = arena.rows.repeat(targets.shape[1]), targets.T.flatten()
+        wanted = arena.is_target(rows, classes)
+        rows = rows[wanted]
+        classes = classes[wanted]
         for batch in arena.batches(rows):
             restart_apgd(arena, rows[batch], loss, classes[batch], self.steps, "apgd-t")

@@ -24,6 +24,7 @@ class ReopenOptions(Options):
     gradients_from: Annotated[Path | None, Flag("MODEL")] = None
     """The twin that gave the record's gradients, if one did."""
     batch_size: int | None = Field(None, ge=1)
+    """Images in one pass.  [default: from the image size and the device]"""
     trust_code: bool = False
     """Run the Python code that the model needs."""
 
@@ -41,6 +42,6 @@ class VerifyOptions(ReopenOptions):
     samples: int | None = Field(None, ge=1)
     """The survivors to attack again under each threat.  [default: enough to catch 2 points]"""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
-    """[default: fast and the record's own attacks]"""
+    """Attack with this suite alone.  [default: fast and the record's own attacks]"""
     seed: int | None = Field(None, ge=0, lt=2**63)
     """To repeat a verification. A submitter must not know it beforehand.  [default: a fresh one]"""

@@ -10,15 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from muonbench.certifiers.base import NotAvailable
+from muonbench.certifiers.base import WHOLE, NotAvailable, Scope, treats_pixels_alike
 from muonbench.certifiers.nonlinear import Lines, MaxPool, Relaxable
 from muonbench.certifiers.operations import Affine, Concatenation, Dense, Operation, Sum, rounding
 from muonbench.certifiers.rows import Rows, unit_rows
 from muonbench.certifiers.tracing import Traced, TracingCertifier
 from muonbench.plugins import register_certifier
-from muonbench.threats.l1 import L1
 from muonbench.threats.l2 import L2
-from muonbench.threats.linf import Linf
 from muonbench.threats.norm import Norm
 
 MOST_WORK = 2e11
@@ -49,11 +47,6 @@ class _Cost:
     @property
     def rows_at_once(self) -> int:
         return max(1, _NUMBERS_AT_ONCE // self.width)
-
-
-def _treats_pixels_alike(norm: Norm) -> bool:
-    """Then it can measure a window without knowing its place. Of a plug-in, that is not known."""
-    return type(norm) in (L1, L2, Linf)
 
 
 def _by_tap(lines: Lines, rows: Rows) -> Tensor:
@@ -114,7 +107,7 @@ class _Relaxation:
             for source, earlier in zip(operation.inputs, self._step(operation, rows, constants), strict=True):
                 waiting[source] = waiting[source] + earlier if source in waiting else earlier
         rows = waiting[self.operations[0]]
-        rows = rows if _treats_pixels_alike(self.norm) else rows.full()
+        rows = rows if treats_pixels_alike(self.norm) else rows.full()
         cost.count(rows)
         return rows, constants
 
@@ -172,21 +165,28 @@ class _Plan:
 class _Proof(_Relaxation):
     """Goes through the network once, and puts lines that hold in the whole ball in the place of each tangent."""
 
-    def __init__(self, traced: Traced, plan: _Plan, image: Tensor, label: int, norm: Norm, radius: float) -> None:
+    def __init__(
+        self, traced: Traced, plan: _Plan, image: Tensor, label: int, norm: Norm, radius: float, scope: Scope = WHOLE
+    ) -> None:
         super().__init__(traced, image, norm)
         self.traced = traced
         self.plan = plan
         self.label = label
         self.radius = radius
         self.x = self.values[self.operations[0]]
-        reach = radius * (1.0 if _treats_pixels_alike(norm) else norm.l2_bound(len(self.x)))
+        reach: Tensor | float = radius * (1.0 if treats_pixels_alike(norm) else norm.l2_bound(len(self.x)))
+        self.rivals = None if scope.rivals is None else scope.rivals[0]
+        self.mask = None if scope.mask is None else scope.mask[0].to(self.x)
+        if self.mask is not None:
+            reach = reach * self.mask
         self.intervals = {self.operations[0]: ((self.x - reach).clamp_min(0), (self.x + reach).clamp_max(1))}
 
     def _least(self, rows: Rows) -> Tensor:
         """A lower bound on each linear function of the image, from the ball alone or from each pixel's interval."""
         low, high = self.intervals[self.operations[0]]
         coefficients = rows.coefficients
-        by_ball = rows.dot(coefficients, self.x) - self.radius * self.norm.dual_size(coefficients)
+        free = coefficients if self.mask is None else coefficients * rows.beside(self.mask)
+        by_ball = rows.dot(coefficients, self.x) - self.radius * self.norm.dual_size(free)
         by_box = rows.dot(coefficients, (low + high) / 2) - rows.dot(coefficients.abs(), (high - low) / 2)
         return by_ball.maximum(by_box)
 
@@ -197,7 +197,8 @@ class _Proof(_Relaxation):
             in_doubt = ~(constants + self._least(rows) > level)
             if in_doubt.any():
                 slopes = rows.coefficients[in_doubt]
-                least = slopes @ self.x - self.norm.most_gain(self.x.expand_as(slopes), -slopes, self.radius)
+                free = slopes if self.mask is None else slopes * self.mask
+                least = slopes @ self.x - self.norm.most_gain(self.x.expand_as(slopes), -free, self.radius)
                 if not (constants[in_doubt] + least > level).all():
                     return False
         return True
@@ -248,7 +249,7 @@ class _Proof(_Relaxation):
 
     def holds(self) -> bool:
         logits = self.values[self.operations[-1]]
-        is_rival = ~self.traced.masked
+        is_rival = ~self.traced.masked if self.rivals is None else self.rivals & ~self.traced.masked
         is_rival[self.label] = False
         rivals = is_rival.nonzero()[:, 0]
         rivals = rivals[logits[rivals].argsort(descending=True)]
@@ -282,8 +283,10 @@ class LinearBounds(TracingCertifier):
             self._plans[type(norm)] = _Plan(self.traced, image, norm)
         return self._plans[type(norm)]
 
-    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float, scope: Scope = WHOLE) -> Tensor:
         plan = self._plan(images[:1], norm)
-        pairs = zip(images.split(1), labels.tolist(), strict=True)
-        proofs = [_Proof(self.traced, plan, image, label, norm, radius).holds() for image, label in pairs]
+        proofs = []
+        for index, label in enumerate(labels.tolist()):
+            row = slice(index, index + 1)
+            proofs.append(_Proof(self.traced, plan, images[row], label, norm, radius, scope.part(row)).holds())
         return torch.tensor(proofs, device=images.device)

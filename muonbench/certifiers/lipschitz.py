@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from muonbench.certifiers.base import WHOLE, Scope, treats_pixels_alike
 from muonbench.certifiers.conv_norm import matrix_norm
 from muonbench.certifiers.nonlinear import Activation
 from muonbench.certifiers.operations import Affine, Dense, Operation, rounding
@@ -91,31 +92,38 @@ class Lipschitz(TracingCertifier):
             return torch.full((len(labels), self.features.size), math.sqrt(2), device=labels.device)
         return torch.cdist(self.rows[labels], self.rows, compute_mode="donot_use_mm_for_euclid_dist")
 
-    def _radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+    def _radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float, scope: Scope) -> Tensor:
         values = self.traced.network.values(images)
         stretch = norm.l2_bound(images[0].numel())
         errors = self._errors(values, radius * stretch)
         gaps = self._gaps(labels)
         slopes = gaps * (self.constants[self.features] * stretch)
+        if scope.mask is not None and treats_pixels_alike(norm):
+            stretches = gaps.new_tensor([norm.l2_bound(count) for count in scope.mask.sum(1).tolist()])
+            slopes = gaps * (self.constants[self.features] * stretches[:, None])
         if self.rows is not None and self.features is self.operations[0]:  # The model is linear.
-            slopes = torch.stack([norm.dual_size(self.rows - row) for row in self.rows[labels]])
+            masks = [1] * len(labels) if scope.mask is None else scope.mask
+            pairs = zip(self.rows[labels], masks, strict=True)
+            slopes = torch.stack([norm.dual_size((self.rows - row) * mask) for row, mask in pairs])
         lost = gaps * errors[self.features].total[:, None] + self.traced.least_lead
         lost = lost + sum(factor * errors[layer].added[:, None] for layer, factor in self.tail.items())
         logits = values[self.operations[-1]]
         leads = logits.gather(1, labels[:, None]) - logits - lost
         radii = (leads / (slopes * (1 + rounding(self.features.size)))).nan_to_num(0.0, math.inf, 0.0)
+        if scope.rivals is not None:
+            radii = radii.masked_fill(~scope.rivals, math.inf)
         return (
             radii.masked_fill(self.traced.masked, math.inf).scatter(1, labels[:, None], math.inf).amin(1).clamp_min(0)
         )
 
-    def _all_radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+    def _all_radii(self, images: Tensor, labels: Tensor, norm: Norm, radius: float, scope: Scope = WHOLE) -> Tensor:
         """Rounding is allowed for out to `radius`."""
         count = self.traced.images_at_once
-        parts = zip(images.split(count), labels.split(count), strict=True)
-        return torch.cat([self._radii(part, part_labels, norm, radius) for part, part_labels in parts])
+        parts = (slice(start, start + count) for start in range(0, len(images), count))
+        return torch.cat([self._radii(images[rows], labels[rows], norm, radius, scope.part(rows)) for rows in parts])
 
-    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        return self._all_radii(images, labels, norm, radius) > radius
+    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float, scope: Scope = WHOLE) -> Tensor:
+        return self._all_radii(images, labels, norm, radius, scope) > radius
 
     @torch.no_grad()
     def radii(self, images: Tensor, labels: Tensor, norm: Norm) -> Tensor:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from muonbench.certifiers.base import Certifier, NotAvailable
+from muonbench.certifiers.base import WHOLE, Certifier, NotAvailable, Scope
 from muonbench.certifiers.folding import folded
 from muonbench.certifiers.graph import Graph
 from muonbench.certifiers.nonlinear import Softmax
@@ -184,12 +184,15 @@ class TracingCertifier(Certifier):
         self.operations = self.traced.network.operations
 
     @abstractmethod
-    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        """For each image, whether its label leads every class that is not masked, by the least lead, in its ball."""
+    def prove(self, images: Tensor, labels: Tensor, norm: Norm, radius: float, scope: Scope = WHOLE) -> Tensor:
+        """For each image, whether its label leads every rival that is not masked, by the least lead, in its ball."""
+
+    def certify(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
+        return self.certify_within(images, labels, norm, radius, WHOLE)
 
     @torch.no_grad()
-    def certify(self, images: Tensor, labels: Tensor, norm: Norm, radius: float) -> Tensor:
-        proved = self.prove(images, labels, norm, radius) & ~self.traced.masked[labels]
+    def certify_within(self, images: Tensor, labels: Tensor, norm: Norm, radius: float, scope: Scope) -> Tensor:
+        proved = self.prove(images, labels, norm, radius, scope) & ~self.traced.masked[labels]
         if proved.any():
             self.traced.compare_in_ball(images[proved], labels[proved], norm, radius)
         return proved

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from muonbench.arena.criterion import counted
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.probe import probed_images
 from muonbench.attacks.base import CannotRun
-from muonbench.certifiers.base import Certifier, NotAvailable
+from muonbench.certifiers.base import Certifier, NotAvailable, Scope
 from muonbench.errors import MuonbenchError, located, some
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.evaluation.shards import Shard
@@ -21,9 +22,9 @@ from muonbench.plugins import CERTIFIERS
 from muonbench.runtime import ranks
 from muonbench.runtime.memory import is_out_of_memory
 from muonbench.threats.ball import TOLERANCE
-from muonbench.threats.norm import get_norm
+from muonbench.threats.norm import Norm, get_norm
 
-_REVISION = 2
+_REVISION = 3
 """Raise it with any change that can alter what a certifier proves, so that old shards are not resumed."""
 
 
@@ -72,10 +73,23 @@ class Certification:
         if has_failed:
             self._failed.add(name)
 
+    def _proofs(self, certifier: Certifier, ids: Tensor, norm: Norm, radius: float) -> Tensor:
+        """No answer that counts can win while the clean answer, which is harmless, stays ahead of them all."""
+        images, labels = self.runner.load(ids)
+        model = self.runner.model
+        mask = self.runner.mask(ids)
+        if mask is None and model.criterion.is_plain:
+            return certifier.certify(images, labels, norm, radius)
+        logits = model.true_logits(images.flatten(1))
+        rivals = counted(model.criterion, labels, logits.shape[1])
+        answers = logits.masked_fill(rivals, -torch.inf).argmax(1)
+        scope = Scope(None if mask is None else mask.expand_as(images).flatten(1), rivals)
+        return certifier.certify_within(images, answers, norm, radius, scope)
+
     def _certify(self, name: str, ids: Tensor, norm: str, radius: float) -> Tensor:
         """In halves, if memory runs out."""
         try:
-            proofs = self.certifiers[name].certify(*self.runner.load(ids), get_norm(norm), radius)
+            proofs = self._proofs(self.certifiers[name], ids, get_norm(norm), radius)
         except Exception as error:  # A plug-in may raise anything.
             if len(ids) == 1 or not is_out_of_memory(error):
                 self._reasons[name] = _reason(name, error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from muonbench.data.catalog import usual_class_names
+from muonbench.data.catalog import dataset_name, usual_class_names
 from muonbench.data.images import Split
 from muonbench.data.masks import fitted_masks
 from muonbench.errors import MuonbenchError, some
@@ -60,7 +60,7 @@ class Narrowed:
 
 
 def _class_names(data: Split, manifest: Manifest | None) -> list[str] | None:
-    usual = None if FIRST in data.columns else usual_class_names(data.source)
+    usual = None if FIRST in data.columns else usual_class_names(data.source or dataset_name(data.name))
     return (manifest and manifest.class_names) or data.class_names or usual
 
 

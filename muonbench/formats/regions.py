@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from muonbench.errors import MuonbenchError, brief, some
 from muonbench.formats.class_names import composed
+from muonbench.formats.record import DataInfo
 from muonbench.store import digest
 
 _Key = tuple[str, ...]
@@ -144,3 +145,8 @@ class Regions:
 
     def digest(self) -> str:
         return joint_digest(region_digest(self.read(index)) for index in range(len(self)))
+
+
+def digest_for(mask: Any, data: DataInfo) -> str:
+    """The hash that a record of these images has, if it was made with `mask`."""
+    return Regions.of(mask, data.files, data.positions or range(data.samples), data.given).digest()

@@ -11,10 +11,12 @@ from muonbench.reporting.leaderboard import protocol_label
 RENEW = "To renew the baseline, run `muonbench attack` on the baseline's model with --out BASELINE --overwrite."
 
 _PARTS: dict[str, Callable[[Record], str]] = {
-    "images": lambda record: f"{record.samples} images of {record.data.name} ({record.data.sha256[:8]})",
+    "images": lambda record: f"{record.data.given} images of {record.data.name} ({record.data.sha256[:8]})",
     "input size": lambda record: f"the input size {'×'.join(map(str, record.data.input_size or ()))}",
     "threats": lambda record: ", ".join(map(str, record.threats)),
     "corrupted images": lambda record: ", ".join(f"{each.title} ({each.sha256[:8]})" for each in record.averages),
+    "mask": lambda record: f"the mask {record.protocol.mask.sha256[:8]}" if record.protocol.mask else "no mask",
+    "errors that count": lambda record: record.protocol.criterion.describe(record.data.class_name) or "any mistake",
     identity.ATTACKS: lambda record: f"{protocol_label(record)} ({record.protocol.sha256[:8]})",
     identity.PLUGIN_CODE: lambda record: f"the plug-in code {(record.protocol.plugin_code or 'none')[:8]}",
 }

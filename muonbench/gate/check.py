@@ -30,7 +30,7 @@ def _trust(record: Record, accepted: list[str]) -> Check:
         doubt = "No sign of gradient masking."
     else:
         doubt = "Gradient masking was not tested: that takes attacks with and without gradients, as in the suite fast."
-    threats = ", ".join(map(str, record.all_threats))
+    threats = ", ".join([*map(str, record.all_threats), *record.restrictions])
     return Check("trust", "pass", f"The evaluation is complete, under {threats}. {doubt}", topic="trust")
 
 
@@ -109,6 +109,8 @@ def assert_robust(
     eps: Mapping[str, Any] | None = None,
     min_distance: Mapping[str, Any] | None = None,
     suite: str | None = None,
+    mask: Any = None,
+    errors: Any = None,
     accept: str | Iterable[str] | None = None,
     project: bool = True,
     **floors: float,
@@ -128,12 +130,15 @@ def assert_robust(
         "max_drop": max_drop,
         "max_shrink": max_shrink,
         "suite": suite,
+        "errors": errors,
         "accept": accept,
     }
     if isinstance(baseline, str | Path):
         given["baseline"] = baseline or None  # An unset variable gives an empty text.
         baseline = None
     given = {name: value for name, value in given.items() if value not in (None, {})}
+    if mask is not None:
+        given["mask"] = mask
     verdict = run_gate(result, validate(Thresholds, given, "assert_robust"), baseline, project)
     for warning in verdict.warnings:
         log.warning("%s", printable(warning))

@@ -7,13 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats.class_names import named_class
 from muonbench.formats.metrics import Metric
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat, format_radius, label, norm_name, parse_radius, parse_threats
 from muonbench.gate.comparison import ROUNDING
-from muonbench.gate.thresholds import Thresholds, size_flag
+from muonbench.gate.scope import require_floor_in_scope, require_named_scope
+from muonbench.gate.thresholds import CLASS_FLOOR, Thresholds, size_flag
 from muonbench.gate.verdicts import Check
-from muonbench.reporting.classes import balanced, by_class
+from muonbench.reporting.classes import ClassAccuracy, balanced, by_class
 from muonbench.reporting.details import distance_text
 from muonbench.reporting.leaderboard import protocol_label
 
@@ -50,6 +52,7 @@ class Floors:
     def __post_init__(self) -> None:
         """Refuses a record that lacks what the gate requires, whether or not there is a floor."""
         self._require_suite()
+        require_named_scope(self.record, self.thresholds)
         self.named = self._required_threats()
 
     def _wanted_options(self, threat: Threat, size: str | Mapping[str, Any]) -> dict[str, Any]:
@@ -98,14 +101,9 @@ class Floors:
 
     def _require_whole_question(self, name: str, metric: Metric, over_all: bool) -> None:
         """`over_all` says that the floor's name mentions no threat, so that it stands for all of them."""
+        require_floor_in_scope(self.record, self.thresholds, name, is_attacked=metric.kind != "clean")
         if self.has_baseline or metric.kind == "clean":
             return
-        protocol = self.record.protocol
-        if protocol.mask or protocol.errors:
-            raise MuonbenchError(
-                f"the floor on {name} is about any change and any mistake, and the record counts only some. Attack"
-                " again without a mask and a list of errors, or give a --baseline that was made with them"
-            )
         radii = {threat.name: threat.radius for threat in metric.threats}
         lacking = [each for each in self._models_threats(metric, over_all) if radii.get(each.name, -1) < each.radius]
         if lacking:
@@ -115,6 +113,14 @@ class Floors:
                 f" you mean, by giving the gate {_eps_flags(list(metric.threats))}"
             )
 
+    def _of_class(self, name: str, score: Metric) -> ClassAccuracy:
+        label = named_class(name, self.record.data.class_names)
+        classes = by_class(self.record, score)
+        if label not in classes:
+            cause = "Attack more images" if self.record.protocol.criterion.applies_to(label) else "--errors left it out"
+            raise MuonbenchError(f"the record has no image of the class {name} to hold to a floor. {cause}")
+        return classes[label]
+
     def _figure(self, name: str) -> tuple[str, Metric, str, float]:
         """The floor's own spelling of `name`, the metric behind it, what to call its figure, and that figure."""
         score = self.metrics[self.record.score.name]
@@ -122,6 +128,9 @@ class Floors:
             worst = min(by_class(self.record, score).values())
             title = f"For the worst class, {worst.name} ({worst.images} images), {score.title}"
             return WORST_CLASS, score, title, worst.share
+        if name.startswith(CLASS_FLOOR):
+            one = self._of_class(name.removeprefix(CLASS_FLOOR), score)
+            return name, score, f"For the class {one.name} ({one.images} images), {score.title}", one.share
         if name == BALANCED:
             return BALANCED, score, f"With the classes weighed evenly, {score.title}", balanced(self.record, score)
         for metric in self.metrics.values():
@@ -130,7 +139,7 @@ class Floors:
         if name == "certified":
             declined = " ".join(self.record.warnings) if self.record.protocol.certifiers else "Attack with --certify"
             raise MuonbenchError(f"the record has no certified figure. {declined}")
-        raise unknown("metric of this record", name, [*self.metrics, WORST_CLASS, BALANCED])
+        raise unknown("metric of this record", name, [*self.metrics, WORST_CLASS, BALANCED, f"{CLASS_FLOOR}NAME"])
 
     def _accuracy_floor(self, name: str, floor: float) -> Check:
         name, metric, title, share = self._figure(name)
@@ -141,6 +150,7 @@ class Floors:
 
     def _distance_floor(self, floor: Threat) -> Check:
         record = self.record
+        require_floor_in_scope(record, self.thresholds, f"the {label(floor.norm)} distance")
         if floor.norm not in record.distance:
             raise MuonbenchError(
                 f"the record has no {label(floor.norm)} distances: attack again with --curve in that norm"

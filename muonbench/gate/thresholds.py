@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from muonbench.errors import MuonbenchError, unknown
+from muonbench.formats.criterion import NamedMistakes
 from muonbench.formats.documents import parse_pairs, read_toml, validate
 from muonbench.formats.record import UNRELIABLE
 from muonbench.formats.threat import format_radius, norm_name, parse_threats
@@ -17,17 +18,22 @@ from muonbench.options import Flag, Options, listed, lower_keys
 DEFAULT_DROP = 1.0
 ALLOWANCES = {"max_drop", "max_shrink"}
 """The thresholds that mean nothing without a baseline."""
+CLASS_FLOOR = "class:"
 
 
 class Thresholds(Options):
     baseline: Annotated[Path | None, Flag("RESULT.json")] = None
     """Compare with this record, sample by sample."""
     min: Annotated[dict[str, Annotated[float, Field(ge=0, le=100)]], Flag("METRIC=PERCENT", repeats=True)] = {}
-    """A floor for clean, a threat, union or certified; or for the union's worst-class or class mean (balanced)."""
+    """A floor for clean, a threat, union or certified; or, in the union, for class:NAME, worst-class or balanced."""
     min_distance: Annotated[dict[str, str], Flag("NORM=DISTANCE", repeats=True)] = {}
     """A floor for the median of the samples' smallest perturbations, from `attack --curve`."""
     eps: Annotated[dict[str, Any], Flag("THREAT=SIZE|THREAT:KEY=VALUE,...", repeats=True)] = {}
     """Require this threat, and hold the floors at this size.  [default: the model's own threats]"""
+    mask: Annotated[Any, Flag("FILE|FOLDER")] = None
+    """Require this mask. Without it, a record that has one meets no floor."""
+    errors: Annotated[NamedMistakes, Flag("TRUE:PREDICTED,...", repeats=True)] = None
+    """Require this list of errors. Without it, a record that has one meets no floor."""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
     """Require these attacks. The suite full has those of every other."""
     accept: Annotated[list[str], Flag("FLAG", repeats=True)] = []
@@ -45,10 +51,10 @@ class Thresholds(Options):
     @classmethod
     def _in_percent(cls, floors: Any) -> Any:
         if isinstance(floors, str | list | tuple):
-            floors = parse_pairs(part for floor in listed(floors) for part in str(floor).split(","))
+            floors = dict(_floor(part) for floor in listed(floors) for part in str(floor).split(","))
         if not isinstance(floors, Mapping):
             return floors
-        return {norm_name(metric): _percent(metric, floor) for metric, floor in floors.items()}
+        return {_floor_name(metric): _percent(metric, floor) for metric, floor in floors.items()}
 
     @field_validator("max_drop", "max_shrink", "alpha", mode="before")
     @classmethod
@@ -114,10 +120,27 @@ class Thresholds(Options):
         return words
 
 
+def _floor(text: str) -> tuple[str, str]:
+    metric, _, percent = text.rpartition("=")
+    if not metric.strip():
+        raise MuonbenchError(f"cannot read the option {text!r}: write KEY=VALUE")
+    return metric, percent
+
+
+def _floor_name(metric: str) -> str:
+    """A class's name stays as it was typed."""
+    kind, colon, name = metric.partition(":")
+    return CLASS_FLOOR + name.strip() if norm_name(kind) + colon == CLASS_FLOOR else norm_name(metric)
+
+
 def _spelt(name: str, value: Any) -> list[str]:
     """The value of an option, as one text for each time that its flag is given."""
     if name == "min":
         return [f"{metric}={floor:.10g}%" for metric, floor in value.items()]
+    if name == "errors":
+        return [f"{true}:{predicted}" for true, predicted in value or ()]
+    if name == "mask":
+        return [str(value)] if isinstance(value, str | Path) else []
     if isinstance(value, dict):
         return [size_flag(threat, size) for threat, size in value.items()]
     return [] if value is None else [str(each) for each in listed(value)]
@@ -169,7 +192,7 @@ def _is_meant_for_us(name: str, table: dict[str, Any]) -> bool:
 def project_thresholds(record: str | Path | None) -> Thresholds:
     """From the nearest pyproject.toml that has `[tool.muonbench]`: above this folder, or else above the record.
 
-    Its baseline is relative to that file. A misspelt table is refused, as it would leave the gate open.
+    Its baseline and its mask are relative to that file. A misspelt table is refused, as it would leave the gate open.
     """
     upwards = [Path(*[".."] * steps) for steps in range(len(Path.cwd().parts))]
     for folder in [*upwards, *(Path(record).resolve().parents if record else ())]:
@@ -182,5 +205,7 @@ def project_thresholds(record: str | Path | None) -> Thresholds:
             thresholds = validate(Thresholds, tools["muonbench"], f"[tool.muonbench] in {path}")
             if thresholds.baseline:
                 thresholds.baseline = path.parent / thresholds.baseline
+            if isinstance(thresholds.mask, str):
+                thresholds.mask = path.parent / Path(thresholds.mask).expanduser()
             return thresholds
     return Thresholds()

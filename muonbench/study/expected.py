@@ -9,9 +9,11 @@ from muonbench.data.catalog import at_hand, first_samples, open_split
 from muonbench.errors import MuonbenchError
 from muonbench.evaluation.request import Request
 from muonbench.formats import identity
+from muonbench.formats.criterion import numbered_mistakes
 from muonbench.formats.manifest import RunInfo, RunSettings
 from muonbench.formats.places import revealed
-from muonbench.formats.record import Record
+from muonbench.formats.record import MaskInfo, Record
+from muonbench.formats.regions import digest_for
 from muonbench.models.folder import open_model
 from muonbench.models.user_code import split_factory
 from muonbench.store import digest
@@ -25,6 +27,15 @@ _PLENTY = 10**9
 def refuse(where: Path, differences: list[str]) -> None:
     if differences:
         raise MuonbenchError(f"{where} is from another experiment: it has {'; '.join(differences)}. Use another --out")
+
+
+def _mask_of(mask: Any, record: Record) -> MaskInfo | None:
+    """Like the images, a mask is compared when it is at hand."""
+    if mask is None:
+        return None
+    if record.protocol.mask and not Path(mask).expanduser().exists():
+        return record.protocol.mask
+    return MaskInfo(sha256=digest_for(mask, record.data))
 
 
 class Expected:
@@ -91,13 +102,15 @@ class Expected:
         found_radii = {t.norm: t for t in record.threats if t.norm in protocol.curve_radii}
         threats = [t if t.radius else found_radii.get(t.norm, t) for t in threats]
         protocol.gradients_from = (record.protocol.gradients_from or "a twin") if attack.gradients_from else None
+        protocol.errors = numbered_mistakes(attack.errors, record.data.class_names)
+        protocol.mask = _mask_of(attack.mask, record)
         count, sha, *_ = self._images(
             dataset, attack.data_dir, "test", (*record.data.columns.items(),), attack.samples
         ) or (
             attack.samples,
             record.data.sha256,
         )
-        images = identity.ImagesKey(sha if count in (None, record.samples) else "", None, None)
+        images = identity.ImagesKey(sha if count in (None, record.data.given) else "", None, None)
         found = identity.differences(record.settings, identity.evaluation_settings(images, threats, protocol))
         if record.model.checkpoint != checkpoint:
             found.append("checkpoint")

@@ -78,15 +78,3 @@ def require_maskable(threat: Threat, images: Images, masks: Masks) -> None:
             sample = int(ids[~has_room][0])
             whose = f" of {images.names[sample] if images.names else f'sample {sample}'}" * (len(masks.distinct) > 1)
             raise MuonbenchError(f"{threat} fits nowhere inside the mask{whose}: give a smaller size or a larger mask")
-
-
-def redrawn_within(allowed: Tensor, choices: Tensor, dice: Tensor) -> Tensor:
-    """`choices` are columns of `allowed`, some for each row. Each that is not allowed gives way to one that is.
-
-    `dice` has a number in [0,1) for each choice.
-    """
-    counts = allowed.cumsum(1)
-    ranks = (dice.reshape(len(allowed), -1) * counts[:, -1:]).long().minimum(counts[:, -1:] - 1)
-    drawn = torch.searchsorted(counts, ranks + 1)
-    chosen = choices.reshape(len(allowed), -1)
-    return chosen.where(allowed.gather(1, chosen), drawn).view_as(choices)

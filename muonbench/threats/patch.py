@@ -7,7 +7,7 @@ from torch import Tensor
 
 from muonbench.errors import MuonbenchError
 from muonbench.plugins import register_threat
-from muonbench.threats.sparse import SparseThreat
+from muonbench.threats.sparse import SparseThreat, redrawn_within
 
 
 def square_mask(rows: Tensor, columns: Tensor, side: Tensor | int) -> Tensor:
@@ -54,22 +54,31 @@ class Patch(SparseThreat):
         across = width - self.side + 1
         return self.square(top.clamp(0, height - self.side) * across + left.clamp(0, across - 1), height, width)
 
-    def corner_of(self, changes: Tensor) -> tuple[Tensor, Tensor]:
+    def best_place(self, gains: Tensor, mask: Tensor | None) -> Tensor:
+        totals = self.totals(gains).flatten(1)
+        return (totals if mask is None else totals.masked_fill(~self.places_within(mask), -torch.inf)).argmax(1)
+
+    def moved_into(self, mask: Tensor, top: Tensor, left: Tensor, dice: Tensor) -> tuple[Tensor, Tensor]:
+        """The corners of squares, some for each mask. One that does not fit is drawn again, by its entry in `dice`."""
+        height, width = mask.shape[2:]
+        across = width - self.side + 1
+        places = top.clamp(0, height - self.side) * across + left.clamp(0, across - 1)
+        places = redrawn_within(self.places_within(mask), places, dice)
+        return places // across, places % across
+
+    def corner_of(self, changes: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The top and the left of the square that holds each image's changes."""
-        places = self.totals(changes.abs().sum(1, keepdim=True)).flatten(1).argmax(1)
+        places = self.best_place(changes.abs().sum(1, keepdim=True), mask)
         across = changes.shape[3] - self.side + 1
         return places // across, places % across
 
     def support(self, gains: Tensor) -> Tensor:
-        return self.square(self.totals(gains).flatten(1).argmax(1), gains.shape[2], gains.shape[3])
+        return self.support_within(gains, None)
 
     def places_within(self, mask: Tensor) -> Tensor:
         """(batch, places): whether the square at each place lies wholly inside `mask`."""
         return self.totals((~mask).float()).flatten(1) == 0
 
     def support_within(self, gains: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is None:
-            return self.support(gains)
-        fits = self.places_within(mask)
-        best = self.totals(gains).flatten(1).masked_fill(~fits, -torch.inf).argmax(1)
-        return self.square(best, gains.shape[2], gains.shape[3]) & fits.any(1).view(-1, 1, 1, 1)
+        square = self.square(self.best_place(gains, mask), gains.shape[2], gains.shape[3])
+        return square if mask is None else square & (mask | ~square).flatten(1).all(1).view(-1, 1, 1, 1)

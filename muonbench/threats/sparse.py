@@ -8,6 +8,18 @@ from torch import Tensor
 from muonbench.threats.base import ThreatModel
 
 
+def redrawn_within(allowed: Tensor, choices: Tensor, dice: Tensor) -> Tensor:
+    """`choices` are columns of `allowed`, some for each row. Each that is not allowed gives way to one that is.
+
+    `dice` has a number in [0,1) for each choice.
+    """
+    counts = allowed.cumsum(1)
+    ranks = (dice.reshape(len(allowed), -1) * counts[:, -1:]).long().minimum(counts[:, -1:] - 1)
+    drawn = torch.searchsorted(counts, ranks + 1)
+    chosen = choices.reshape(len(allowed), -1)
+    return chosen.where(allowed.gather(1, chosen), drawn).view_as(choices)
+
+
 class SparseThreat(ThreatModel):
     gradient_free_attacks: ClassVar[tuple[str, ...]] = ("finite-differences", "sparse-rs")
 

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 from itertools import combinations, product
+from pathlib import Path
 
 import torch
 
@@ -11,7 +12,9 @@ from muonbench.plugins import NORMS, THREATS
 from muonbench.threats.norm import get_norm
 
 SHAPE = (1, 8, 8)
-OPTIONS = ("radii", "curve", "certify", "average", "eot", "twin")
+NARROWING = {"mask": ["--mask", Path(__file__).with_name("mask.pgm")], "errors": ["--errors", "0:1"]}
+"""The options that make the question narrower, as `attack` and the gate both take them."""
+OPTIONS = ("radii", "curve", "certify", "average", "eot", "twin", *NARROWING)
 AVERAGE = "dimmed"
 """A cheap average, which `world.PLUG_IN` registers."""
 
@@ -86,16 +89,24 @@ class Question:
             "certify": ["--certify"],
             "eot": ["--eot", 2],
             "twin": ["--gradients-from", twin],
+            **NARROWING,
         }
         return flags + [word for option in sorted(self.options) for word in extra.get(option, ())]
 
     def gate_flags(self):
         """With these, a gate names this question."""
         sizes = (word for name, size in self.sizes.items() for word in ("--eps", spelt(name, size)))
-        return ["--suite", self.suite, *sizes]
+        narrowing = (word for option in sorted(self.options) for word in NARROWING.get(option, ()))
+        return ["--suite", self.suite, *sizes, *narrowing]
+
+
+def takes_a_mask(name):
+    return is_norm(name) or (name != AVERAGE and is_worst_case(name) and THREATS.get(name)[0].takes_a_mask)
 
 
 def _can_be_asked(question):
+    if "mask" in question.options and not all(map(takes_a_mask, question.sizes)):
+        return False
     if question.suite == "fast" or not is_worst_case(question.threat):
         return question.suite == "fast"
     if not is_norm(question.threat):

@@ -13,7 +13,7 @@ from muonbench.formats.outcomes import Average, Outcomes
 from muonbench.gate.check import judge
 from muonbench.gate.thresholds import Thresholds
 from tests.laws.features import Question
-from tests.laws.world import IMAGES, edited, over_questions, run, verdict
+from tests.laws.world import edited, over_questions, run, verdict
 from tests.toys import record as toy_record
 
 
@@ -29,7 +29,7 @@ def check_law_1(world, question):
     before = every_figure(Record.load(sturdy))
     after = every_figure(Record.load(brittle))
     searched = [title for title, metric in before.items() if metric.kind == "worst-case"]
-    assert {(before[title].count, after[title].count) for title in searched} <= {(IMAGES, 0)}
+    assert {(before[title].count, after[title].count) for title in searched} <= {(Record.load(sturdy).samples, 0)}
     assert verdict(sturdy, "--baseline", sturdy) == "pass"
     assert verdict(brittle, "--baseline", sturdy, world=world) == "fail"
 

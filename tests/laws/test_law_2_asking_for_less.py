@@ -8,7 +8,8 @@ import pytest
 
 from muonbench import MuonbenchError, Record, assert_robust
 from muonbench.formats.record import UNRELIABLE, MaskInfo
-from tests.laws.features import Question, is_worst_case, size_of, spelt, threat_names
+from muonbench.reporting.leaderboard import boards
+from tests.laws.features import NARROWING, Question, is_worst_case, size_of, spelt, takes_a_mask, threat_names
 from tests.laws.world import edited, over_questions, run, verdict
 
 FAINT = 1e-4
@@ -24,6 +25,18 @@ def lesser_questions(question):
         yield replace(question, suite="fast")
 
 
+def check_floors_set_without(option, path, question):
+    """Whatever floor a narrower record meets when the gate names its question, it does not meet otherwise."""
+    record = Record.load(path)
+    names = [name for name, metric in record.metrics.items() if option == "errors" or metric.kind != "clean"]
+    floors = [["--min", f"{name}=1"] for name in [*names, "balanced", "worst-class", "class:0"]]
+    floors += [["--min-distance", f"{norm}=0"] for norm in record.distance]
+    for floor in floors:
+        assert verdict(path, *floor, *question.gate_flags()) == "pass", floor
+        for against in ([], ["--baseline", path]):
+            assert verdict(path, *floor, *against, *question.without(option).gate_flags()) == "refused", floor
+
+
 def check_law_2(world, question):
     """Not even the baseline's own model passes, however lenient the gate."""
     baseline = world.record("sturdy", question)
@@ -33,6 +46,8 @@ def check_law_2(world, question):
             record = world.record("sturdy", lesser)
             assert verdict(record, "--baseline", baseline, "--no-strict", "--max-drop", 100) != "pass", lesser
     assert verdict(baseline, "--min", "clean=1", *question.gate_flags()) == "pass"
+    for option in question.options & NARROWING.keys():
+        check_floors_set_without(option, baseline, question)
     smaller = replace(question, factor=0.5)
     if smaller.sizes != question.sizes:
         assert verdict(world.record("sturdy", smaller), "--min", "clean=1", *question.gate_flags()) == "refused"
@@ -41,6 +56,28 @@ def check_law_2(world, question):
 @over_questions
 def test_a_record_that_asked_for_less_does_not_pass(question, world):
     check_law_2(world, question)
+
+
+@pytest.mark.parametrize("option", NARROWING)
+@pytest.mark.parametrize("threat", threat_names())
+def test_each_threat_keeps_to_a_narrower_question_or_refuses_it(threat, option, world):
+    question = Question(threat, options=frozenset({option}))
+    if option == "mask" and not takes_a_mask(threat):
+        result = world.attack("brittle", *question.attack_flags(None), out="r.json")
+        assert result.exit_code == 2 and "a mask means nothing" in result.stderr
+        return
+    path = world.record("brittle", question)
+    assert all(entry.fooled and not entry.survived for entry in Record.load(path).outcomes)
+    assert run("verify", path, "--trust-code", "--seed", 0).exit_code == 0  # It replays each counterexample.
+
+
+@pytest.mark.parametrize("option", NARROWING)
+def test_a_narrower_record_is_ranked_only_with_its_like(option, world):
+    narrower = Question(options=frozenset({option}))
+    paths = [world.record(model, each) for model in ("sturdy", "brittle") for each in (Question(), narrower)]
+    found = boards(map(Record.load, paths))
+    assert [[row.best_known for row in board.rows] for board in found] == [[1, 0], [1, 0]]
+    assert verdict(paths[0], "--min", "linf=1", *narrower.gate_flags()) == "refused"
 
 
 def check_floor_needs_the_models_threats(world, threat):

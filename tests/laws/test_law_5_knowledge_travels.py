@@ -15,7 +15,7 @@ def check_law_5(world, question):
         assert all(entry.survived == 0 for entry in record.outcomes)
     else:
         assert "masking" in record.flags
-        assert verdict(path, "--min", "clean=1") == "fail"
+        assert verdict(path, "--min", "clean=1", *question.gate_flags()) == "fail"
 
 
 @over_questions

@@ -30,6 +30,8 @@ class _State(NamedTuple):
     """Of its new colour, that each pixel has taken."""
     fixed: Tensor
     """The pixels that may change, or none if the steps may choose them."""
+    mask: Tensor
+    """The arena's, or empty without one."""
     best: Tensor
     best_loss: Tensor
 
@@ -76,7 +78,9 @@ class CornerSteps(StepRule[_State]):
         colours = torch.lerp(state.colours, corner, 1 - 0.9 * (step - 1) / self.steps)
         gains = (state.direction * (colours - state.x)).view(-1, *self.shape).sum(1, keepdim=True)
         threat = self.threat.enlarged(1 + (self.reach - 1) * self._excess(step), self.shape)
-        support = torch.where(state.fixed.flatten(1).any(1).view(-1, 1, 1, 1), state.fixed, threat.support(gains))
+        # A threat that is still too large may reach beyond the mask, where no pixel has a gain.
+        chosen = threat.support_within(gains, state.mask if state.mask.numel() and self.is_inside(step) else None)
+        support = torch.where(state.fixed.flatten(1).any(1).view(-1, 1, 1, 1), state.fixed, chosen)
         share = support.to(gains) if self.is_inside(step) else torch.lerp(state.share, support.to(gains), self.blend)
         point = torch.lerp(state.x.view(-1, *self.shape), colours.view(-1, *self.shape), share)
         return state._replace(colours=colours, share=share, point=point.flatten(1))
@@ -88,7 +92,9 @@ def climb(arena: Arena, pairs: Pairs, start: Tensor, rule: CornerSteps, fixed: T
     if fixed is None:
         fixed = x.new_zeros(len(x), 1, *arena.shape[1:], dtype=torch.bool)
     nothing = torch.full_like(pairs.loss, -torch.inf)
-    state = _State(x, start, start, torch.zeros_like(x), torch.zeros_like(fixed).to(x), fixed, start, nothing)
+    mask = arena.mask_of(pairs.rows)
+    mask = fixed[:, :0] if mask is None else mask
+    state = _State(x, start, start, torch.zeros_like(x), torch.zeros_like(fixed).to(x), fixed, mask, start, nothing)
     end = ascend(arena, rule, state, pairs.rows, targeted_margin, pairs.targets)
     return Best(end.best_loss, end.best)
 

@@ -14,13 +14,15 @@ from muonbench.attacks.ascent import Best, StepRule, ascend, choose
 from muonbench.attacks.pairs import QUERIES_PER_STEP, Pairs
 from muonbench.threats.l0 import L0
 from muonbench.threats.patch import Patch, square_mask
+from muonbench.threats.sparse import redrawn_within
 
-Mutation = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From clean images, the best points so far, the steepest pixels there and `DICE` uniform numbers, to new points."""
+Mutation = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""From clean images, the best points so far, the steepest pixels there, `DICE` uniform numbers and any mask, to new
+points."""
 DICE, _STEEPEST = 32, 48
 
 
-def swap_pixels(pixels: int, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor) -> Tensor:
+def swap_pixels(pixels: int, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor, mask: Tensor | None) -> Tensor:
     """A few changed pixels go back. As many take a random corner of the colour cube: beside another changed pixel, at
     a steep one, or anywhere."""
     count, channels, height, width = x.shape
@@ -37,6 +39,8 @@ def swap_pixels(pixels: int, x: Tensor, best: Tensor, steepest: Tensor, dice: Te
         steep = steepest[each, (throw[:, 5] ** 2 * steepest.shape[1]).long()]
         anywhere = torch.where(throw[:, 4] < 0.7, steep, (throw[:, 5] * height * width).long())
         arriving = torch.where((throw[:, 4] < 0.3) & (total > 0), near, anywhere) % (height * width)
+        if mask is not None:
+            arriving = redrawn_within(mask.flatten(1), arriving, dice[:, -1 - number])
         active = throw[:, 6] < 0.3 if number else torch.ones_like(total, dtype=torch.bool)
         frees = active & (total >= pixels) & ~changed[each, arriving]
         point[each, :, leaving] = torch.where(frees[:, None], clean[each, :, leaving], point[each, :, leaving])
@@ -45,16 +49,20 @@ def swap_pixels(pixels: int, x: Tensor, best: Tensor, steepest: Tensor, dice: Te
     return point
 
 
-def move_or_repaint(patch: Patch, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor) -> Tensor:
+def move_or_repaint(
+    patch: Patch, x: Tensor, best: Tensor, steepest: Tensor, dice: Tensor, mask: Tensor | None
+) -> Tensor:
     """One time in four the square moves with its colours. Else a small square in it takes one corner of the
     colour cube."""
     count, channels, height, width = x.shape
     side = patch.side
     device = x.device
-    top, left = patch.corner_of(best - x)
+    top, left = patch.corner_of(best - x, mask)
     reach = (dice[:, 0] < 0.25) * torch.where(dice[:, 1] < 0.5, 1, max(height, width))
     new_top = (top + ((2 * dice[:, 2] - 1) * (reach + 0.5)).round().long()) % (height - side + 1)
     new_left = (left + ((2 * dice[:, 3] - 1) * (reach + 0.5)).round().long()) % (width - side + 1)
+    if mask is not None:
+        new_top, new_left = patch.moved_into(mask, new_top, new_left, dice[:, 4])
     rows = torch.arange(height, device=device) - new_top[:, None]
     columns = torch.arange(width, device=device) - new_left[:, None]
     carried = best.gather(2, ((rows + top[:, None]) % height)[:, None, :, None].expand_as(x))
@@ -74,6 +82,8 @@ def _mutation(arena: Arena) -> Mutation:
 
 class _Search(NamedTuple):
     x: Tensor
+    mask: Tensor
+    """The arena's, or empty without one."""
     steepest: Tensor
     dice: Tensor
     point: Tensor
@@ -92,7 +102,8 @@ class _Mutations(StepRule[_Search]):
 
     def move(self, state: _Search, step: int) -> _Search:
         x, best = (each.view(-1, *self.shape) for each in (state.x, state.best))
-        return state._replace(point=self.mutate(x, best, state.steepest, state.dice[:, step - 1]).flatten(1))
+        mask = state.mask if state.mask.numel() else None
+        return state._replace(point=self.mutate(x, best, state.steepest, state.dice[:, step - 1], mask).flatten(1))
 
     def accept(self, state: _Search, step: int, loss: Tensor, gradient: Tensor) -> _Search:
         better = loss >= state.best_loss  # Equal counts, so that the search walks across plateaus.
@@ -104,7 +115,8 @@ class _Mutations(StepRule[_Search]):
 def mutated(arena: Arena, rows: Tensor, points: Tensor, loss: Tensor, steepest: Tensor, dice: Tensor) -> Best:
     """The best that a chain of mutations makes of `points`. `dice` is (rows, queries, `DICE`)."""
     rule = _Mutations(_mutation(arena), arena.shape, steps=dice.shape[1])
-    start = _Search(arena.x[rows], steepest, dice, points, points, loss)
+    mask = arena.mask_of(rows)
+    start = _Search(arena.x[rows], dice[:, :0] if mask is None else mask, steepest, dice, points, points, loss)
     end = ascend(arena, rule, start, rows, carlini_wagner, arena.labels[rows])
     return Best(end.best_loss, end.best)
 

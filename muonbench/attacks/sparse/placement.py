@@ -42,7 +42,17 @@ def _at_places(arena: Arena, pairs: Pairs, corners: Tensor, starts: Tensor | Non
 def _corners_of(arena: Arena, pairs: Pairs, points: Tensor) -> Tensor:
     """Of the squares of `points`, which is (pairs, places, pixels)."""
     changes = (points - arena.x[pairs.rows, None]).view(-1, *arena.shape)
-    return torch.stack(cast(Patch, arena.threat_model).corner_of(changes), 1).view(*points.shape[:2], 2)
+    mask = arena.mask_of(pairs.rows.repeat_interleave(points.shape[1]))
+    return torch.stack(cast(Patch, arena.threat_model).corner_of(changes, mask), 1).view(*points.shape[:2], 2)
+
+
+def _in_the_mask(arena: Arena, pairs: Pairs, corners: Tensor, salt: Tensor) -> Tensor:
+    """Each place at which the patch would leave the mask gives way to a random one at which it fits."""
+    mask = arena.mask_of(pairs.rows)
+    if mask is None:
+        return corners
+    dice = arena.noise(pairs.rows, corners.shape[1], "places in the mask", salt=salt)
+    return torch.stack(cast(Patch, arena.threat_model).moved_into(mask, corners[..., 0], corners[..., 1], dice), 2)
 
 
 def _grid(arena: Arena, pairs: Pairs, lines: int, salt: Tensor) -> Tensor:
@@ -58,6 +68,7 @@ def _grid(arena: Arena, pairs: Pairs, lines: int, salt: Tensor) -> Tensor:
 def scan_places(arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best:
     """A `Search`: a few steps at many places, and more and more steps at fewer and fewer of them."""
     corners = _grid(arena, pairs, round(math.sqrt(_PLACES_PER_STEP * steps)), salt)
+    corners = _in_the_mask(arena, pairs, corners, salt)
     points = None
     for count, keep in _HALVINGS:
         loss, points = _at_places(arena, pairs, corners, points, count, keep)
@@ -70,6 +81,7 @@ def try_neighbours(arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best
     """A `Search` at the best place and the eight around it, from the colours that they share with it."""
     shifts = torch.arange(-1, 2, device=salt.device)
     corners = _corners_of(arena, pairs, pairs.point[:, None]) + torch.cartesian_prod(shifts, shifts)
+    corners = _in_the_mask(arena, pairs, corners, salt)
     starts = pairs.point[:, None].expand(-1, corners.shape[1], -1)
     loss, points = _at_places(arena, pairs, corners, starts, max(1, steps // 3), keep=1)
     return Best(loss[:, 0], points[:, 0])
