@@ -7,9 +7,8 @@ import torch
 from torchvision.transforms.functional import to_pil_image
 
 from benchmarks.measure import TEST_DATA, show
-from muonbench import evaluate, train
+from muonbench import evaluate, load_model, train
 from muonbench.data.catalog import open_split
-from muonbench.models.folder import load_model
 from muonbench.reporting.classes import balanced, by_class
 from muonbench.runtime.device import keep_freed_memory
 

@@ -28,6 +28,7 @@ _HOMES = {
     "Norm": "threats.norm",
     "load_model": "importing.opening",
     "load_dataset": "importing.opening",
+    "BlackBox": "models.black_box",
     "Adversary": "training.adversary",
     "train": "training.run",
     "evaluate": "evaluation.api",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from muonbench.gate.check import assert_robust as assert_robust
     from muonbench.importing.opening import load_dataset as load_dataset
     from muonbench.importing.opening import load_model as load_model
+    from muonbench.models.black_box import BlackBox as BlackBox
     from muonbench.optimizers.muon import Muon as Muon
     from muonbench.optimizers.sam import SAM as SAM
     from muonbench.plugins import register_architecture as register_architecture

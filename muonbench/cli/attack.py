@@ -64,7 +64,7 @@ def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options:
     groups={
         "Images": "samples dataset data-dir columns",
         "Threats": "norms eps threat mask errors curve certify",
-        "Attacks": "suite attack surrogate seed",
+        "Attacks": "suite attack surrogate queries seed",
         "Defences": "eot reject-class gradients-from",
         "Output": "out json save-adversarial overwrite dry-run time-limit",
     },
@@ -85,6 +85,7 @@ def command(
 ) -> None:
     """Measure the robust accuracy of models, or resume doing so.
 
+    MODEL is a model folder, a run, an ONNX file or a FILE.py:FUNCTION.
     A run stands for its best and its last model, or for its best alone if --out is a file.
     """
     from muonbench.evaluation.blocks import TimeLimit

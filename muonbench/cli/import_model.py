@@ -32,13 +32,14 @@ class _Command(Command):
     example="import timm:resnet18.a1_in1k --out models/resnet18",
 )
 @click.argument("source")
-@click.option("--out", required=True, type=PATH, metavar="MODEL")
+@click.option("--out", required=True, type=PATH, metavar="MODEL", help="The model folder to write.")
 @shared.device
 def command(source: str, out: Path, **options: Any) -> None:
     """Turn anyone's model into a model folder.
 
     SOURCE is an architecture from `muonbench list archs` with --weights, timm:NAME, torchvision:NAME,
-    robustbench:NAME, hf:NAME, a Hugging Face or timm folder, a torch.export or TorchScript file, or FILE.py:FUNCTION.
+    robustbench:NAME, hf:NAME, a Hugging Face or timm folder, an ONNX, torch.export or TorchScript file, or
+    FILE.py:FUNCTION.
     """
     from muonbench.formats.documents import validate
     from muonbench.importing.importer import Import

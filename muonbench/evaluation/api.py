@@ -13,13 +13,23 @@ from muonbench.attacks.base import Attack
 from muonbench.data.images import Arrays, Split, checked_arrays
 from muonbench.data.loaders import read_loader
 from muonbench.errors import MuonbenchError
+from muonbench.evaluation.engine import Evaluation
+from muonbench.evaluation.job import prepare_shards
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.request import Request, Source
 from muonbench.evaluation.result import Counterexamples, Result
 from muonbench.formats.documents import validate
+from muonbench.formats.record import Record
 from muonbench.formats.threat import parse_threats
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
+
+
+def _resumed(evaluation: Evaluation, work: Path) -> Record:
+    shards = evaluation.shard_folder(work)
+    with ranks.exclusive(work / f"{shards.name}.lock", work):
+        prepare_shards(evaluation, shards)
+        return evaluation.run(work)
 
 
 @torch.inference_mode(False)
@@ -46,11 +56,15 @@ def evaluate(
     reject_class: int | None = None,
     mask: Any = None,
     errors: str | Sequence[str | tuple[int | str, int | str]] | None = None,
+    queries: int | None = None,
+    work: str | Path | None = None,
     trust_code: bool = False,
 ) -> Result:
     """Attack `model` on the images `x`, in [0,1], with the labels `y`; or on a DataLoader or Dataset `x`.
 
-    `model` is a module, a function, a model folder, or a source that `muonbench import` takes, such as `hf:NAME`.
+    `model` is a module, a function, a model folder, or a source that `muonbench import` takes, such as `hf:NAME` or an
+    ONNX file. It may be a `BlackBox`, which gets at most so many `queries` for each image. With a folder as `work`,
+    finished blocks of images are kept there, and the same call goes on from them after a failure or a kill.
 
     `threats` maps a norm to a radius or a list of radii, and another threat to its size or to a dict of its options.
     `suite` is `fast` unless it or `attacks` is given. The work
@@ -69,7 +83,7 @@ def evaluate(
         raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
     given: dict[str, Any] = {"suite": suite, "attacks": attacks, "batch_size": batch_size, "seed": seed, "curve": curve}
     given |= {"certify": certify, "reject_class": reject_class, "trust_code": trust_code, "save_adversarial": True}
-    given |= {"eot": eot, "mask": mask, "errors": errors}
+    given |= {"eot": eot, "queries": queries, "mask": mask, "errors": errors}
     if not isinstance(threats, Mapping):  # The command line's form, or `Threat`s.
         threats = {
             name: [each.radius for each in own] for name, own in groupby(parse_threats(threats), lambda t: t.name)
@@ -83,7 +97,7 @@ def evaluate(
     request = Request(options, Runtime.choose(device or home.device, precision, compile))
     evaluation = request.of_model(model, data, surrogates, gradients_from, name)
     # The counterexamples of streamed images stay on disk too, until they are asked for.
-    scratch = None if isinstance(images, Arrays) else tempfile.TemporaryDirectory(prefix="muonbench-")
+    scratch = None if work or isinstance(images, Arrays) else tempfile.TemporaryDirectory(prefix="muonbench-")
     with ranks.alone():  # A training script may call this on one rank of its own group.
-        record = evaluation.run(Path(scratch.name) if scratch else None)
+        record = _resumed(evaluation, Path(work)) if work else evaluation.run(Path(scratch.name) if scratch else None)
     return Result(record, Counterexamples.of(evaluation, scratch))

@@ -17,6 +17,7 @@ def estimate(request: Request, folders: list[Path]) -> Iterator[str]:
     for folder in folders:
         evaluation = request.of_folder(folder)
         images = evaluation.data.images
+        queries = evaluation.protocol.queries
         with evaluation.prepared() as (runner, _, findings):
             model, ids = runner.model, torch.arange(min(len(images), runner.block))
             x, labels = (
@@ -26,13 +27,13 @@ def estimate(request: Request, folders: list[Path]) -> Iterator[str]:
             correct = len(images) * float((model.true_logits(x).argmax(1) == labels).float().mean())
             for _ in range(2):  # The first warms up.
                 start = time.monotonic()
-                float(model.look(x, labels, cross_entropy, labels).gradient.sum())
-                seconds = (time.monotonic() - start) / (2 * len(x))
+                float(model.look(x, labels, cross_entropy, labels, gradient=not queries).gradient.sum())
+                seconds = (time.monotonic() - start) / (len(x) if queries else 2 * len(x))
         yield f"Model {folder}: {evaluation.suite.name} on {len(images):,} images, about {correct:,.0f} correct."
         total = 0.0
         for threat in evaluation.threats:
             each, unknown = expected_passes(evaluation.suite.attacks_under(threat), threat, request.options.curve)
-            passes = correct * each
+            passes = correct * (min(each, queries / len(evaluation.threats)) if queries else each)
             passes += len(images) * len(evaluation.versions[threat].parts) if threat in evaluation.versions else 0
             total += passes * seconds
             left_out = f", without {', '.join(unknown)}" * bool(unknown)

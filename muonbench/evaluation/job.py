@@ -15,7 +15,7 @@ from muonbench.evaluation.shards import ShardStore
 from muonbench.formats import counterexamples, identity, migrate
 from muonbench.formats.record import Behaviour, Record
 from muonbench.formats.superseded import mark_current, mark_superseded
-from muonbench.models.folder import check_model, model_folders
+from muonbench.models.folder import check_model, is_shipped, model_folders
 from muonbench.outputs import writing
 from muonbench.runtime import ranks
 from muonbench.store import RESULTS, WORK, digest, slug, write_atomic
@@ -41,7 +41,8 @@ def attack_all(request: Request, models: Sequence[Path], out: Path | None) -> li
         mark_superseded(out)
     folders = chosen_folders(models, out)
     for folder in folders:
-        check_model(folder, request.options.trust_code)
+        if not is_shipped(folder):
+            check_model(folder, request.options.trust_code)
     with ranks.joined(request.runtime.device):
         return [_attack(request.of_folder(folder), folder, out or RESULTS) for folder in folders]
 
@@ -88,7 +89,7 @@ def _attack(evaluation: Evaluation, folder: Path, out: Path) -> tuple[Path, Reco
                 log.warning("An older revision of the attacks made it. Pass --overwrite to attack again.")
             return path, done
         ranks.on_first(lambda: mark_superseded(path))
-        ranks.on_first(lambda: _prepare_shards(evaluation, shards))
+        ranks.on_first(lambda: prepare_shards(evaluation, shards))
         log.debug("Attacking %s: %s on %d images of %s.", folder, evaluation.suite.name, len(data.images), data.name)
         record = evaluation.run(work)
         ranks.on_first(lambda: _save(record, evaluation, path))
@@ -96,7 +97,7 @@ def _attack(evaluation: Evaluation, folder: Path, out: Path) -> tuple[Path, Reco
     return path, record
 
 
-def _prepare_shards(evaluation: Evaluation, folder: Path) -> None:
+def prepare_shards(evaluation: Evaluation, folder: Path) -> None:
     """Shards stay only if the model behaves as it did. --overwrite keeps only unfinished ones, without plug-ins."""
     store, ours = ShardStore(folder), evaluation.subject.info.behaviour or Behaviour(logits=[])
     earlier = store.get("model", "behaviour")

@@ -8,6 +8,7 @@ from muonbench.attacks.autoattack import AutoAttack, ReferenceSquare
 from muonbench.attacks.base import Attack
 from muonbench.attacks.fast.race import L0Race, PatchRace, Race
 from muonbench.attacks.grid import Grid
+from muonbench.attacks.scores_only.attack import ScoresOnly
 from muonbench.formats.threat import Threat
 from muonbench.threats.norm import get_norm
 
@@ -17,10 +18,12 @@ _CURVE_PASSES = {False: 600, True: 1800}
 
 def _passes(attack: Attack, sparse: bool) -> int | None:
     """Forward and backward, for one image that survives. None for an attack that does not say."""
-    if isinstance(attack, Race):
-        return round(attack.caution * (400 if sparse else 50))  # With the probe of `fast`, on a smooth model.
+    if isinstance(attack, ScoresOnly):
+        return attack.queries
     if isinstance(attack, L0Race | PatchRace | Grid):
         return 100 if isinstance(attack, Grid) else 500
+    if isinstance(attack, Race):
+        return round(attack.caution * (400 if sparse else 50))  # On a smooth model.
     if isinstance(attack, APGD):
         return 2 * attack.steps * ((attack.restarts or (5 if sparse else 1)) + (attack.targets or (5 if sparse else 9)))
     if isinstance(attack, AutoAttack | ReferenceSquare):

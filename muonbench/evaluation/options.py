@@ -45,6 +45,8 @@ class AttackOptions(Options):
     """Also prove images robust, which bounds each ball's accuracy from below."""
     eot: Annotated[int | None, Flag("N")] = Field(None, ge=1, le=10_000)
     """For a randomised model: average each gradient over N passes, and take verdicts by majority."""
+    queries: Annotated[int | None, Flag("N")] = Field(None, ge=1, le=10**6)
+    """For a black box: the most queries for each image, under all threats together.  [default: 10000]"""
     reject_class: Annotated[int | None, Flag("K")] = Field(None, ge=0)
     """The output that means "rejected". An attack must avoid it, and a rejected clean image is an error."""
 

@@ -12,6 +12,7 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import fx, nn
 
+from muonbench.arena.probe import probed_images
 from muonbench.attacks.fast.schedule import Schedule
 from muonbench.data.catalog import (
     conventions,
@@ -23,21 +24,24 @@ from muonbench.data.for_model import in_models_order, open_for_model
 from muonbench.data.images import Split
 from muonbench.data.leaks import check_for_leak
 from muonbench.errors import MuonbenchError, blaming_user_code, brief
+from muonbench.evaluation.access import access_to, known_by_its_boundaries, with_gradients
 from muonbench.evaluation.blocks import TimeLimit
 from muonbench.evaluation.curve_range import curve_range
 from muonbench.evaluation.engine import REVISION, Evaluation
 from muonbench.evaluation.narrowing import narrowed
 from muonbench.evaluation.options import AttackOptions
-from muonbench.evaluation.suites import Suite, build_suite
+from muonbench.evaluation.suites import WHITE_BOX, Sight, Suite, build_suite
 from muonbench.findings import Findings
 from muonbench.formats.manifest import MANIFEST, Manifest
 from muonbench.formats.record import MAX_SAMPLES, Protocol
 from muonbench.formats.threat import STANDARD_NORMS, Threat, format_radius, in_order, parse_norms, parse_threats
-from muonbench.importing.importer import open_source
+from muonbench.importing.importer import open_shipped, open_source
+from muonbench.importing.options import ImportOptions
 from muonbench.models.adapter import Model, as_module
+from muonbench.models.black_box import BlackBox
 from muonbench.models.exported import with_graphs_on
 from muonbench.models.fingerprint import Subject
-from muonbench.models.folder import check_model, model_folders
+from muonbench.models.folder import check_model, is_shipped, model_folders
 from muonbench.plugins import ATTACKS, CERTIFIERS, NORMS, THREATS
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime, first_float
@@ -126,7 +130,7 @@ class Request:
             raise MuonbenchError("the model's manifest names no data set: give --dataset")
         return dataset_name(self.options.dataset or relocated(str(own), self.options.data_dir))
 
-    def _sizes(self, radii: Mapping[str, str], has_surrogates: bool) -> dict[str, Any]:
+    def _sizes(self, radii: Mapping[str, str], has_surrogates: bool, sight: Sight) -> dict[str, Any]:
         """By the name of each threat, the size that was given for it, or None."""
         options, given = self.options, dict[str, list[Any]]()
         for threat in parse_threats(options.eps):
@@ -139,17 +143,19 @@ class Request:
         elif named:
             norms = []
         else:
-            suite = build_suite(options, has_surrogates)
+            suite = build_suite(options, has_surrogates, sight=sight)
             norms = [*(norm for norm in radii if suite.covers(Threat(norm))), *given] or list(STANDARD_NORMS)
         for name in (name for name in given if named.get(name) is not None):
             raise MuonbenchError(f"the size of {name} is given twice, by --threat and by --eps")
         return dict.fromkeys(norms) | named | given
 
-    def resolve(self, dataset: str | None, radii: Mapping[str, str], has_surrogates: bool) -> Resolved:
+    def resolve(
+        self, dataset: str | None, radii: Mapping[str, str], has_surrogates: bool, sight: Sight = WHITE_BOX
+    ) -> Resolved:
         """Sizes come from the options, else from the model's `radii`, else from the data set."""
         options, usual = self.options, conventions(dataset)
         radii = usual.radii | dict(radii)
-        sizes = self._sizes(radii, has_surrogates)
+        sizes = self._sizes(radii, has_surrogates, sight)
         # Until `of_model` has found how far each of these curves goes.
         open_ended = {name: "0" for name, size in sizes.items() if options.curve and size is None and is_norm(name)}
         radii = open_ended | radii
@@ -161,11 +167,16 @@ class Request:
         if not threats:
             raise MuonbenchError("there is no threat to attack under: give at least one norm and radius")
         threats.sort(key=lambda threat: not threat_model(threat).worst_case)
-        suite = build_suite(options, has_surrogates, threats)
+        suite = build_suite(options, has_surrogates, threats, sight)
         for threat in threats:
             if threat.is_ball and options.curve and not get_norm(threat.norm).radius_by_row:
                 raise MuonbenchError(f"a curve needs a norm with `radius_by_row`, which {threat.norm} is not")
             if threat_model(threat).worst_case and not suite.covers(threat):
+                if sight.access == "labels":
+                    raise MuonbenchError(
+                        f"there is no attack for {threat.name} on a model that gives only labels. Have it give scores,"
+                        " or give a twin to --gradients-from"
+                    )
                 advice = "" if threat.is_ball else ". The suites fast and full have attacks for it"
                 raise MuonbenchError(
                     f"none of the attacks {', '.join(suite.describe())} works in {threat.name}{advice}"
@@ -190,6 +201,8 @@ class Request:
             attacks=suite.describe(),
             search=Schedule().model_dump() if suite.adapts else {},
             revision=REVISION,
+            access=sight.access,
+            queries=sight.queries,
             plugin_code=digest(sorted(set(code) - {""})) if any(code) else "",
             **options.model_dump(include={"seed", "eot", "reject_class", "curve"}),
         )
@@ -201,8 +214,11 @@ class Request:
         return replace(first_samples(split, self.options.samples), source=dataset)
 
     def _subject(self, source: Source, data: Split, name: str | None = None) -> Subject:
+        labels = int(data.images.labels.max()) + 1
         if isinstance(source, str | os.PathLike):
-            source = open_source(os.fspath(source), data.images.shape, self.options.trust_code)
+            source = open_source(os.fspath(source), data.images.shape, self.options.trust_code, labels)
+        elif isinstance(source, BlackBox):
+            source = source.for_classes(labels, are_all=False)
         image = data.images.take(torch.arange(1)).to(self.runtime.device)
         with blaming_user_code("the model"):
             return Subject.identify(_placed(source, self.runtime.device), image, name)
@@ -220,16 +236,25 @@ class Request:
         )
         return []
 
+    def _open(self, path: Path) -> tuple[Source, Manifest]:
+        """A model folder is only checked here, and loaded once all else is known to be in order."""
+        if not is_shipped(path):
+            return path, check_model(path, self.options.trust_code)
+        given = self.options.model_dump(include={"dataset", "data_dir", "columns", "trust_code"})
+        return open_shipped(path, ImportOptions(**given))
+
     def of_folder(self, folder: Path) -> Evaluation:
-        """Of a model folder, on the data and with the helpers that the options name."""
-        options, notices = self.options, Findings()
-        manifest, surrogates = check_model(folder, options.trust_code), options.surrogates
+        """Of a model folder or a shipped model, on the data and with the helpers that the options name."""
+        options = self.options
+        notices = Findings()
+        model, manifest = self._open(folder)
+        surrogates = options.surrogates
         if not surrogates and options.suite == "full":
             surrogates = self._default_surrogates(manifest, notices)
         for other in (*surrogates, *filter(None, [options.gradients_from])):
             model_folders(other)
         self.resolve(self.dataset(manifest.dataset), manifest.radii, bool(surrogates))  # Refuses before any is loaded.
-        evaluation = self.of_model(folder, self.data(manifest), surrogates, options.gradients_from)
+        evaluation = self.of_model(model, self.data(manifest), surrogates, options.gradients_from)
         evaluation.notices.adopt(notices)
         return evaluation
 
@@ -250,18 +275,26 @@ class Request:
             notices.adopt(Findings(manifest.warnings, manifest.flags, manifest.notes))
             check_for_leak(manifest, data, self.options.data_dir, notices)
         dataset = data.source or dataset_name(data.name)
-        threats, suite, protocol = self.resolve(dataset, manifest.radii if manifest else {}, bool(surrogates))
+        first = probed_images(data.images, self.runtime.device)
+        access = access_to(subject.model, first, has_twin=twin is not None)
+        if access.cause:
+            log.info("%s", access.cause)
+            notices.note(access.cause)
+        sight = access.sight(self.options, has_twin=twin is not None)
+        threats, suite, protocol = self.resolve(dataset, manifest.radii if manifest else {}, bool(surrogates), sight)
+        if access.kind == "labels":
+            subject = known_by_its_boundaries(subject, first)
         if manifest:
             subject.info.radii = conventions(dataset).radii | manifest.radii
-        others = [self._subject(each, data) for each in surrogates]
-        helper = None if twin is None else self._subject(twin, data)
+        others = [with_gradients(self._subject(each, data), first) for each in surrogates]
+        helper = None if twin is None else with_gradients(self._subject(twin, data), first)
         protocol.surrogates = sorted(each.info.weights_sha256 or str(each.info.identity) for each in others)
         protocol.surrogate_identities = sorted(str(each.info.identity) for each in others)
         protocol.gradients_from = helper.info.identity if helper else None
         question = narrowed(data, self.options, manifest)
         protocol.errors = question.errors
         protocol.mask = question.mask
-        evaluation = Evaluation(
+        evaluation = access.evaluation(
             subject,
             question,
             threats,

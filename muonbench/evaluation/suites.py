@@ -2,20 +2,35 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from muonbench.attacks.base import EVERY_THREAT, Attack, attack_from_spec
 from muonbench.attacks.campaign import Campaign
+from muonbench.attacks.grid import Grid
+from muonbench.attacks.labels_only.attack import LabelsOnly
 from muonbench.attacks.surprise import flag_surprise
 from muonbench.attacks.transfer import TransferPGD
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.evaluation.options import AttackOptions
 from muonbench.formats.threat import Threat
-from muonbench.plugins import ATTACKS
+from muonbench.plugins import ATTACKS, NORMS
 from muonbench.threats.lookup import threat_model
 
 _PAPER_NORMS = ("linf", "l2")
 _TRANSFERS = ("transfer-pgd", "transfer-cw")
+_LABEL_NORMS = ("linf", "l2")
+"""No attack on labels is known to come near the truth under a sparse threat."""
+
+
+class Sight(NamedTuple):
+    """What the attacks can see of the model."""
+
+    access: Literal["gradients", "scores", "labels"] = "gradients"
+    queries: int | None = None
+    has_twin: bool = False
+
+
+WHITE_BOX = Sight()
 
 
 @dataclass(frozen=True)
@@ -152,17 +167,55 @@ def _threats_own_entries(threats: Iterable[Threat]) -> list[Entry]:
     return entries
 
 
-def build_suite(options: AttackOptions, has_surrogates: bool, threats: Iterable[Threat] = ()) -> Suite:
+def _by_queries(access: str, queries: int, threats: Iterable[Threat]) -> list[Entry]:
+    """The attack for a black box, under the threats for which it is strong. Some threats need no gradients anyway."""
+    if access == "labels":
+        norms: tuple[str, ...] = _LABEL_NORMS
+    else:
+        searched = (each for each in threats if threat_model(each).worst_case)
+        others = (each.name for each in searched if not all(e.attack.black_box for e in _threats_own_entries([each])))
+        norms = (*NORMS.names(), *others)
+    return [Entry(f"{access}-only", attack_from_spec(f"{access}-only:queries={queries}"), norms, False)]
+
+
+def _require_usable(entries: Iterable[Entry], sight: Sight) -> None:
+    for entry in entries:
+        reads_only_labels = isinstance(entry.attack, LabelsOnly | TransferPGD | Grid)
+        is_usable = (sight.access == "scores" or reads_only_labels) if entry.attack.black_box else sight.has_twin
+        if not is_usable:
+            raise MuonbenchError(
+                f"the attack {entry.name} needs {'scores' if entry.attack.black_box else 'gradients'}, and the model"
+                f" gives only {sight.access}. Leave out --suite and --attack"
+            )
+
+
+def _for_a_black_box(suite: Suite, sight: Sight, threats: Sequence[Threat]) -> Suite:
+    """`fast` keeps those of its attacks that can run, and gets one that spends the queries."""
+    if suite.name not in ("fast", "custom"):
+        raise MuonbenchError(
+            f"the suite {suite.name} needs gradients, and the model gives only {sight.access}. Leave out --suite"
+        )
+    entries = [entry for entry in suite.entries if entry.attack.black_box or sight.has_twin]
+    if suite.name == "fast":
+        entries += _by_queries(sight.access, sight.queries or 1, threats)
+    return replace(suite, entries=entries, adapts=False)
+
+
+def build_suite(
+    options: AttackOptions, has_surrogates: bool, threats: Sequence[Threat] = (), sight: Sight = WHITE_BOX
+) -> Suite:
     """Single attacks run after the named suite, or alone without one. Surrogates add the transfer attacks."""
     name = options.suite
     if name and name not in SUITES:
         raise unknown("suite", name, SUITES)
     suite = SUITES[name] if name else Suite("custom") if options.attacks else SUITES["fast"]
     singles = [_entry(each) for spec in options.attacks for each in _spelt_out(spec)]
-    entries = list(suite.entries)
     if suite.beyond_balls:
-        entries += _threats_own_entries(threats)
-    entries += _added(singles) if name else singles
+        suite = replace(suite, entries=[*suite.entries, *_threats_own_entries(threats)])
+    if sight.access != "gradients":
+        _require_usable(singles, sight)
+        suite = _for_a_black_box(suite, sight, threats)
+    entries = [*suite.entries, *(_added(singles) if name else singles)]
     transfers = any(isinstance(entry.attack, TransferPGD) for entry in entries)
     if transfers and not has_surrogates:
         raise MuonbenchError("a transfer attack needs a --surrogate model")

@@ -13,6 +13,7 @@ from muonbench.errors import MuonbenchError
 from muonbench.evaluation.blocks import BlockRunner
 from muonbench.evaluation.shards import ShardStore
 from muonbench.formats.threat import Threat
+from muonbench.models.black_box import black_box_in
 
 _GROUP = 64
 """Examples are made and stored for fixed runs of sample ids, whichever of them a target needs."""
@@ -26,7 +27,9 @@ class SurrogateModel:
             probed = probe(model, probed_images(like.images, runtime.device), runtime, like.model.batch_size)
         except MuonbenchError as error:
             raise MuonbenchError(f"a surrogate does not fit: {error}") from error
-        if probed.classes != classes:
+        box = black_box_in(like.model.model)
+        may_have_others = box is not None and box.last_is_any_other and probed.classes >= classes - 1
+        if probed.classes != classes and not may_have_others:
             raise MuonbenchError(f"a surrogate has {probed.classes} classes, and the model {classes}")
         self.key = key
         searched = replace(probed.model, criterion=like.model.criterion)

@@ -70,6 +70,11 @@ class Code(BaseModel):
     arguments: Arguments = {}
     """The keywords that `function` is called with."""
 
+    @property
+    def is_onnx(self) -> bool:
+        """Such a file is only a graph, so opening it runs no code of its author's."""
+        return not self.function and self.entry.lower().endswith(".onnx")
+
     @field_validator("files")
     @classmethod
     def _inside_the_folder(cls, files: dict[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from muonbench.errors import MuonbenchError, brief
@@ -28,6 +29,16 @@ def _inside(export: Path) -> Description | None:
     return validate(Description, content, f"the description in {export}")
 
 
+def _among(metadata: Mapping[str, str], export: Path) -> Description | None:
+    if FORMAT not in metadata:
+        return None
+    try:
+        content = json.loads(metadata[FORMAT][:MAX_STORED_BYTES])
+    except (ValueError, RecursionError) as error:
+        raise MuonbenchError(f"{export} is damaged ({brief(error)}). Export it again") from error
+    return validate(Description, content, f"the description in {export}")
+
+
 def described_beside(export: Path) -> Description | None:
     """The description in the side file, if that is one of ours. It may be of an earlier file with this name."""
     path = side_file(export)
@@ -36,9 +47,9 @@ def described_beside(export: Path) -> Description | None:
     return validate(Description, read_json(path), f"{path} is damaged")
 
 
-def read_description(export: Path, findings: Findings) -> Description | None:
-    """None for a file that `muonbench export` did not write."""
-    if description := _inside(export):
+def read_description(export: Path, findings: Findings, metadata: Mapping[str, str] | None = None) -> Description | None:
+    """None for a file that `muonbench export` did not write. `metadata` is that of an ONNX file."""
+    if description := _inside(export) if metadata is None else _among(metadata, export):
         return description
     description = described_beside(export)
     if description is None:

@@ -21,6 +21,7 @@ from muonbench.formats.columns import FIRST
 from muonbench.formats.manifest import Manifest, Preprocessing
 from muonbench.importing.other_inputs import other_inputs
 from muonbench.models.adapter import Adapter, adapt
+from muonbench.models.black_box import black_box_in
 from muonbench.models.classifier import Classifier, Normalize
 from muonbench.models.state import state_kept
 from muonbench.runtime.backends import true_fp32
@@ -200,7 +201,8 @@ def _other_orders(trial: _Trial, data: Split, classes: int, manifest: Manifest |
 def _explanations(trial: _Trial, data: Split, classes: int, manifest: Manifest | None) -> Iterator[_Explanation]:
     """The plainest come first."""
     yield from _other_numberings(trial, data, classes)
-    for other in other_inputs(trial.preprocessing, data, manifest):
+    # A predict function has been promised the images as they are, and each query may cost its owner.
+    for other in () if black_box_in(trial.network) else other_inputs(trial.preprocessing, data, manifest):
         right = trial.right_with(other.preprocessing)
         if right is not None:
             yield _Explanation(f"The model seems to take {other.description}", other.remedy, "clean", right)

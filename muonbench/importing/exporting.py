@@ -27,7 +27,7 @@ from muonbench.formats.export import FORMAT, Description
 from muonbench.formats.manifest import Manifest
 from muonbench.importing.descriptions import described_beside, side_file
 from muonbench.models.exported import has_torchscript
-from muonbench.models.folder import open_model
+from muonbench.models.folder import open_torch_model
 from muonbench.outputs import FileKind, writing
 from muonbench.privacy import without_real_folders
 from muonbench.runtime.randomness import generator
@@ -179,7 +179,7 @@ def export(path: Path, out: Path, trust_code: bool = False) -> tuple[Path, float
     beside = side_file(out)
     _SIDE_FILE.require_replaceable(beside)
     _EXPORT.require_replaceable(out)
-    model, manifest = open_model(path, trust_code)
+    model, manifest = open_torch_model(path, trust_code, "export")
     description = _describe(manifest)
     content, difference = converted(model, manifest, suffix, _as_text(description, without="file_sha256"))
     _require_no_private_folder(content, path)

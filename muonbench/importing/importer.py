@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from muonbench.checkpoint import module_digest
 from muonbench.data.catalog import (
     DATASETS,
     PHOTOS,
@@ -32,11 +33,13 @@ from muonbench.importing.loading import Loading
 from muonbench.importing.options import ImportOptions
 from muonbench.importing.pipeline import require_same_pipeline
 from muonbench.importing.preparation import DataShape, Preparation
-from muonbench.importing.sources import Source, find_source
+from muonbench.importing.source import Source
+from muonbench.importing.sources import find_source
 from muonbench.importing.stored_settings import StoredSettings, Unused
 from muonbench.models.adapter import clean_logits
 from muonbench.models.classifier import Classifier
 from muonbench.models.folder import is_model_or_run, open_model, save_model
+from muonbench.models.onnx.files import is_onnx
 from muonbench.models.user_code import OwnNetwork
 from muonbench.models.weights import Checkpoint, read_checkpoint
 from muonbench.runtime.device import Runtime
@@ -64,6 +67,10 @@ class Import:
     runtime: Runtime
     measures: bool = True
     """Without, the data says only what size the model takes, as for a model that will be trained on other classes."""
+    classifies: bool = True
+    """Without, the data is matched to the model and not classified, as for a model that is about to be attacked."""
+    labels: int | None = None
+    """The number of classes in data that the caller holds. Only a black box is told it."""
     findings: Findings = field(default_factory=Findings)
     """About the model. They go into its manifest."""
     about_data: Findings = field(default_factory=Findings)
@@ -114,16 +121,16 @@ class Import:
             "environment": self.runtime.describe(),
         }
         model.manifest = Manifest(**facts | vars(self.findings))
-        samples = self._measure(model, model.manifest, data) if data else 0
+        samples = self._measure(model, model.manifest, data) if data and self.classifies else 0
         return Imported(model, model.manifest, built.files, samples)
 
     def _clues(self) -> list[str]:
-        """The entries of the checkpoint that may be the cause of a refusal, by being used or by not being used."""
+        """What may be the cause of a refusal, such as entries of the checkpoint that were used or were not."""
         unused = [each for each in self.stored.unused(self.source.options) if each.flag]
         clues = [_not_used(unused)] if unused else []
         if used := [str(entry) for entry in self.stored.entries if entry.key in self.stored.used]:
             clues.append(f"These entries of the checkpoint were used, as no flag overrides them: {some(used)}.")
-        return clues
+        return [*clues, *filter(None, [self.source.clue])]
 
     def _declared(self) -> dict[str, Any]:
         """What the flags say about the model. It is checked before any long work."""
@@ -180,7 +187,7 @@ class Import:
         data = self._data(preparation.of_the_images) if self.measures else None
         shape = preparation.of_the_images.network_shape
         loading = Loading(self.source, self.options, self.findings, self._expected_classes(data), shape)
-        built = loading.network_with(self.checkpoint)
+        built = loading.network_with(self.checkpoint).for_classes(self.labels, are_all=False)
         self.stored.leave_out_weights(built.network.state_dict())
         preparation.take_stored_normalisation()
         self.origins = preparation.origins_by_title() | self.origins | {"Options": self.source.describe_options(built)}
@@ -309,10 +316,22 @@ def _origin_of_labels(data: Split) -> str:
     return f"from what is usual for {data.name}" if data.source in DATASETS else "from the data's labels"
 
 
-def open_source(name: str, shape: tuple[int, int, int], trust_code: bool) -> Classifier:
-    """The model folder or the source `name`, for images of this shape, without writing anything."""
+def open_shipped(path: Path, options: ImportOptions) -> tuple[Classifier, Manifest]:
+    """An ONNX file or a FILE.py:FUNCTION, as `import` would make it of these options, without writing anything."""
+    name = path.stem if is_onnx(path) else path.name
+    model, manifest, *_ = Import(str(path), options, Runtime.choose("cpu"), classifies=False).build(name)
+    model.folder = path
+    model.loaded_sha256 = module_digest(model)
+    return model, manifest
+
+
+def open_source(name: str, shape: tuple[int, int, int], trust_code: bool, labels: int | None = None) -> Classifier:
+    """The model folder or the source `name`, for images of this shape, without writing anything.
+
+    `labels` is the number of classes in the data, which a black box that gives only labels needs to be told.
+    """
     if is_model_or_run(Path(name)):
         return open_model(name, trust_code)[0]
     options = ImportOptions(image_size=list(shape[1:]), channels=shape[0], trust_code=trust_code)
-    work = Import(name, options, Runtime.choose("cpu"), measures=False)
+    work = Import(name, options, Runtime.choose("cpu"), measures=False, labels=labels)
     return work.build(Path(name).name if os.path.isabs(name) else name).model

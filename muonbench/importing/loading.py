@@ -13,8 +13,9 @@ from muonbench.findings import Findings
 from muonbench.importing.head_weights import head_tables, stored_outputs
 from muonbench.importing.layouts import Weights, fits, load_from_checkpoint
 from muonbench.importing.options import ImportOptions
-from muonbench.importing.sources import Shape, Source
+from muonbench.importing.source import Shape, Source
 from muonbench.models.adapter import materialise
+from muonbench.models.black_box import BlackBox
 from muonbench.models.folder import storable_weights
 from muonbench.models.head import find_heads, replace_head
 from muonbench.models.user_code import OwnNetwork
@@ -35,7 +36,10 @@ class Loading:
     def network_with(self, checkpoint: Checkpoint | None) -> OwnNetwork:
         built = self._build("load")
         is_function = bool(built.code and built.code.function)
-        if checkpoint is None:
+        if isinstance(built.network, BlackBox):
+            if checkpoint:
+                raise MuonbenchError("a black box takes no --weights: have its function load them")
+        elif checkpoint is None:
             if is_function:
                 self._doubt_weights_of_function(built.network)
         elif entry := self.source.entry:

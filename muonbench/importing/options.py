@@ -30,6 +30,10 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in str(value).split(",") if name.strip()]
 
 
+def _pairs(value: Any) -> Any:
+    return parse_pairs([value] if isinstance(value, str) else value)
+
+
 PerChannel = Annotated[list[float], BeforeValidator(_numbers), Flag("R,G,B", repeats=True)]
 
 
@@ -68,7 +72,7 @@ class ImportOptions(Options):
     """1 reads an image folder as grey."""
     classes: int | None = Field(None, ge=2, le=10**6)
     """The number of classes.  [default: the weights', or the data set's]"""
-    arch_opt: Annotated[dict[str, Any], BeforeValidator(parse_pairs), Flag("KEY=VALUE", repeats=True)] = {}
+    arch_opt: Annotated[dict[str, Any], BeforeValidator(_pairs), Flag("KEY=VALUE", repeats=True)] = {}
     """An option of the architecture, of its library's constructor, of an ONNX file, or of your function."""
     eps: Annotated[list[str], Flag("NORM=RADIUS", repeats=True)] = []
     """The radii that `attack` will default to."""

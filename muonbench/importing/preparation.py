@@ -14,7 +14,7 @@ from muonbench.formats.documents import validate
 from muonbench.formats.manifest import MAX_SIDE, Preprocessing
 from muonbench.formats.sizes import height_and_width
 from muonbench.importing.options import ImportOptions
-from muonbench.importing.sources import Source
+from muonbench.importing.source import Source
 from muonbench.importing.stored_settings import StoredSettings
 
 _TITLES = {
@@ -63,6 +63,8 @@ class Preparation:
         elif usual:
             without = set() if source.normalised_like_the_data else {"mean", "std"}
             self._set(usual.model_dump(exclude_defaults=True, exclude=without), f"what is usual for {dataset}")
+        if source.takes_bytes:
+            self._set({"mean": [0.0], "std": [1 / 255]}, "the type of the model's input, uint8")
         if source.shape:
             self._set({"shape": source.shape}, source.origin)
         elif data and (data.is_fixed or not source.preprocessing):  # A library's model has files resized for it.

@@ -1,7 +1,6 @@
 """The kinds of source that `muonbench import` takes, each reduced to the same few facts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,10 @@ from torch import nn
 from muonbench.architectures import zoo
 from muonbench.data.class_names import in_output_order
 from muonbench.errors import MuonbenchError
-from muonbench.findings import Findings
-from muonbench.formats.documents import read_json, validate
-from muonbench.formats.manifest import Manifest, Preprocessing
+from muonbench.formats.documents import read_json
 from muonbench.importing import hugging_face
 from muonbench.importing.descriptions import read_description
-from muonbench.importing.layouts import Weights, weight_tables
+from muonbench.importing.layouts import weight_tables
 from muonbench.importing.libraries import (
     chosen_options,
     library_origin,
@@ -26,54 +23,15 @@ from muonbench.importing.libraries import (
     timm_pipeline,
     timm_preprocessing,
 )
+from muonbench.importing.onnx_source import onnx_source
 from muonbench.importing.options import ImportOptions
-from muonbench.importing.pipeline import Pipeline
+from muonbench.importing.source import Shape, Source
+from muonbench.models.black_box import BlackBox
 from muonbench.models.classifier import architecture_options, build_network
 from muonbench.models.exported import example_inputs, export_format, load_exported
+from muonbench.models.onnx.files import is_onnx
 from muonbench.models.user_code import OwnNetwork, own_network, require_trust, run_factory, split_factory
 from muonbench.models.weights import Checkpoint, read_checkpoint
-
-Shape = tuple[int, int, int]
-
-
-@dataclass
-class Source:
-    architecture: str
-    build: Callable[[int | None, Shape], nn.Module | OwnNetwork]
-    """Takes the number of classes, if that is known, and the shape of an image."""
-    options: dict[str, Any] = field(default_factory=dict)
-    origin: str = ""
-    """Where its preprocessing, its shape and its class names are from, as in "from timm's configuration"."""
-    preprocessing: Preprocessing | None = None
-    """As its library publishes it."""
-    normalised_like_the_data: bool = False
-    """Whether it takes the data set's usual mean and std, unless others are given."""
-    shape: Shape | None = None
-    dataset: str | None = None
-    """The one that it is for, unless --dataset names another."""
-    class_names: list[str] | None = None
-    classes: int | None = None
-    entry: zoo.Entry | None = None
-    weights: Path | None = None
-    """Its own, unless --weights names others."""
-    backbone: Callable[[], Weights] | None = None
-    """Gets its pretrained weights, for a checkpoint that holds only a head."""
-    pipeline: Pipeline | None = None
-    """Its library's own way from an image to the network's input, which ours must match."""
-    manifest: Manifest | None = None
-    """That of the model which was exported to make it."""
-    findings: Findings = field(default_factory=Findings)
-    other_options: str = ""
-    """Where those of its constructor's options are from that `options` does not have."""
-
-    def describe_options(self, built: OwnNetwork) -> str:
-        """The options that the network was built with. Its weights need not show a wrong one."""
-        options = {name: value for name, value in (self.options | dict(built.options)).items() if name != "config"}
-        listed = ", ".join(
-            f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in options.items()
-        )
-        others = f"{'the others ' if listed else ''}from {self.other_options}" if self.other_options else ""
-        return f"{'; '.join(filter(None, [listed, others]))} (--arch-opt)" if listed or others else "none"
 
 
 def _registered(name: str, options: ImportOptions, dataset: str | None, checkpoint: Checkpoint | None) -> Source:
@@ -161,9 +119,16 @@ def _own_code(file: Path, function: str, options: ImportOptions) -> Source:
         offered = {"classes": classes, "shape": list(shape)}
         known = {name: value for name, value in offered.items() if value}
         # A default of the function's own is what its weights were made with, unless the user says otherwise.
-        return run_factory(file, function, options.arch_opt, known, keep_defaults=not options.classes)
+        built = run_factory(file, function, options.arch_opt, known, not options.classes, may_be_black_box=True)
+        if isinstance(built.network, BlackBox):
+            source.clue = (
+                f"{function} was taken for a black box of NumPy images. If it builds a network, give its argument with"
+                " --arch-opt."
+            )
+        return built.for_classes(classes)
 
-    return Source(f"{file.name}:{function}", build)
+    source = Source(f"{file.name}:{function}", build)
+    return source
 
 
 def _exported(path: Path, options: ImportOptions) -> Source:
@@ -174,16 +139,7 @@ def _exported(path: Path, options: ImportOptions) -> Source:
     sides: Any = next((tuple(each.shape[1:]) for each in example_inputs(network)), ())
     if sides and all(type(side) is int for side in sides):
         source.shape = sides
-    if description := read_description(path, source.findings):
-        source.origin = "the export's description"
-        source.preprocessing = validate(Preprocessing, description.preprocessing, f"the description of {path}")
-        source.shape = description.shape
-        source.class_names = description.class_names
-        source.manifest = description.manifest
-    if manifest := source.manifest:
-        source.class_names = manifest.class_names
-        source.dataset = manifest.dataset
-        source.findings.adopt(Findings(manifest.warnings, manifest.flags, manifest.notes))
+    source.take_description(read_description(path, source.findings), path)
     return source
 
 
@@ -239,11 +195,8 @@ def _source(name: str, options: ImportOptions, dataset: str | None, checkpoint: 
         return _timm_folder(beside, options)
     if name.lower().startswith("hf:") or (path / "config.json").is_file():
         return _from_hugging_face(name[3:] if name.lower().startswith("hf:") else name, options)
-    if path.suffix.lower() == ".onnx":
-        raise MuonbenchError(
-            f"{name} is an ONNX file, which gives no gradients. Import the PyTorch model that it came from, or convert"
-            " it with a tool such as onnx2torch in a FILE.py:FUNCTION"
-        )
+    if is_onnx(path):
+        return onnx_source(path, options)
     if path.is_file() and export_format(path):
         require_trust(name, options.trust_code)
         return _exported(path, options)

@@ -1,6 +1,7 @@
 """The model adapter: whatever a user has, as a module that takes float32 images and returns logits."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from muonbench.errors import MuonbenchError, blaming_user_code, located
+from muonbench.models.black_box import black_box_in
 from muonbench.models.exported import example_inputs
 from muonbench.models.modes import in_eval_mode, keep_frozen_layers, set_training
 from muonbench.models.outputs import find_logits, finite_masks, two_classes
@@ -122,19 +124,23 @@ def _batch_limits(network: nn.Module, image: Tensor) -> tuple[int, int | None]:
             f"the model takes a batch of {size} images but not one of 1 or 2, as it still holds state from a batch of"
             f" that size in {state}. {ADVICE}, and take the batch size from the input"
         )
-    if isinstance(failures[0], MuonbenchError):
-        raise failures[0]
-    shape = tuple(image.shape[1:])
-    raise MuonbenchError(f"the model cannot take images of shape {shape}: {located(failures[0])}") from failures[0]
+    failure = failures[0]
+    cause = f"the model cannot take images of shape {tuple(image.shape[1:])}: {located(failure)}"
+    if isinstance(network, Function):
+        cause = str(failure) if isinstance(failure, MuonbenchError) else cause
+        raise MuonbenchError(f"{cause}. Give a function of NumPy arrays as muonbench.BlackBox(predict)") from failure
+    if isinstance(failure, MuonbenchError):
+        raise failure
+    raise MuonbenchError(cause) from failure
 
 
 def _is_probability(adapter: Adapter, image: Tensor) -> bool:
     """A single output is one if it stays in [0,1] even for inputs far outside the box."""
     noise = torch.randn(4, *image.shape[1:], generator=generator("single output")).to(image)
-    try:
-        values = torch.cat([adapter(image), *(adapter(scale * noise) for scale in (-100, -1, 1, 100))])
-    except Exception:  # It checks its input.
-        values = torch.cat([adapter(image), adapter(noise.clamp(0, 1)), adapter((-noise).clamp(0, 1))])
+    values = torch.cat([adapter(image), adapter(noise.clamp(0, 1)), adapter((-noise).clamp(0, 1))])
+    if not black_box_in(adapter):  # A predict function has been promised pixels in the box.
+        with suppress(Exception):  # It may check its input.
+            values = torch.cat([values, *(adapter(scale * noise) for scale in (-100, -1, 1, 100))])
     return not ((values < 0) | (values > 1)).any()
 
 

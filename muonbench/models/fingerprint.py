@@ -12,6 +12,7 @@ from muonbench.formats.manifest import Manifest
 from muonbench.formats.record import Behaviour, ModelInfo
 from muonbench.models.adapter import Function, adapt, materialise
 from muonbench.models.behaviour import behaviour, fixed_images
+from muonbench.models.black_box import BlackBox
 from muonbench.models.classifier import Classifier
 from muonbench.models.modes import untouched
 from muonbench.plugins import ARCHITECTURES
@@ -70,7 +71,7 @@ class Subject:
             with all_forked(image.device, "adapt"), true_fp32(image.device):
                 adapter = adapt(model, image).model
             seen = behaviour(adapter, fixed_images(shape).to(image.device))
-            weights = "" if isinstance(model, Function) else module_digest(model)
+            weights = "" if isinstance(model, Function | BlackBox) else module_digest(model)
         manifest, folder = (model.manifest, model.folder) if isinstance(model, Classifier) else (None, None)
         if manifest and folder and model.loaded_sha256 != weights:  # The caller has changed it since.
             stale = dict.fromkeys(("training", "checkpoint", "citation", "clean_accuracy"))

@@ -13,10 +13,13 @@ from muonbench.formats.identity import same_behaviour
 from muonbench.formats.manifest import CODE, MANIFEST, RUN, WEIGHTS, Manifest
 from muonbench.models.adapter import materialise
 from muonbench.models.behaviour import behaviour, fixed_images
+from muonbench.models.black_box import BlackBox
 from muonbench.models.classifier import Classifier, build_network
 from muonbench.models.exported import load_exported
 from muonbench.models.head import replace_head
-from muonbench.models.user_code import run_factory
+from muonbench.models.onnx.files import is_onnx
+from muonbench.models.onnx.network import OnnxNetwork
+from muonbench.models.user_code import run_factory, split_factory
 from muonbench.models.weights import load_strictly
 from muonbench.outputs import FolderKind, writing
 from muonbench.runtime.frozen import copy_of
@@ -102,9 +105,16 @@ def _advice(manifest: Manifest) -> str:
     return " Have the function only build the network, and give all its weights with --weights" if own_function else ""
 
 
+def is_shipped(path: Path) -> bool:
+    """Whether it names an ONNX file or a FILE.py:FUNCTION, which can be attacked without a model folder."""
+    return not path.is_dir() and (is_onnx(path) or split_factory(str(path)) is not None)
+
+
 def model_folders(path: str | Path) -> list[Path]:
-    """The model at `path`, or the best and the last model of the run there."""
+    """The model at `path`, or the best and the last model of the run there. A shipped model stands for itself."""
     path = Path(path)
+    if is_shipped(path):
+        return [path]
     if path.name in (MANIFEST, WEIGHTS) and (path.parent / MANIFEST).is_file():
         path = path.parent
     if (path / MANIFEST).is_file():
@@ -125,10 +135,12 @@ def is_model_or_run(path: Path) -> bool:
 
 def check_model(folder: Path, trust_code: bool) -> Manifest:
     """The manifest, once the folder's files match it and the user has allowed any code that it names."""
+    if is_shipped(folder):
+        raise MuonbenchError(f"{folder} is not a model folder. `muonbench import` makes one of it")
     manifest = Manifest.load(folder / MANIFEST)
     hashes = {WEIGHTS: manifest.weights_sha256}
     if manifest.code:
-        if not trust_code:
+        if not (trust_code or manifest.code.is_onnx):
             raise MuonbenchError(
                 f"{folder} runs the code in {folder / CODE}. If you trust it, pass --trust-code"
                 " (trust_code=True in Python)"
@@ -149,8 +161,11 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
         code = manifest.code
         shape = manifest.preprocessing.network_shape
         if code and code.function:
-            network = run_factory(folder / CODE / code.entry, code.function, code.arguments).network
+            built = run_factory(folder / CODE / code.entry, code.function, code.arguments, may_be_black_box=True)
+            network = built.for_classes(manifest.classes).network
             materialise(network, shape)
+        elif code and code.is_onnx:
+            network = OnnxNetwork(folder / CODE / code.entry, manifest.architecture_options)
         elif code:
             network = load_exported(folder / CODE / code.entry)
         else:
@@ -163,6 +178,13 @@ def open_model(path: str | Path, trust_code: bool = False) -> tuple[Classifier, 
     return model, manifest
 
 
-def load_model(path: str | Path, trust_code: bool = False) -> nn.Module:
-    """The model at `path` (of a run: its best), on the CPU and in eval mode: [0,1] images in, logits out."""
-    return open_model(path, trust_code)[0]
+def open_torch_model(path: str | Path, trust_code: bool, purpose: str) -> tuple[Classifier, Manifest]:
+    """`open_model`, for work that needs the network's own weights. `purpose` is a verb, such as "train"."""
+    model, manifest = open_model(path, trust_code)
+    if isinstance(model.network, OnnxNetwork | BlackBox):
+        kind = "an ONNX file" if isinstance(model.network, OnnxNetwork) else "a black box"
+        raise MuonbenchError(
+            f"cannot {purpose} {manifest.name}: it is {kind}, which can only be measured. Give the PyTorch model that"
+            " it was made from"
+        )
+    return model, manifest

@@ -3,7 +3,7 @@
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from muonbench.errors import MuonbenchError, located, unknown
+from muonbench.formats.documents import validate
 from muonbench.formats.manifest import Code
+from muonbench.models.black_box import BlackBox
 from muonbench.models.modes import note_frozen_layers
 from muonbench.plugins import resolve_options
 from muonbench.source_files import imported_files
@@ -27,6 +29,12 @@ class OwnNetwork(NamedTuple):
     """The contents of the files that `code` names."""
     options: Mapping[str, Any] = MappingProxyType({})
     """The arguments of the user's function, with the defaults of those that it was not given."""
+
+    def for_classes(self, classes: int | None, are_all: bool = True) -> "OwnNetwork":
+        """A black box that gives labels can't show how many there are."""
+        if not isinstance(self.network, BlackBox):
+            return self
+        return self._replace(network=self.network.for_classes(classes, are_all))
 
 
 def split_factory(source: str) -> tuple[Path, str] | None:
@@ -84,29 +92,50 @@ def load_plugin(file: Path) -> None:
         pass
 
 
+def _as_black_box(value: Any) -> BlackBox | None:
+    """A function is taken for a predict function if it needs one argument, and that is none of a builder's."""
+    if isinstance(value, nn.Module) or not callable(value):
+        return value if isinstance(value, BlackBox) else None
+    parameters = signature(value).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return BlackBox(value) if len(needed) == 1 and needed[0].name not in ("classes", "shape") else None
+
+
+def _giving(box: BlackBox) -> Callable[[], BlackBox]:
+    return lambda: box
+
+
 def run_factory(
     file: Path,
     function: str,
     arguments: Mapping[str, Any],
     offered: Mapping[str, Any] | None = None,
     keep_defaults: bool = False,
+    may_be_black_box: bool = False,
 ) -> OwnNetwork:
     """Call `function` of `file` with `arguments`, and with those of `offered` that it has a parameter for.
 
-    With `keep_defaults`, a parameter that has a default is not offered anything.
+    With `keep_defaults`, a parameter that has a default is not offered anything. Where the model
+    `may_be_black_box`, the function may return one, be one, or be the predict function of one.
     """
     siblings: list[Path] = []
     with _running(file, siblings) as module:
         if not hasattr(module, function):
             raise unknown(f"function in {file}", function, [k for k, v in vars(module).items() if callable(v)])
         factory = getattr(module, function)
+        if may_be_black_box and not arguments and (box := _as_black_box(factory)):
+            factory = _giving(box)
         takes = [p.name for p in signature(factory).parameters.values() if p.default is p.empty or not keep_defaults]
         wanted = {name: value for name, value in (offered or {}).items() if name in takes}
         defaults = resolve_options(factory, arguments, f"{file}:{function}")
         keywords = wanted | dict(arguments)
         network = factory(**{k: tuple(v) if k == "shape" else v for k, v in keywords.items()})
     if not isinstance(network, nn.Module):
-        raise MuonbenchError(f"{file}:{function} returned a {type(network).__name__}, not a torch.nn.Module")
+        raise MuonbenchError(
+            f"{file}:{function} returned a {type(network).__name__}, not a torch.nn.Module or a muonbench.BlackBox"
+        )
+    if isinstance(network, BlackBox) and not may_be_black_box:
+        raise MuonbenchError(f"{file}:{function} returned a black box, which can only be measured")
     note_frozen_layers(network)
     return own_network(network, file, function, keywords, siblings)._replace(options=defaults | keywords)
 
@@ -116,8 +145,12 @@ def own_network(
 ) -> OwnNetwork:
     file = file.resolve()
     files = {each.relative_to(file.parent).as_posix(): each.read_bytes() for each in sorted({file, *siblings})}
+    return OwnNetwork(network, listed_code(file.name, function, arguments, files), files)
+
+
+def listed_code(entry: str, function: str, arguments: dict[str, Any], files: Mapping[str, bytes]) -> Code:
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    return OwnNetwork(network, Code(entry=file.name, function=function, files=hashes, arguments=arguments), files)
+    return validate(Code, {"entry": entry, "function": function, "files": hashes, "arguments": arguments}, entry)
 
 
 def _forget_siblings(folder: Path, imported: set[str]) -> list[Path]:

@@ -13,14 +13,13 @@ import pytest
 import torch
 from PIL import Image
 
-from muonbench import MuonbenchError, Record, evaluate
+from muonbench import MuonbenchError, Record, evaluate, load_model
 from muonbench.architectures.zoo import _robustbench
 from muonbench.data import corrupted
 from muonbench.data.cifar import CIFAR10
 from muonbench.data.images import Arrays
 from muonbench.formats.corruptions import ALEXNET_ERRORS, COMMON, SEVERITIES, THREE_D
 from muonbench.formats.metrics import Metric
-from muonbench.models.folder import load_model
 from muonbench.reporting.stats import interval
 from tests.data.test_download import server  # noqa: F401
 from tests.toys import labelled, linear

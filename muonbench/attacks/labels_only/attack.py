@@ -2,11 +2,20 @@
 
 from typing import ClassVar
 
+from torch import Tensor
+
 from muonbench.arena.arena import Arena
+from muonbench.arena.rationed import affordable
 from muonbench.attacks.base import EVERY_THREAT, Attack, Count
 from muonbench.attacks.labels_only.boundary_walk import walk_boundary
 from muonbench.attacks.labels_only.rays import search_rays
 from muonbench.plugins import register_attack
+
+
+def search_by_labels(arena: Arena, rows: Tensor, queries: int) -> None:
+    """Spend at most so many queries on each of `rows`."""
+    search = search_rays if arena.threat.name == "linf" else walk_boundary
+    search(arena, rows, queries)
 
 
 @register_attack("labels-only")
@@ -20,7 +29,6 @@ class LabelsOnly(Attack):
     """The most queries for one image, the verifier's among them. Under --eot, a query takes several passes."""
 
     def run(self, arena: Arena) -> None:
-        search = search_rays if arena.threat.name == "linf" else walk_boundary
         arena.submit(arena.rows[:0], arena.x[:0])  # A ray that never comes within the radius is no error.
         for rows in arena.batches(arena.rows):
-            search(arena, rows, self.queries)
+            search_by_labels(arena, rows, affordable(arena, rows, self.queries))

@@ -53,7 +53,7 @@ class _Walk:
     def keep(self, change: Tensor, wrong: Tensor) -> None:
         """Take each change that makes the model err, if it is shorter inside the box than the present one."""
         x = self.arena.x[self.rows]
-        change = (x + change).clamp(0, 1) - x
+        change = self.arena.masked(self.rows, (x + change).clamp(0, 1) - x)
         length = self.change.norm(dim=1)
         better = wrong & ((change.norm(dim=1) < length) | (length == 0))
         self.change = change.where(better[:, None], self.change)
@@ -64,7 +64,8 @@ class _Walk:
         for start in range(_STARTS):
             image = self.patterns(self.rows, 2 ** (1 + start % 5), "start", number, start).sign().clamp_min(0)
             length = self.change.norm(dim=1, keepdim=True)
-            change = torch.where(length > 0, 0.8 * length * unit(image - x), image - x)
+            whole = self.arena.masked(self.rows, image - x)
+            change = torch.where(length > 0, 0.8 * length * unit(whole), whole)
             self.keep(change, self.ask(change))
 
     def bisect_line(self) -> None:
@@ -89,7 +90,9 @@ class _Walk:
         for numbers in torch.arange(probes).split(max(1, self.arena.model.batch_size // len(self.rows))):
             rows = self.rows.repeat(len(numbers))
             patterns = self.patterns(rows, max(2, cells), number, salt=numbers.repeat_interleave(len(self.rows)))
-            probed = (point + length * unit(patterns).view(len(numbers), *point.shape)).clamp(0, 1)
+            probed = (point + length * unit(self.arena.masked(rows, patterns)).view(len(numbers), *point.shape)).clamp(
+                0, 1
+            )
             wrong = is_wrong(self.arena, rows, probed.flatten(0, 1)).view(len(numbers), -1, 1)
             total += (probed - point).sum(0)
             of_wrong += ((probed - point) * wrong).sum(0)

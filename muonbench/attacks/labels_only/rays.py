@@ -8,6 +8,7 @@ few steps. Every sample makes exactly one query a step, whichever of the two it 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
@@ -30,6 +31,9 @@ class _Rays(NamedTuple):
     """Whether a shrink has failed since the last flip that was kept."""
     flips: Tensor
     """The number of blocks tried so far."""
+    order: Tensor
+    useful: Tensor
+    """So many first blocks in `order` touch the sample's mask."""
 
 
 def _blocks(shape: tuple[int, int, int]) -> Tensor:
@@ -59,9 +63,25 @@ def _masks(blocks: Tensor, shape: tuple[int, int, int]) -> Tensor:
     return ((channels == channel)[:, :, None, None] & in_rows[:, None, :, None] & in_columns[:, None, None]).flatten(1)
 
 
+def _touch_the_mask(blocks: Tensor, mask: Tensor) -> Tensor:
+    """(samples, blocks), from a summed-area table of the masks (samples, 1, height, width)."""
+    sums = F.pad(mask[:, 0].cumsum(1).cumsum(2), (1, 0, 1, 0))
+    _, top, bottom, left, right = blocks.T
+    return sums[:, bottom, right] - sums[:, top, right] - sums[:, bottom, left] + sums[:, top, left] > 0
+
+
+def _useful_blocks(arena: Arena, rows: Tensor, blocks: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """The columns `order` and `useful` of the rays, for at `most` so many flips."""
+    mask = arena.mask_of(rows)
+    is_useful = blocks.new_ones(len(rows), len(blocks)).bool() if mask is None else _touch_the_mask(blocks, mask)
+    order = is_useful.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
+    return order, is_useful.sum(1).clamp(1, order.shape[1])
+
+
 def _step(arena: Arena, rays: _Rays, blocks: Tensor) -> _Rays:
     flipping = rays.shrink == 0
-    flipped = _masks(blocks[rays.flips % len(blocks)], arena.shape) & flipping[:, None]
+    numbers = rays.order.gather(1, (rays.flips % rays.useful)[:, None])[:, 0]
+    flipped = _masks(blocks[numbers], arena.shape) & flipping[:, None]
     signs = torch.where(flipped, -rays.signs, rays.signs)
     radius = (rays.radius * (1 - rays.shrink)).clamp_min(arena.radius)
     points = torch.addcmul(arena.x[rays.rows], signs, radius[:, None]).clamp_(0, 1)
@@ -70,7 +90,8 @@ def _step(arena: Arena, rays: _Rays, blocks: Tensor) -> _Rays:
     shrink = torch.where(bracketed, rays.shrink / 2, (2 * rays.shrink).clamp_max(0.5))
     shrink = torch.where(flipping, _FIRST_SHRINK * wrong, shrink * (shrink >= _LEAST_SHRINK))
     signs = signs.where(wrong[:, None], rays.signs)
-    return _Rays(rays.rows, signs, radius.where(wrong, rays.radius), shrink, bracketed, rays.flips + flipping)
+    radius = radius.where(wrong, rays.radius)
+    return rays._replace(signs=signs, radius=radius, shrink=shrink, bracketed=bracketed, flips=rays.flips + flipping)
 
 
 def search_rays(arena: Arena, rows: Tensor, queries: int) -> None:
@@ -78,7 +99,8 @@ def search_rays(arena: Arena, rows: Tensor, queries: int) -> None:
     blocks = _blocks(arena.shape).to(rows.device)
     x = arena.x[rows]
     zeros = torch.zeros_like(x[:, 0])
-    rays = _Rays(rows, torch.ones_like(x), zeros + 1, zeros, zeros.bool(), torch.zeros_like(rows))
+    useful = _useful_blocks(arena, rows, blocks, max(1, queries))
+    rays = _Rays(rows, torch.ones_like(x), zeros + 1, zeros, zeros.bool(), torch.zeros_like(rows), *useful)
     known_falls = arena.falls
     for _ in range(queries):
         rays = _step(arena, rays, blocks)

@@ -1,0 +1,48 @@
+"""A first look at a model that gives no gradients, in as few queries as will do."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from muonbench.arena.attacked_model import AttackedModel
+from muonbench.arena.probe import Probed
+from muonbench.findings import Findings
+from muonbench.formats.criterion import Criterion
+from muonbench.models.adapter import adapt, require_finite
+from muonbench.runtime.device import Runtime
+
+_IMAGES = 6
+_ROUNDING = 0.01
+"""Of the range of an image's scores: more than another place in another batch changes them."""
+_SUM_TOLERANCE = 0.05
+"""Probabilities that were rounded to eight bits add up to nearly the same sum."""
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    """On any scale, such as percent or 0 to 255."""
+    sums = scores.sum(1)
+    return bool((scores >= 0).all() and sums.min() > 0 and sums.max() <= (1 + _SUM_TOLERANCE) * sums.min())
+
+
+def probe_black_box(
+    network: nn.Module, images: Tensor, device: torch.device, batch_size: int, criterion: Criterion
+) -> Probed:
+    adapter, classes = adapt(network, images[:1])
+    criterion.require_outputs(classes)
+    shape = (images.shape[1], images.shape[2], images.shape[3])
+    model = AttackedModel(adapter, shape, Runtime(device), batch_size, criterion=criterion, usable_gradients=False)
+    x = images[:_IMAGES].flatten(1)
+    scores = require_finite(model.true_logits(x))
+    again = torch.cat([model.true_logits(part) for part in x.flip(0).split(_IMAGES // 2 + 1)]).flip(0)
+    findings = Findings()
+    if adapter.convention.single_output:
+        findings.note(f"The model has one output, which was read as the {adapter.convention.single_output} of class 1.")
+    spans = scores.amax(1) - scores.clamp_min(-1e4).amin(1)
+    if ((again - scores).abs() > _ROUNDING * spans.clamp_min(0).median()).any():
+        findings.warn(
+            "randomised",
+            "The model gave two answers to one input: it is randomised, keeps state, or looks at the other images of"
+            " its batch. The figures are not to be trusted, and the model is not ranked.",
+        )
+    return Probed(replace(model, probabilities=_are_probabilities(scores)), classes, findings)

@@ -1,0 +1,84 @@
+"""An arena that holds any attack to a number of queries for each sample."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from muonbench.arena.arena import Arena
+from muonbench.arena.losses import Loss
+
+
+class RationedArena(Arena):
+    """Past a sample's ration the model is not asked: the attack sees the clean logits again, and no point counts."""
+
+    def __init__(self, plain: Arena, ration: int, searches_a_twin: bool) -> None:
+        """An attack that `searches_a_twin` spends queries only on verdicts."""
+        samples = plain.ids, plain.x, plain.labels
+        mask = plain.mask_of(plain.rows)
+        super().__init__(plain.model, plain.threat, *samples, plain.seed, plain.surrogates, plain.interior, mask)
+        self.left = torch.full_like(self.labels, ration)
+        self._searches_a_twin = searches_a_twin
+        self._verifier.verify = self._paying(self._verifier.verify)  # type: ignore[method-assign]
+
+    def _pay(self, rows: Tensor) -> Tensor:
+        """Takes a query for each of `rows`, in which a sample may be many times. Returns which of them got one."""
+        ordered, order = rows.sort(stable=True)
+        earlier = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
+        is_paid = torch.empty_like(earlier).scatter_(0, order, earlier) < self.left[rows]
+        self.left -= rows[is_paid].bincount(minlength=len(self.left))
+        return is_paid
+
+    def _paying(self, verify: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def paid_verify(rows: Tensor, points: Tensor, *args: Any, **options: Any) -> Tensor:
+            is_paid = self._pay(rows)
+            counted = torch.zeros_like(is_paid)
+            counted[is_paid] = verify(rows[is_paid], points[is_paid], *args, **options)
+            return counted
+
+        return paid_verify
+
+    def logits(self, rows: Tensor, points: Tensor) -> Tensor:
+        if self._searches_a_twin:
+            return super().logits(rows, points)
+        is_paid = self._pay(rows)
+        if is_paid.all():
+            return super().logits(rows, points)
+        logits = self.clean_logits()[rows]
+        if is_paid.any():
+            logits[is_paid] = super().logits(rows[is_paid], points[is_paid])
+        return logits
+
+    def clean_logits(self) -> Tensor:
+        """Their query is paid for in advance, as they stand in for every answer past the ration."""
+        if self._clean_logits is None and not self._searches_a_twin:
+            self.left += 1
+        return super().clean_logits()
+
+    def look(
+        self,
+        rows: Tensor,
+        points: Tensor,
+        loss: Loss,
+        extra: Tensor | None = None,
+        gradient: bool = True,
+        inside: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        if self._searches_a_twin:
+            return super().look(rows, points, loss, extra, gradient, inside)
+        # A sample keeps its last query for the verifier, which must see a point that looks like a break.
+        self.left -= 1
+        is_paid = self._pay(rows)
+        self.left += 1
+        self.proposed |= inside
+        values = points.new_full((len(rows),), -torch.inf)
+        if is_paid.any():
+            paid_extra = None if extra is None else extra[is_paid]
+            values[is_paid] = super().look(rows[is_paid], points[is_paid], loss, paid_extra, False, inside)[0]
+        return values, torch.zeros_like(points) if gradient else points.new_empty(0)
+
+
+def affordable(arena: Arena, rows: Tensor, wanted: int) -> int:
+    """Of so many queries, the number that each of `rows` can still have."""
+    return min(wanted, int(arena.left[rows].min())) if isinstance(arena, RationedArena) and len(rows) else wanted
