@@ -21,7 +21,7 @@ from muonbench.evaluation.threat_ledger import ThreatLedger
 from muonbench.findings import Findings
 from muonbench.models.black_box import black_box_in
 
-_CHECKS = {"scores": 120, "labels": 180}
+CHECKS = {"scores": 120, "labels": 180}
 """The most queries that it takes to open, identify and probe a model. All images share them."""
 _DIAGNOSIS = 550
 """The most queries that it takes to see whether the labels are in another order than the outputs."""
@@ -39,7 +39,7 @@ class BlackBoxEvaluation(Evaluation):
         searched = [each for each in self.threats if each not in self.versions and (each.radius or not each.is_ball)]
         # Under --errors, the images that are left out are classified too, and the others twice.
         clean = len(self.data.images) + len(self.question.given.images) * bool(self.protocol.errors)
-        taken = math.ceil((_CHECKS[self.protocol.access] + clean) / len(self.data.images))
+        taken = math.ceil((CHECKS[self.protocol.access] + clean) / len(self.data.images))
         taken += sum(len(each.parts) for each in self.versions.values())
         self._rations = share_out(self.suite, searched, self.queries, taken)
         self._unspent_if_wrong = self.queries - taken
