@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.attacked_model import AttackedModel, Look
-from muonbench.arena.criterion import is_break, judged_logits, most_targets
+from muonbench.arena.criterion import counted, is_break, judged_logits, most_targets
 from muonbench.arena.interior import Interior
 from muonbench.arena.ledger import Ledger
 from muonbench.arena.losses import Loss, carlini_wagner, finite, margin, rivals
@@ -233,6 +233,21 @@ class Arena:
         its gradient. The columns share a forward pass."""
         for lead, slope in self.model.slopes(self.x[rows], self.labels[rows], targets):
             yield lead.nan_to_num(-torch.inf, torch.inf, -torch.inf), self._usable(rows, lead, slope)
+
+    def leads_over_harmless(self, rows: Tensor, points: Tensor, targets: Tensor, most: int) -> tuple[Tensor, Tensor]:
+        """At one batch of points: each target's leads (rows, classes) over the highest of the classes that are no
+        break, and their gradients (rows, classes, pixels). A row that has fewer such classes repeats its first."""
+        criterion = self.model.criterion
+        points = self.confined(rows, points)
+        with self.model.counting_every_mistake():
+            logits = self.logits(rows, points).nan_to_num(0.0)
+            counts = counted(criterion, self.labels[rows], logits.shape[1])
+            count = min(most, int((~counts).sum(1).max()))
+            classes = logits.masked_fill(counts, -torch.inf).topk(count).indices
+            classes = classes[:, :1].where(counts.gather(1, classes), classes)
+            found = [finite(-lead, -slope) for lead, slope in self.model.slopes(points, targets, classes)]
+        leads = torch.stack([lead for lead, _ in found], 1)
+        return leads.nan_to_num(0.0, 0.0, 0.0), torch.stack([self.masked(rows, slope) for _, slope in found], 1)
 
     def _note_lowest(self, rows: Tensor, points: Tensor, look: Look) -> None:
         margins = look.margin.nan_to_num(0.0)

@@ -81,6 +81,16 @@ class AttackedModel:
         finally:
             source.contexts = before
 
+    @contextmanager
+    def counting_every_mistake(self) -> Iterator[None]:
+        """Give the search the model's own logits for a while."""
+        before = self.criterion
+        self.criterion = EVERY_MISTAKE
+        try:
+            yield
+        finally:
+            self.criterion = before
+
     @property
     def in_bf16(self) -> bool:
         return self.runtime.precision == "bf16" and not self.held_to_fp32

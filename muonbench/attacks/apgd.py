@@ -8,7 +8,8 @@ from muonbench.attacks.apgd_step import restart_apgd
 from muonbench.attacks.ascent import joined
 from muonbench.attacks.base import Attack, Count, Stage
 from muonbench.attacks.frank_wolfe import frank_wolfe
-from muonbench.attacks.pairs import searched
+from muonbench.attacks.pairs import Pairs, searched
+from muonbench.attacks.saddle import saddle_search
 from muonbench.attacks.screening import forecasts, other_pairs_in_reach
 from muonbench.plugins import register_attack
 
@@ -16,6 +17,13 @@ DLR_CLASSES = 4
 _OPENING_TARGETS = 9
 _OPENING_STEPS = 2
 """After the one to the linear optimum."""
+_SADDLE_STEPS = 20
+
+
+def _open(arena: Arena, pairs: Pairs) -> None:
+    found = searched(arena, pairs, frank_wolfe, _OPENING_STEPS, 0)
+    if not arena.model.criterion.is_plain:  # APGD's own steps zigzag where two harmless classes tie.
+        searched(arena, pairs._replace(point=found.point), saddle_search, _SADDLE_STEPS, 0)
 
 
 @register_attack("apgd")
@@ -34,10 +42,10 @@ class APGD(Attack):
     def _frank_wolfe(self, arena: Arena) -> None:
         """For the classes that a linear model of the network puts nearest (after MALT, arXiv:2407.02240)."""
         likeliest = joined(list(forecasts(arena, arena.rows, arena.likely_targets(1))))
-        searched(arena, likeliest, frank_wolfe, _OPENING_STEPS, 0)
+        _open(arena, likeliest)
         no_limits = torch.full_like(likeliest.loss, torch.inf)
         for pairs in other_pairs_in_reach(arena, likeliest, _OPENING_TARGETS - 1, no_limits):
-            searched(arena, pairs, frank_wolfe, _OPENING_STEPS, 0)
+            _open(arena, pairs)
 
     def _untargeted(self, arena: Arena) -> None:
         for restart in range(self.restarts or (5 if arena.norm.sparse else 1)):

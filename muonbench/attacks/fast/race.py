@@ -16,6 +16,7 @@ from muonbench.attacks.fast import courses
 from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.fast.schedule import Schedule
 from muonbench.attacks.pairs import Pairs, ranks, searched
+from muonbench.attacks.saddle import saddle_search
 from muonbench.attacks.screening import forecasts, other_pairs_in_reach
 from muonbench.plugins import register_attack
 
@@ -44,7 +45,10 @@ class Race(Schedule, Attack):
         return {name: value for name, value in dump(self).items() if name not in usual or value != usual[name]}
 
     def course(self, arena: Arena) -> Course:
-        return courses.SPARSE if arena.norm.sparse else courses.DENSE
+        course = courses.SPARSE if arena.norm.sparse else courses.DENSE
+        if arena.model.criterion.is_plain:
+            return course
+        return replace(course, searches=(*course.searches[:2], saddle_search, *course.searches[2:]))
 
     def run(self, arena: Arena) -> None:
         with arena.model.in_fp32():
