@@ -18,7 +18,7 @@ from muonbench.errors import printable
         "Images": "dataset data-dir columns image-size train-samples balance extra-data extra-share",
         "Augmentation": "augment flip crop-padding crop-area",
         "Optimizer": "optimizer lr opt schedule warmup epochs batch-size accumulate clip-norm decay-vectors ema",
-        "Training attack": "norms eps radius-warmup adversary adversary-opt attack-steps apgd-epochs norm-choice",
+        "Training attack": "norms eps mask radius-warmup adversary adversary-opt attack-steps apgd-epochs norm-choice",
         "Loss": "objective objective-opt label-smoothing trades logit-pairing awp gradient-projection",
         "Validation": "select val-norms val-samples val-steps patience diagnostics-every",
         "Output": "out dry-run checkpoint-seconds tensorboard",

@@ -117,13 +117,16 @@ class Files(Images):
 
     def load(self, index: int, augment: Augmentation | None = None) -> Tensor:
         """One image: resized and cropped at its centre or, with `augment`, cropped at random and perhaps mirrored."""
-        (channels, *size), spec = self.shape, self.preprocessing
-        image = _decode(self.paths[index], channels)
+        image = _decode(self.paths[index], self.shape[0])
         if augment is None:
-            return prepared(image, spec)
+            return prepared(image, self.preprocessing)
+        return self.random_view(image, index, augment, self.preprocessing.interpolation)
+
+    def random_view(self, image: Image.Image, index: int, augment: Augmentation, interpolation: str) -> Tensor:
+        """It is the same view for every picture of one size and `index`."""
         with forked(torch.device("cpu"), augment.seed, index):
             box = RandomResizedCrop.get_params(image, [augment.least_area, 1.0], [3 / 4, 4 / 3])
-            image = transform.resized_crop(image, *box, size, InterpolationMode(spec.interpolation))
+            image = transform.resized_crop(image, *box, list(self.shape[1:]), InterpolationMode(interpolation))
             return transform.to_tensor(transform.hflip(image) if augment.flip and torch.rand(()) < 0.5 else image)
 
     def prepared_as(self, preprocessing: Preprocessing) -> "Files":

@@ -22,7 +22,13 @@ class Masks:
     size: tuple[int, int]
     sha256: str
     """Of the masks as they were given, so that models with different preprocessing stay comparable."""
-    source: Path | None
+    regions: Regions
+    follows_files: list[bool]
+    """For each mask, whether it has the size of its images as they are stored, and is cut as they are."""
+
+    @property
+    def source(self) -> Path | None:
+        return self.regions.place
 
     def take(self, ids: Tensor) -> Tensor:
         """(batch, 1, height, width): True where a pixel may change."""
@@ -53,14 +59,17 @@ def _cut_like_a_file(region: np.ndarray, images: Images) -> np.ndarray:
     return prepared(Image.fromarray(region.astype(np.float32)), by_area)[0].numpy() > 0
 
 
-def _at_input_size(region: np.ndarray, images: Images, samples: range, name: str) -> np.ndarray:
-    """`region` is the mask of these `samples`. It has the size of their files, or else of the model's input."""
+def _at_input_size(region: np.ndarray, images: Images, samples: range, name: str) -> tuple[np.ndarray, bool]:
+    """`region` is the mask of these `samples`. It has the size of their files, or else of the model's input.
+
+    With the result comes whether it is the former.
+    """
     size = images.shape[1:]
     misfit = next((sample for sample in samples if images.size_of(sample) != region.shape), None)
     if misfit is None:
-        return _cut_like_a_file(region, images) if images.are_files else region
+        return (_cut_like_a_file(region, images) if images.are_files else region), True
     if region.shape == size:
-        return region
+        return region, False
     image = images.names[misfit] if images.names else "each image"
     stored = images.size_of(misfit)
     either = f", or the {size[0]}×{size[1]} that the model takes" if stored != size else ""
@@ -75,11 +84,13 @@ def fitted_masks(regions: Regions, images: Images) -> Masks:
     is_shared = len(regions) == 1
     rows = []
     digests = []
+    follows_files = []
     for index, source in enumerate(regions.sources):
         whose = "" if is_shared else f" of sample {index}"
         name = f"the mask {source}" if isinstance(source, Path) else f"the mask{whose}"
         region = regions.read(index)
-        fitted = _at_input_size(region, images, range(len(images)) if is_shared else range(index, index + 1), name)
+        samples = range(len(images)) if is_shared else range(index, index + 1)
+        fitted, follows_file = _at_input_size(region, images, samples, name)
         if not fitted.any():
             cause = "lies outside the crop that the model sees" if region.any() else "is empty"
             raise MuonbenchError(
@@ -87,5 +98,14 @@ def fitted_masks(regions: Regions, images: Images) -> Masks:
             )
         rows.append(np.packbits(fitted))
         digests.append(region_digest(region))
+        follows_files.append(follows_file)
     places = torch.zeros(len(images), dtype=torch.long) if is_shared else torch.arange(len(images))
-    return Masks(np.stack(rows), places, images.shape[1:], joint_digest(digests), regions.place)
+    return Masks(np.stack(rows), places, images.shape[1:], joint_digest(digests), regions, follows_files)
+
+
+def without_mask_channel(batch: Tensor, channels: int) -> tuple[Tensor, Tensor | None]:
+    """The images, and their mask in the same shape if the batch has it as one more channel."""
+    if batch.shape[1] == channels:
+        return batch, None
+    images = batch[:, :channels].contiguous()
+    return images, (batch[:, channels:] > 0).expand_as(images).contiguous()

@@ -28,6 +28,7 @@ _RUN_HASHES = {
     "init_sha256": "other --init weights",
     "code_sha256": "other code for its --arch",
     "extra_sha256": "other --extra-data",
+    "mask_sha256": "another --mask",
 }
 
 

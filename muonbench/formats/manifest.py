@@ -101,6 +101,8 @@ class RunSettings(BaseModel):
     """Of the files of an --arch FILE.py:FUNCTION."""
     extra_sha256: str | None = None
     """Of the --extra-data."""
+    mask_sha256: str | None = None
+    """Of the masks of --mask."""
     files_sha256: str | None = None
     """Of the contents of the image files, which the other hashes know by name and size. Not known before version 4."""
     plugins: dict[str, str] | None = None

@@ -30,6 +30,7 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "val_every": 1,
     "collapse_guard": True,
     "val_norms": None,
+    "mask": None,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 

@@ -57,6 +57,8 @@ class Recipe(Options):
     """Some of linf,l2,l1, or none for normal training."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
     """[default: the data set's]"""
+    mask: Annotated[str | None, Flag("FILE|FOLDER")] = None
+    """Only the pixels that are white in this picture may change. A folder has one for each image, under its name."""
     radius_warmup: float = Field(0.0, ge=0, le=1)
     """The share of the steps over which the attack's changes grow from nothing to the radius."""
     adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step|few-step")] = "apgd"
@@ -150,6 +152,12 @@ class Recipe(Options):
             raise ValueError("gradient_projection needs at least one norm")
         if self.extra_share != Recipe.model_fields["extra_share"].default and not self.extra_data:
             raise ValueError("extra_share needs extra_data")
+        if self.mask is not None and not self.norms:
+            raise ValueError("a mask limits the training attack, so it needs at least one norm")
+        if self.mask is not None and self.extra_data:
+            raise ValueError("extra_data has no masks: leave out one of the two")
+        if self.mask is not None and "certified" in (self.objective, self.select):
+            raise ValueError("certified training bounds the whole ball, so it takes no mask")
         return self
 
     @property

@@ -70,7 +70,9 @@ class Expected:
             # Only running the user's code shows which files it reads, and only a plan matches labels by name.
             self._runs[key] = (
                 make_plan(recipe, self.data_dir, self.trust_code).identity
-                if own_code or recipe.extra_data or (initial and at_hand(recipe.dataset, self.data_dir))
+                if own_code
+                or recipe.extra_data
+                or ((initial or recipe.mask) and at_hand(recipe.dataset, self.data_dir))
                 else identify_run(recipe, data, initial)
             )
         return self._runs[key]
@@ -83,7 +85,9 @@ class Expected:
         """How `stored` differs from the run that these recipe `options` ask for."""
         size = stored.recipe.get("train_samples", 0) + stored.recipe.get("val_samples", 0)
         data = DataFacts(size, stored.data_sha256, stored.recipe.get("balance", False))
-        return identity.run_differences(stored, self._run(options, data), ignored)
+        wanted = self._run(options, data)
+        unread = ["mask_sha256"] if wanted.mask_sha256 is None else []  # Without its images, only its name is compared.
+        return identity.run_differences(stored, wanted, [*ignored, *unread])
 
     def record_differences(
         self, record: Record, options: dict[str, Any], checkpoint: str, request: Request

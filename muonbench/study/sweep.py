@@ -41,6 +41,7 @@ _FOLLOWS_FROM = {
     "opt.lr": ("lr",),
     "init": ("init_sha256",),
     "extra_data": ("extra_sha256",),
+    "mask": ("mask_sha256",),
 }
 """The settings whose defaults depend on an option."""
 

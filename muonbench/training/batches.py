@@ -22,7 +22,7 @@ def epoch_batches(plan: Plan, epoch: int, steps: slice, device: torch.device, wo
     augment = Augmentation(seed, recipe.crop_padding, recipe.flip, recipe.crop_area) if recipe.augment else None
     size = mine.shape[1]
     count = min(size - 1, max(1, round(recipe.extra_share * size))) if plan.extra else 0
-    real = plan.training.stream(mine[:, : size - count], augment, device, workers)
+    real = plan.streamed.stream(mine[:, : size - count], augment, device, workers)
     if not (plan.extra and count):
         return real
     drawn = torch.randint(len(plan.extra), shape, generator=generator(recipe.seed, "extra", epoch))

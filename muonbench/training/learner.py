@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
+from muonbench.data.masks import without_mask_channel
 from muonbench.diagnostics.dynamics import Ceilings
 from muonbench.errors import MuonbenchError, located
 from muonbench.models.modes import buffers_kept, frozen_statistics_kept
@@ -43,6 +44,7 @@ class Learner:
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.recipe, self.runtime, self.threats = plan.recipe, runtime, plan.threats
         self.total_steps = plan.steps_per_epoch * plan.recipe.epochs
+        self._channels = plan.training.shape[0]
         self.model = plan.model.to(runtime.device).eval()
         example = plan.training.take(torch.arange(2)).to(runtime.device)
         try:
@@ -136,20 +138,20 @@ class Learner:
         tally: Tensor | None = None,
         strength: float = 1.0,
     ) -> list[Part]:
-        """Makes the model ready to be attacked and trained on this batch."""
+        """Makes the model ready to be attacked and trained on this batch, which may have a mask as its last channel."""
         if norms and self.frozen and self.attack.searches_frozen_copy:
             self.frozen.refresh(self.model.eval())
         self.model.train()
         tally = images.new_zeros(2, len(self.threats)) if tally is None else tally
         chunks = zip(images.chunk(self.recipe.accumulate), labels.chunk(self.recipe.accumulate), strict=True)
-        return [
-            Part(
-                x,
-                y,
-                BatchAdversary(self.attack, norms, self.recipe.norm_choice == "max", tally, (*key, number), strength),
+        worst_of_all = self.recipe.norm_choice == "max"
+        parts = []
+        for number, (chunk, y) in enumerate(chunks):
+            x, mask = without_mask_channel(chunk, self._channels)
+            parts.append(
+                Part(x, y, BatchAdversary(self.attack, norms, worst_of_all, tally, (*key, number), strength, mask))
             )
-            for number, (x, y) in enumerate(chunks)
-        ]
+        return parts
 
     def _forward(self, images: Tensor) -> Tensor:
         with self.runtime.autocast():

@@ -16,10 +16,12 @@ from muonbench.data.fingerprints import MOST_KEPT, pack, unpack
 from muonbench.data.images import Arrays, Images, Split
 from muonbench.data.label_checks import require_fitting_labels
 from muonbench.data.leaks import seen_in_training
+from muonbench.data.masks import Masks, fitted_masks
 from muonbench.errors import MuonbenchError, unknown
 from muonbench.findings import IMBALANCE, Findings
 from muonbench.formats.manifest import CODE, MANIFEST, Manifest, Preprocessing, RunInfo
 from muonbench.formats.recipe import Recipe
+from muonbench.formats.regions import Regions
 from muonbench.formats.sizes import height_and_width
 from muonbench.formats.threat import Threat, parse_threats
 from muonbench.importing.libraries import own_preprocessing
@@ -57,6 +59,17 @@ class Plan:
     """The fingerprints of the images that trained the initial weights."""
     code_files: dict[str, bytes]
     extra: Images | None = None
+    training_masks: Masks | None = None
+    validation_masks: Masks | None = None
+
+    @cached_property
+    def streamed(self) -> Images:
+        """What the batches come from: `training`, with any masks as one more channel."""
+        if self.training_masks is None:
+            return self.training
+        from muonbench.data.mask_channel import with_mask_channel  # torchvision takes a second to load.
+
+        return with_mask_channel(self.training, self.training_masks)
 
     @cached_property
     def _fingerprints(self) -> set[bytes]:
@@ -139,10 +152,10 @@ def _resolve_sizes(recipe: Recipe, images: int) -> None:
     recipe.batch_size = min(recipe.batch_size, recipe.train_samples)
 
 
-def _hold_out(recipe: Recipe, images: Images) -> tuple[Images, Images]:
+def _hold_out(recipe: Recipe, split: Split) -> tuple[Split, Split]:
     """The split ignores the seed, so that every run of a study is validated on the same images."""
-    order = torch.randperm(len(images), generator=generator("split"))
-    return images.subset(order[: recipe.train_samples]), images.subset(order[-(recipe.val_samples or 1) :])
+    order = torch.randperm(len(split.images), generator=generator("split"))
+    return split.subset(order[: recipe.train_samples]), split.subset(order[-(recipe.val_samples or 1) :])
 
 
 def _preprocessing(recipe: Recipe, initial: Manifest | None) -> Preprocessing:
@@ -309,7 +322,12 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
     if isinstance(split.images, Arrays):
         preprocessing = _fit_to_arrays(preprocessing, split.images, recipe)
     identity = identify_run(recipe, DataFacts.of(split.images), initial)
-    training, validation = _hold_out(recipe, split.images)
+    if recipe.mask is not None:
+        count = len(split.images)
+        split.masks = fitted_masks(Regions.of(recipe.mask, split.images.names, range(count), count), split.images)
+        identity.mask_sha256 = split.masks.sha256
+        findings.note("The model was trained only against changes inside a mask.")
+    training, validation = _hold_out(recipe, split)
     if recipe.balance:
         log.info("The classes are weighed evenly, in the batches and in the choice of best/.")
     extra = _open_extra(recipe, split, preprocessing, data_dir, identity)
@@ -345,4 +363,16 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
     if source:
         warn_unless_exportable(model, source)
     inherited = seen_in_training(source, data_dir) if source else set()
-    return Plan(recipe, training, validation, model, manifest, identity, inherited, files, extra)
+    return Plan(
+        recipe,
+        training.images,
+        validation.images,
+        model,
+        manifest,
+        identity,
+        inherited,
+        files,
+        extra,
+        training.masks,
+        validation.masks,
+    )

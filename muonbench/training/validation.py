@@ -47,9 +47,10 @@ def _needing_a_bound() -> Iterator[None]:
         raise MuonbenchError(f"--select certified needs a Lipschitz bound, but {reason}") from None
 
 
-def _survivors(recipe: Recipe, model: AttackedModel, threat: Threat, ids: Tensor, x: Tensor, labels: Tensor) -> Tensor:
-    arena = Arena(model, threat, ids, x, labels, 0)
-    validation_attack(recipe).run(arena)
+def _survivors(plan: Plan, model: AttackedModel, threat: Threat, ids: Tensor, x: Tensor, labels: Tensor) -> Tensor:
+    mask = plan.validation_masks.take(ids).to(x.device) if plan.validation_masks else None
+    arena = Arena(model, threat, ids, x, labels, 0, mask=mask)
+    validation_attack(plan.recipe).run(arena)
     return ~(arena.fooled | arena.errored)
 
 
@@ -75,7 +76,7 @@ def _outcomes(model: nn.Module, plan: Plan, runtime: Runtime) -> dict[str, Tenso
         ids, x, labels = ids[right.cpu()], x[right], labels[right]
         found["clean"][ids] = 1
         for threat in threats:
-            race = partial(_survivors, plan.recipe, attacked, threat, ids, x, labels)
+            race = partial(_survivors, plan, attacked, threat, ids, x, labels)
             found[threat.norm][ids] = attacked.with_enough_memory(race).float()
         if certifier:
             with true_fp32(device):
