@@ -1,5 +1,6 @@
 """A record's own model and images, opened again to look at its samples or to attack them once more."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +15,7 @@ from muonbench.audit.options import ReopenOptions
 from muonbench.checkpoint import load_tensors
 from muonbench.data.catalog import relocated
 from muonbench.errors import MuonbenchError
+from muonbench.evaluation.black_box_evaluation import CHECKS
 from muonbench.evaluation.engine import Evaluation
 from muonbench.evaluation.options import AttackOptions
 from muonbench.evaluation.request import Request
@@ -24,6 +26,7 @@ from muonbench.formats.masks import to_mask
 from muonbench.formats.record import Record
 from muonbench.formats.threat import Threat
 from muonbench.models.folder import model_folders
+from muonbench.models.user_code import split_factory
 from muonbench.plugins import ATTACKS
 from muonbench.runtime import ranks
 from muonbench.runtime.device import Runtime
@@ -42,7 +45,8 @@ class Reopened:
 
     def __init__(self, path: Path, record: Record, options: ReopenOptions, runtime: Runtime) -> None:
         self.path, self.record, self.options, self.runtime = path, record, options, runtime
-        if not (source := options.model or record.model.source) or not Path(source).exists():
+        source = options.model or record.model.source
+        if not (source and (Path(source).exists() or split_factory(str(source)))):
             raise MuonbenchError(f"the model of {path} is not {f'at {source}' if source else 'named'}: give --model")
         folders = model_folders(source)
         folder = next((each for each in folders if each.name == record.model.checkpoint), folders[0])
@@ -63,7 +67,8 @@ class Reopened:
             "samples": self.record.data.given,
         }
         own["columns"] = self.options.columns or self.record.data.columns
-        return given | own | self.record.protocol.model_dump(include={"eot"}) | asdict(self.record.protocol.criterion)
+        protocol = self.record.protocol
+        return given | own | protocol.model_dump(include={"eot", "queries"}) | asdict(protocol.criterion)
 
     def _mask(self) -> Path | None:
         stored = self.record.protocol.mask
@@ -135,8 +140,17 @@ class Reopened:
             if name in ran and not name.startswith("transfer")
         }
 
+    def _as_before(self, threat: Threat, queries: int, images: int) -> dict[str, Any]:
+        """A black box gets the record's own attacks again, with the part of its `queries` that one threat had."""
+        is_fast = self.record.protocol.suite == "fast"
+        attacks = [] if is_fast else [each for each in self.own_attacks(threat).values() if each.black_box]
+        share = queries // len(self.record.outcomes) + math.ceil(max(CHECKS.values()) / images)
+        return {"suite": None if attacks else "fast", "attacks": attacks, "queries": min(share, 10**6)}
+
     def attack(self, threat: Threat, ids: Tensor, **search: Any) -> tuple[Record, Evaluation]:
         """Attack just these samples, with these options of `attack`. In the result, they are numbered from 0."""
+        if queries := self.record.protocol.queries:
+            search |= self._as_before(threat, queries, len(ids))
         request = self.request(self._given() | {"threats": _sizes([threat]), "eot": self.eot} | search)
         data = self.data.subset(ids)
         evaluation = request.of_model(self.subject.model, data, twin=self.twin.model if self.twin else None)

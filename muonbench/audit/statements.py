@@ -17,6 +17,9 @@ def _about_the_protocol(record: Record) -> Iterator[str]:
         yield f"its attacks are of revision {protocol.revision}, which this muonbench does not have"
     if protocol.suite not in (*SUITES, "custom"):
         yield f"there is no suite {protocol.suite!r}"
+    elif protocol.suite != "custom" and protocol.access != "gradients":
+        if protocol.attacks.get(f"{protocol.access}-only", {}).get("queries") != protocol.queries:
+            yield f"it lacks the attack {protocol.access}-only with its budget of queries"
     elif protocol.suite != "custom":
         for name, options in SUITES[protocol.suite].describe().items():
             if name not in protocol.attacks or (protocol.revision == REVISION and protocol.attacks[name] != options):
@@ -40,6 +43,8 @@ def _about_the_subject(reopened: Reopened) -> Iterator[str]:
         yield "its labels are not those of the images"
     if record.data.name != data.name and {record.data.name, data.name} <= set(DATASETS):
         yield f"its images are of {data.name}, not of {record.data.name}"
+    if record.protocol.access != (access := reopened.evaluation.protocol.access):
+        yield f"the model gives {access}, and not {record.protocol.access}"
     if ours.extra_data and not record.model.extra_data:
         yield "the model's manifest says that it was trained with extra data"
     if record.model.parameters not in (0, ours.parameters):

@@ -160,7 +160,8 @@ def _attack_again(reopened: Reopened, options: VerifyOptions, seed: int, finding
     record, claims = reopened.record, _claims(reopened.record)
     order, plans, chosen = random.Random(seed).sample(range(record.samples), record.samples), {}, {}
     for name, claim in claims.items():
-        noise, survivors = RANDOMISED_NOISE if reopened.eot else claim.noise, set(members(claim.survivors))
+        noise = RANDOMISED_NOISE if reopened.eot or record.protocol.queries else claim.noise
+        survivors = set(members(claim.survivors))
         plans[name] = plan = SpotCheck(record.samples, len(survivors), noise, FALSE_ALARMS / len(claims))
         chosen[name] = [each for each in order if each in survivors][: options.samples or plan.default_size()]
     fallen: dict[tuple[Threat, str | None], set[int]] = {}
