@@ -207,6 +207,16 @@ def test_tables_and_figures_for_a_paper(cli):
 
 
 @pytest.mark.slow
+def test_the_first_reports_and_the_plan_of_a_study(cli, shared):
+    shutil.copytree(ROOT / "leaderboard", "leaderboard")
+    printed, _ = (cli(*words).stdout for _, *words in commands("docs/reports.md")[:2])
+    assert printed.startswith("## Over seeds, best checkpoint: cifar10, 2,000 images") and "Table 1" in printed
+    assert "2,000 images" in re.search("<h2>(.*?)</h2>", Path("results/report.html").read_text("utf-8"))[1]
+    Path("data").symlink_to(shared / "data")
+    assert "muon" in run_page("docs/compare.md#Studies", cli)[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page.stem not in JOBS], ids=title)
 def test_a_pages_commands_run_as_written(page, shared):
     """In a copy of the checkout that has CIFAR-10 in place. `import timm:...` downloads the weights."""

@@ -27,7 +27,7 @@ def test_the_callback_logs_every_epoch_to_mlflow(monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlruns").absolute().as_uri())
     mlflow = pytest.importorskip("mlflow")
-    runpy.run_path(EXAMPLES / "log_to_mlflow.py", run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "log_to_mlflow.py"), run_name="__main__")
     run = mlflow.last_active_run()
     assert [each.step for each in mlflow.MlflowClient().get_metric_history(run.info.run_id, "train_loss")] == [1, 2]
     assert 0 < run.data.metrics["test_linf"] < run.data.metrics["test_clean"]

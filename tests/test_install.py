@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.toys import ROOT, image_folder
+from tests.toys import ROOT, blobs, image_folder
 
 NET = """
 from torch import nn
@@ -26,6 +27,20 @@ muonbench check hard.json --baseline baseline.json --min balanced=30
 muonbench export hard --trust-code --out hard.pt2
 muonbench show hard.json --baseline baseline.json --trust-code --out page
 """
+ONNX_JOB = """
+python -c "import net, torch; torch.onnx.export(net.build().eval(), (torch.rand(1, 1, 8, 8),), 'model.onnx')"
+muonbench attack model.onnx --dataset photos --eps linf=0.02 --out onnx.json
+muonbench check onnx.json --min union=50
+muonbench show onnx.json --min union=50 --out page
+"""
+MATCHED_FILTERS = """
+import torch
+from torch import nn
+def build():
+    layer = nn.Linear(64, 4)
+    layer.load_state_dict(torch.load("filters.pt"))
+    return nn.Sequential(nn.Flatten(), layer)
+"""
 
 
 def run(*words, **options):
@@ -43,16 +58,33 @@ def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_takes_an_own_model_from_import_to_export(source):
+def installed(requirement):
+    """The environment variables of a new virtual environment that has it."""
     programs = Path("venv", "bin").absolute()
     run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", "--no-compile", source())
+    run(programs / "pip", "install", "--no-compile", requirement)
     environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
     imported = run("python", "-c", "import muonbench; print(muonbench.__file__)", env=environment)
     assert Path(imported).is_relative_to(programs.parent)
+    return environment
 
+
+@pytest.mark.slow
+def test_an_installed_wheel_takes_an_onnx_file_to_a_gate_and_a_page():
+    environment = installed(f"{wheel()}[onnx]")
+    image_folder("photos")
+    x, y = blobs(400, 0)
+    weight = torch.stack([torch.tensor(x[y == label].mean(0) / 255 - 0.5).flatten() for label in range(4)]).float()
+    torch.save({"weight": weight, "bias": -0.5 * weight.sum(1)}, "filters.pt")
+    Path("net.py").write_text(MATCHED_FILTERS)
+    run("bash", "-ex", "-c", ONNX_JOB, env=environment)
+    assert "meets its floors under L∞ 0.02" in Path("page/index.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_takes_an_own_model_from_import_to_export(source):
+    environment = installed(source())
     image_folder("photos")
     Path("net.py").write_text(NET)
     run("bash", "-ex", "-c", JOB, env=environment)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from textwrap import shorten
 from typing import NamedTuple
 
 import matplotlib
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 EXAMPLES = 8
 """So many fit across a page."""
 _MOST_SHEETS = 4
+_TITLE_LENGTH = 15
 
 
 class Example(NamedTuple):
@@ -68,7 +68,7 @@ class Sheet:
                 axes = part.add_subplot(len(rows), columns, row * columns + column + 1)
                 axes.imshow(image.transpose(1, 2, 0) if len(image) == 3 else image[0], cmap="gray", vmin=0, vmax=1)
                 axes.set(xticks=[], yticks=[], ylabel="" if column else name, frame_on=False)
-                axes.set_title(shorten(title, 15, placeholder="…"), pad=2)
+                axes.set_title(title if len(title) <= _TITLE_LENGTH else f"{title[: _TITLE_LENGTH - 1]}…", pad=2)
 
 
 def _saved_examples(folder: Path, threat: Threat, samples: int) -> Iterator[Example]:
