@@ -8,7 +8,7 @@ from muonbench.cli.flags import PATH
 from muonbench.errors import MuonbenchError
 
 GATE_GROUPS = {
-    "Floors": "min min-distance eps mask errors suite",
+    "Floors": "min min-distance eps mask errors suite queries",
     "Against a baseline": "baseline max-drop max-shrink alpha strict",
     "Flagged records": "accept",
 }

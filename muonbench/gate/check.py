@@ -109,6 +109,7 @@ def assert_robust(
     eps: Mapping[str, Any] | None = None,
     min_distance: Mapping[str, Any] | None = None,
     suite: str | None = None,
+    queries: int | None = None,
     mask: Any = None,
     errors: Any = None,
     accept: str | Iterable[str] | None = None,
@@ -130,6 +131,7 @@ def assert_robust(
         "max_drop": max_drop,
         "max_shrink": max_shrink,
         "suite": suite,
+        "queries": queries,
         "errors": errors,
         "accept": accept,
     }

@@ -52,6 +52,7 @@ class Floors:
     def __post_init__(self) -> None:
         """Refuses a record that lacks what the gate requires, whether or not there is a floor."""
         self._require_suite()
+        self._require_queries()
         require_named_scope(self.record, self.thresholds)
         self.named = self._required_threats()
 
@@ -175,6 +176,15 @@ class Floors:
                 f" again with --suite {wanted}"
             )
 
+    def _require_queries(self) -> None:
+        wanted = self.thresholds.queries
+        spent = self.record.protocol.queries
+        if wanted and spent and spent < wanted:
+            raise MuonbenchError(
+                f"the gate requires {wanted:,} queries for each image, but the record's attacks had {spent:,}. Attack"
+                f" again with --queries {wanted}"
+            )
+
     def checks(self) -> list[Check]:
         found = [self._accuracy_floor(name, floor) for name, floor in self.thresholds.min.items()]
         return found + [self._distance_floor(floor) for floor in parse_threats(self.thresholds.min_distance)]
@@ -186,6 +196,8 @@ class Floors:
             wanted = self._wanted_options(threat, self.thresholds.eps[norm_name(threat.name)])
             if free := [key for key in _set_options(threat) if key not in wanted]:
                 yield f"The gate takes any {' and '.join(free)} for {threat.name}. Give it {_eps_flags([threat])}."
+        if (queries := self.record.protocol.queries) and not self.thresholds.queries:
+            yield f"The gate takes any budget of queries, and fewer break fewer images. Give it --queries {queries}."
         if self.record.protocol.suite == "custom" and not self.thresholds.suite:
             attacks = protocol_label(self.record)
             yield f"Only {attacks} attacked the model, and a suite may break more. To require one, give --suite fast."

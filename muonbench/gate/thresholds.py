@@ -36,6 +36,8 @@ class Thresholds(Options):
     """Require this list of errors. Without it, a record that has one meets no floor."""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
     """Require these attacks. The suite full has those of every other."""
+    queries: Annotated[int | None, Flag("N")] = Field(None, ge=1)
+    """Require at least so many queries for each image of a black box."""
     accept: Annotated[list[str], Flag("FLAG", repeats=True)] = []
     """Gate a record in spite of this flag, which says that its figures may be too high."""
     max_drop: Annotated[float, Flag("POINTS")] = Field(DEFAULT_DROP, ge=0, le=100)

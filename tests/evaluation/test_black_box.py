@@ -126,7 +126,7 @@ def test_a_small_mask_gets_all_the_queries(predict):
     x = torch.nn.functional.pad(X, (40, 0, 40, 0), value=0.5)
     mask = torch.nn.functional.pad(torch.ones(4, 4), (40, 0, 40, 0)).bool()
     box = BlackBox(lambda images: predict(images[:, :, 40:, 40:]))
-    for norm in ("linf",) if predict is labels else ("linf", "l2"):
+    for norm in ("linf", "l2"):
         robust = evaluate(box, x, Y, {norm: RADII[norm]}, mask=mask, queries=500).robust[norm]
         assert robust.sum() <= exactly_robust(MODEL, X, Y, norm, RADII[norm]).sum() + 2 * (predict is labels)
 
@@ -184,6 +184,9 @@ def test_a_function_in_a_file_is_gated_only_knowingly(function, access, files, c
     assert "at most 300 queries" in cli("check", "r.json", "--min", "linf=10", code=1).stdout
     assert f"{access}-only" in cli("check", "r.json", "--min", "linf=10", "--accept", f"{access}-only").stdout
     assert "about" in cli("attack", "model", *ASKED, "--dry-run").stdout
+    cli("verify", "r.json", "--trust-code")
+    cli("show", "imported.json", "--trust-code", "--limit", 2, "--out", "page")
+    assert list(Path("page").rglob("*.png"))
 
 
 def test_other_weights_behind_the_same_labels_are_not_already_done(files, cli, refused):

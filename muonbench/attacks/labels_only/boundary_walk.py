@@ -43,12 +43,26 @@ class _Walk:
         self.queries_left -= 1
         return is_wrong(self.arena, self.rows, (self.arena.x[self.rows] + change).clamp(0, 1))
 
+    def _zooms(self, rows: Tensor) -> Tensor:
+        """The power of 2 by which the cells are finer for each row, so that a small mask holds as many as an image."""
+        if self.arena.mask is None:
+            return torch.ones_like(rows)
+        shares = self.arena.mask[rows].float().mean(1).clamp_min(1e-8)
+        return (-shares.log2() / 2).round().exp2().long()
+
     def patterns(self, rows: Tensor, cells: int, *key: int | str, salt: Tensor | int = 0) -> Tensor:
         """Smooth random changes between −1 and 1, with at most so many cells along each side."""
         channels, height, width = self.arena.shape
-        grid = (channels, min(cells, height), min(cells, width))
-        signs = (self.arena.noise(rows, math.prod(grid), "boundary walk", *key, salt=salt) - 0.5).sign()
-        return F.interpolate(signs.view(-1, *grid), (height, width), mode="bilinear").flatten(1)
+        patterns = torch.empty_like(self.arena.x[rows])
+        salts = torch.as_tensor(salt).expand(len(rows))
+        zooms = self._zooms(rows)
+        for zoom in zooms.unique().tolist():
+            chosen = zooms == zoom
+            grid = (channels, min(zoom * cells, height), min(zoom * cells, width))
+            noise = self.arena.noise(rows[chosen], math.prod(grid), "boundary walk", *key, salt=salts[chosen.cpu()])
+            signs = (noise - 0.5).sign().view(-1, *grid)
+            patterns[chosen] = F.interpolate(signs, (height, width), mode="bilinear").flatten(1)
+        return patterns
 
     def keep(self, change: Tensor, wrong: Tensor) -> None:
         """Take each change that makes the model err, if it is shorter inside the box than the present one."""
