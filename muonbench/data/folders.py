@@ -13,11 +13,11 @@ from PIL import Image
 from muonbench.data.class_names import labeller, numbers_by_label, places
 from muonbench.data.files import Files
 from muonbench.data.images import Split
-from muonbench.data.splits import choose_split, exact_split, named_split
 from muonbench.errors import MuonbenchError, some
 from muonbench.formats.class_names import composed
 from muonbench.formats.documents import read_text
 from muonbench.formats.manifest import Preprocessing
+from muonbench.formats.splits import choose_split, exact_split, named_split
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"}
 """A file with one of these must be an image. Any other is one if Pillow can open it."""

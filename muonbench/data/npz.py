@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from muonbench.data.images import Split, check_labels, checked_arrays
-from muonbench.data.splits import choose_split, exact_split
 from muonbench.errors import MuonbenchError, brief
 from muonbench.formats.manifest import MAX_SIDE
+from muonbench.formats.splits import choose_split, exact_split
 
 _ROLES = {"x": "images|image|imgs|data|x", "y": "labels|label|targets|target|y"}
 _SMALLER = "Save a part of it, or save the images as files, which are streamed"

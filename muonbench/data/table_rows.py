@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from muonbench.data.class_names import places
-from muonbench.data.splits import choose_split, exact_split, named_split
 from muonbench.data.table_text import plain, read_cells
 from muonbench.errors import MuonbenchError, some, unknown
+from muonbench.formats.splits import choose_split, exact_split, named_split
 
 _HEADINGS = {
     "file": "file filename filepath path imagepath imgpath imagefile imagename image img fname imageid name id",

@@ -14,6 +14,7 @@ from torch import Tensor
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.fast_path import compile_if_it_repays
 from muonbench.arena.folds import check_for_folds
+from muonbench.arena.hidden_targets import CHECKED, check_for_hidden_targets
 from muonbench.arena.interior import find_interior
 from muonbench.arena.jumps import check_for_jumps
 from muonbench.arena.ledger import Ledger
@@ -177,6 +178,9 @@ class Evaluation:
         if not (has_sign(findings) or model.eot or "randomised" in findings.flags):
             check_for_folds(model, x, budget.fold_segments, findings)
             self._checks.append("folds")
+        if self.protocol.errors and model.usable_gradients:
+            images, labels = runner.load(torch.arange(min(CHECKED, len(runner.images))))
+            check_for_hidden_targets(model, images.flatten(1), labels, findings)
         runner.interior = model.with_enough_memory(lambda: find_interior(model, x, classes))
 
     def classify(self, runner: BlockRunner, classes: int, findings: Findings) -> tuple[Tensor, list[Shard]]:

@@ -61,7 +61,10 @@ class Narrowed:
 
 def _class_names(data: Split, manifest: Manifest | None) -> list[str] | None:
     usual = None if FIRST in data.columns else usual_class_names(data.source or dataset_name(data.name))
-    return (manifest and manifest.class_names) or data.class_names or usual
+    names = (manifest and manifest.class_names) or data.class_names or usual
+    if names or not manifest or FIRST in data.columns or FIRST in manifest.columns:
+        return names
+    return usual_class_names(manifest.dataset)  # No manifest repeats the names of a built-in data set.
 
 
 def _kept(data: Split, criterion: Criterion) -> Tensor:
@@ -84,6 +87,6 @@ def narrowed(given: Split, options: AttackOptions, manifest: Manifest | None) ->
     kept = is_kept.nonzero()[:, 0]
     data = given if is_kept.all() else given.subset(kept)
     if options.mask is not None:
-        regions = Regions.of(options.mask, data.images.names, kept.tolist(), len(is_kept))
+        regions = Regions.of(options.mask, data.images.names, kept.tolist(), len(is_kept), data.split)
         data = replace(data, masks=fitted_masks(regions, data.images))
     return Narrowed(given, data, is_kept, names, errors)

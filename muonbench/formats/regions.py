@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from muonbench.errors import MuonbenchError, brief, some
 from muonbench.formats.class_names import composed
 from muonbench.formats.record import DataInfo
+from muonbench.formats.splits import choose_split, named_split
 from muonbench.store import digest
 
 _Key = tuple[str, ...]
@@ -55,6 +56,15 @@ def _pictures_by_key(folder: Path) -> dict[_Key, list[Path]]:
         plain = stem.stem if stem.suffix.lower() in suffixes else key[-1].removesuffix("_mask")
         found.setdefault((*key[:-1], plain), paths)
     return found
+
+
+def _folder_of_split(folder: Path, names: Sequence[str], split: str) -> Path:
+    """Masks may be split into folders as the images are, whose names then start below that level."""
+    inner = sorted(path.name for path in folder.iterdir() if path.is_dir())
+    splits = [name for name in inner if named_split(name)]
+    if split == "all" or not splits or _key(names[0])[0] in inner:
+        return folder
+    return folder / choose_split(splits, split, folder, "Give --mask the folder that has these images' masks")
 
 
 def _matched(folder: Path, names: Sequence[str]) -> list[Path]:
@@ -119,8 +129,10 @@ class Regions:
     """The picture or the folder."""
 
     @classmethod
-    def of(cls, mask: Any, names: Sequence[str] | None, positions: Sequence[int], given: int) -> "Regions":
-        """For the samples that have these file `names`, and these `positions` among the `given` images."""
+    def of(
+        cls, mask: Any, names: Sequence[str] | None, positions: Sequence[int], given: int, split: str = "all"
+    ) -> "Regions":
+        """For the samples that have these file `names`, and these `positions` among the `given` images of `split`."""
         if not isinstance(mask, str | os.PathLike):
             values = _as_array(mask, given)
             return cls(values if len(values) == 1 else values[list(positions)])
@@ -134,7 +146,7 @@ class Regions:
                 f"the masks in {place} are matched by name, but these images are no files. Give one picture for all,"
                 " or in Python an array with a mask for each"
             )
-        return cls(_matched(place, names), place)
+        return cls(_matched(_folder_of_split(place, names, split), names), place)
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -149,4 +161,4 @@ class Regions:
 
 def digest_for(mask: Any, data: DataInfo) -> str:
     """The hash that a record of these images has, if it was made with `mask`."""
-    return Regions.of(mask, data.files, data.positions or range(data.samples), data.given).digest()
+    return Regions.of(mask, data.files, data.positions or range(data.samples), data.given, data.split).digest()

@@ -324,7 +324,8 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
     identity = identify_run(recipe, DataFacts.of(split.images), initial)
     if recipe.mask is not None:
         count = len(split.images)
-        split.masks = fitted_masks(Regions.of(recipe.mask, split.images.names, range(count), count), split.images)
+        regions = Regions.of(recipe.mask, split.images.names, range(count), count, split.split)
+        split.masks = fitted_masks(regions, split.images)
         identity.mask_sha256 = split.masks.sha256
         findings.note("The model was trained only against changes inside a mask.")
     training, validation = _hold_out(recipe, split)

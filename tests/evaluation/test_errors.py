@@ -72,6 +72,36 @@ def test_a_curve_has_the_distances_to_the_target_and_a_proof_needs_only_the_targ
         assert best_leads_towards(MODEL, image[None], [[2]], norm, 0.98 * distance) < 0
 
 
+def top_three(logits):
+    return logits.masked_fill(logits < logits.topk(3).values[:, 2:], -1e4)
+
+
+@pytest.mark.parametrize("hiding", [top_three, lambda logits: logits.clamp_min(-0.5), lambda logits: logits.softmax(1)])
+def test_a_model_that_hides_the_targets_score_gets_the_same_figure_or_a_flag(hiding, brief):
+    x, y = X[Y != 2][:12], Y[Y != 2][:12]
+    result = evaluate(Wrapped(MODEL, after=hiding), x, y, {"linf": 0.08}, errors="*:2")
+    truth = best_leads_towards(MODEL, x, [[2]] * len(x), "linf", 0.08) < 0
+    is_hidden = bool((hiding(MODEL(x))[:, 2] <= -0.5).any())
+    assert ("saturated" in result.record.flags) == is_hidden
+    assert is_hidden or torch.equal(result.robust["linf"], truth)
+
+
+def test_a_close_call_between_several_harmless_classes_is_found():
+    """One pixel outside the mask shifts the target's logit, so that each image's optimum leads by only 0.005."""
+    mask = torch.arange(16).view(4, 4) > 0
+    model = linear(7, SHAPE)
+    x, y = X[Y != 2][:16].clone(), Y[Y != 2][:16]
+    with torch.no_grad():
+        model[1].weight[:, 0] = 40 * torch.eye(7)[2]
+        model[1].bias[2] -= 20
+    x[:, 0, 0, 0] = 0.5
+    for norm in ("linf", "l1"):
+        shifted = x.clone()
+        shifted[:, 0, 0, 0] += (0.005 - best_leads_towards(model, x, [[2]] * len(x), norm, RADII[norm], mask)) / 40
+        result = evaluate(model, shifted, y, {norm: RADII[norm]}, errors="*:2", mask=mask, precision="fp32")
+        assert result.clean_accuracy == 1 and not result.robust[norm].any()
+
+
 def test_a_randomised_model_must_give_the_target_in_most_passes():
     noisy = Wrapped(MODEL, after=lambda logits: logits + 0.01 * torch.randn_like(logits))
     result = evaluate(noisy, X[:12], Y[:12], {"linf": 0.1}, attacks=["pgd:steps=10"], errors="*:2", eot=2)
