@@ -159,7 +159,7 @@ class Evaluation:
         self._examine(runner, first.flatten(1), classes, findings)
         transfers = ShardStore(work and work / "transfer")
         view = [self.images_key.sha256, repr(images.preprocessing), self.protocol.plugin_code, REVISION]
-        view += [self.protocol.mask and self.protocol.mask.sha256, repr(criterion)]
+        view += [self.settings["mask"], repr(self.protocol.criterion)]
         for each in self.surrogates:
             stack.enter_context(untouched(each.model))
             surrogate = SurrogateModel(each.model, [each.info.identity, view], runner, classes, transfers)

@@ -36,7 +36,9 @@ class Narrowed:
     @property
     def mask(self) -> MaskInfo | None:
         masks = self.data.masks
-        return masks and MaskInfo(sha256=masks.sha256, source=masks.source and masks.source.as_posix())
+        if masks is None:
+            return None
+        return MaskInfo(sha256=masks.sha256, source=masks.source.as_posix() if masks.source else None)
 
     def of_the_kept(self, versions: Versions) -> Versions:
         """From versions of all the given images."""
