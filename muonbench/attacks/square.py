@@ -86,6 +86,16 @@ class _Patches(StepRule[_Search]):
         )
 
 
+def _centred_in_the_mask(arena: Arena, rows: Tensor, dice: Tensor) -> Tensor:
+    """The first two dice of a patch place it. Afterwards, every patch covers a pixel that may change."""
+    _, height, width = arena.shape
+    down = dice[..., 0] * height
+    pixels = down.long().clamp_max(height - 1) * width + (dice[..., 1] * width).long().clamp_max(width - 1)
+    pixels = arena.pixels_in_mask(rows, pixels, down.frac())
+    places = torch.stack([(pixels // width + 0.5) / height, (pixels % width + 0.5) / width], -1)
+    return torch.cat([places, dice[..., 2:]], -1)
+
+
 def random_search(arena: Arena, rows: Tensor, queries: int, salt: Tensor | int = 0, together: int = 1) -> Best:
     """The best point found for each of `rows`. Each step tries so many patches `together`, and keeps the best."""
     channels, height, width = arena.shape
@@ -94,6 +104,8 @@ def random_search(arena: Arena, rows: Tensor, queries: int, salt: Tensor | int =
     dice = arena.noise(rows, steps * together * (3 + channels), "square", salt=salt).view(
         len(rows), steps, together, -1
     )
+    if arena.mask is not None:
+        dice = _centred_in_the_mask(arena, rows, dice)
     x = arena.x[rows]
     rule = _Patches(arena, steps - 1, together)
     start = _Search(rows, dice, stripes.expand(-1, -1, height, -1), x, torch.full_like(x[:, 0], -torch.inf), x, x)

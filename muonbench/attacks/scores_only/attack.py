@@ -44,8 +44,12 @@ class _Searches:
         passes = _MOST_PASSES.get(name, _USUAL_MOST_PASSES)
         self.queries = queries
         self.scouting = round(_SCOUT_SHARE * queries)
-        self.sweeping = round(min(_SWEEP_SHARES.get(name, _USUAL_SWEEP_SHARE) * queries, passes * arena.x.shape[1]))
-        self.opening = min(self.sweeping, max(math.ceil(1.1 * arena.x.shape[1]), self.sweeping // 2))
+        pixels = arena.x.shape[1]
+        # On a large image, random search gains far less from a query than the estimate, which is never whole there.
+        is_large = arena.threat.is_ball and pixels > queries
+        share = _USUAL_SWEEP_SHARE if is_large else _SWEEP_SHARES.get(name, _USUAL_SWEEP_SHARE)
+        self.sweeping = round(min(share * queries, passes * pixels))
+        self.opening = min(self.sweeping, max(math.ceil(1.1 * pixels), self.sweeping // 2))
         self.sweeps: dict[int, Sweep] = {}
 
     def _sweep(self, arena: Arena, row: Tensor, queries: int) -> Best:

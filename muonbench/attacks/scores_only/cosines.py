@@ -1,6 +1,7 @@
-"""The discrete cosine basis of an image, from broad patterns to fine ones.
+"""The discrete cosine basis of an image, with its steepest patterns first.
 
-Most of a gradient's length lies in the first patterns, so an estimate of it is useful long before it is whole.
+Most of a gradient's length lies in a few bands of colour and frequency, and which those are depends on the model. A
+sample of each band is measured first, and the rest follow in the order of what their bands have shown.
 """
 
 import math
@@ -9,8 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_COLOUR_LAG = 1.3
-"""A pattern of colour comes as late as one of brightness with so many times its frequency."""
+from muonbench.attacks.pairs import ranks
+
+_RING_EDGES = (0.04, 0.08, 0.12, 0.17, 0.24, 0.34, 0.48, 0.7)
+"""The frequencies that part the bands of one colour, as shares of the highest along a side."""
+_SAMPLE = 3
+"""The patterns of each band that come first."""
 
 
 def _cosines(length: int, device: torch.device) -> Tensor:
@@ -27,8 +32,15 @@ class CosineBasis:
         self.across = self._along(shape[2], None if mask is None else mask.any(0), device)
         self.sizes = (len(self.colours), len(self.down), len(self.across))
         colour, down, across = torch.meshgrid(*(torch.arange(size) for size in self.sizes), indexing="ij")
-        frequency = torch.hypot(down / self.sizes[1], across / self.sizes[2]) * torch.where(colour > 0, _COLOUR_LAG, 1)
-        self.order = frequency.flatten().argsort(stable=True)[:most].to(device)
+        frequency = torch.hypot(down / self.sizes[1], across / self.sizes[2])
+        rings = torch.bucketize(frequency, torch.tensor(_RING_EDGES))
+        bands = (colour * (len(_RING_EDGES) + 1) + rings).flatten()
+        by_frequency = frequency.flatten().argsort(stable=True)
+        is_sample = ranks(bands[by_frequency], -torch.arange(len(bands))) < _SAMPLE
+        self.bands = bands.to(device)
+        self.samples = int(is_sample.sum())
+        self.order = torch.cat([by_frequency[is_sample], by_frequency[~is_sample]]).to(device)
+        self.most = min(most, len(self.order))
         self.peak = float(math.prod(each.abs().max() for each in (self.colours, self.down, self.across)))
         """The most that a pattern of length 1 moves a pixel."""
 
@@ -40,7 +52,17 @@ class CosineBasis:
         return F.pad(_cosines(last + 1 - first, device), (first, length - 1 - last))
 
     def __len__(self) -> int:
-        return len(self.order)
+        return self.most
+
+    def reorder(self, energies: Tensor) -> None:
+        """`energies` are the squared slopes of the first patterns, which stay where they are."""
+        measured = len(energies)
+        if measured < self.samples:
+            return
+        means = energies.new_zeros(int(self.bands.max()) + 1)
+        means.scatter_reduce_(0, self.bands[self.order[:measured]], energies, "mean", include_self=False)
+        rest = self.order[measured:]
+        self.order[measured:] = rest[means[self.bands[rest]].argsort(descending=True, stable=True)]
 
     def patterns(self, numbers: Tensor) -> Tensor:
         """Flat images of length 1."""
@@ -51,6 +73,6 @@ class CosineBasis:
     def images(self, weights: Tensor) -> Tensor:
         """For each row of weights, the flat sum of the patterns."""
         spectrum = weights.new_zeros(len(weights), math.prod(self.sizes))
-        spectrum[:, self.order] = weights
+        spectrum[:, self.order[: self.most]] = weights
         planes = self.down.T @ spectrum.view(-1, *self.sizes) @ self.across
         return (self.colours.T @ planes.flatten(2)).flatten(1)

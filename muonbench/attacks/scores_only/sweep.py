@@ -2,7 +2,7 @@
 
 One query along a pattern shows that pattern's slope for every class. After each handful of patterns, the search tries
 the threat's linear optimum for the estimate so far, and measures the next handful on the way there. When it has been
-through all patterns, it begins again with the broad ones. The estimate serves any threat that has a linear optimum.
+through all patterns, it begins again. The estimate serves any threat that has a linear optimum.
 """
 
 import torch
@@ -127,6 +127,8 @@ class Sweep:
         slopes = (leads[1:] - leads[:1]).T * signs * (self.basis.peak / step)
         self.slopes[:, numbers] = self.slopes[:, numbers].lerp(slopes, weights)
         self.measured += count
+        if self.measured < len(self.basis):
+            self.basis.reorder(self.slopes[:, : self.measured].square().mean(0))
         return leads[0]
 
     def _try_optima(self, arena: Arena, centre: Tensor, leads: Tensor) -> None:
