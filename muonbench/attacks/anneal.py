@@ -51,6 +51,8 @@ class Anneal:
             return arena.x[rows, :0]
         noise = arena.noise(rows, arena.x.shape[1], "jitter", salt=salt)
         change = arena.norm.random_start(torch.full_like(noise, 0.5), arena.radius, noise) - 0.5
+        if arena.mask is not None:  # The part of the change that lies in the mask gets the length of the whole.
+            change *= (arena.norm.size(change) / arena.norm.size(arena.masked(rows, change)).clamp_min(1e-20))[:, None]
         return change.mul_(self.jitter * arena.radii(rows) / arena.radius)
 
     def __call__(self, arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from muonbench import Adversary, MuonbenchError, Record, evaluate
 from muonbench.cli import main
@@ -92,6 +93,23 @@ def test_every_threat_gives_the_cpus_verdicts(threat, device):
     )
     assert on_device.masks == on_cpu.masks
     assert on_device.flags == on_cpu.flags
+
+
+@pytest.mark.parametrize("threat", ["l2", "l0", "patch"])
+def test_a_mask_and_a_list_of_errors_give_the_cpus_verdicts(threat, device, monkeypatch):
+    monkeypatch.setattr("muonbench.attacks.saddle._ITERATIONS", 3)
+    model = linear()
+    x, y = labelled(model, 4)
+    question = {"threats": {threat: SIZES[threat]}, "mask": torch.ones(4, 4).tril().bool(), "errors": "*:1"}
+    more = {"attacks": ["apgd:steps=1"], "certify": True} if threat in RADII else {}
+    on_cpu, on_device = (evaluate(model, x, y, **question, **more, device=where).record for where in ("cpu", device))
+    assert on_device.complete and on_device.masks == on_cpu.masks
+
+
+def test_training_takes_a_mask(train, device):
+    Image.fromarray(np.eye(8, dtype=bool)).save("mask.png")
+    run = train("run", mask="mask.png", device=device, compile=False, **ONE_STEP)
+    assert json.loads((run.path / "run.json").read_text())["mask_sha256"]
 
 
 def test_a_twin_gives_the_gradients(device):
