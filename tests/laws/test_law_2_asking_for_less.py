@@ -59,7 +59,9 @@ def test_a_record_that_asked_for_less_does_not_pass(question, world):
 
 
 @pytest.mark.parametrize("option", NARROWING)
-@pytest.mark.parametrize("threat", threat_names())
+@pytest.mark.parametrize(
+    "threat", [pytest.param(name, marks=[] if is_worst_case(name) else [pytest.mark.slow]) for name in threat_names()]
+)
 def test_each_threat_keeps_to_a_narrower_question_or_refuses_it(threat, option, world):
     question = Question(threat, options=frozenset({option}))
     if option == "mask" and not takes_a_mask(threat):
