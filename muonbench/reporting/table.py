@@ -5,80 +5,63 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from statistics import fmean, stdev
+from typing import Self
 
 NONE = "–"
 
 
-class Number(str):
+class _Text(str):
+    """Text that carries a fact beside it. A format that has no use for the fact takes it as any other text."""
+
+    def __new__(cls, text: str, *_: object) -> Self:
+        return super().__new__(cls, text)
+
+
+class Number(_Text):
     """A cell's text, with the value that it sorts by."""
 
-    value: float
-
-    def __new__(cls, text: str, value: float) -> "Number":
-        cell = super().__new__(cls, text)
-        cell.value = value
-        return cell
+    def __init__(self, text: str, value: float) -> None:
+        self.value = value
 
 
 class Accuracy(Number):
     """A number of which the highest in its column is the best."""
 
 
-class Linked(str):
+class Linked(_Text):
     """A cell's text, with the address that it leads to."""
 
-    address: str
-
-    def __new__(cls, text: str, address: str) -> "Linked":
-        cell = super().__new__(cls, text)
-        cell.address = address
-        return cell
+    def __init__(self, text: str, address: str) -> None:
+        self.address = address
 
 
-class ColumnNote(str):
+class Shortened(_Text):
+    """A name whose options stand in other columns. It can still be renamed by its whole form."""
+
+    def __init__(self, text: str, whole: str) -> None:
+        self.whole = whole
+
+
+class ColumnNote(_Text):
     """A note that explains one column, and is left out with it."""
 
-    column: str
+    def __init__(self, text: str, column: str) -> None:
+        self.column = column
 
-    def __new__(cls, text: str, column: str) -> "ColumnNote":
-        note = super().__new__(cls, text)
-        note.column = column
-        return note
+
+class Qualifier(ColumnNote):
+    """The heading of a column that tells apart rows of one name, and so is shown wherever that name's column is."""
 
 
 class Grouped(str):
     """A column's heading under one that spans several, such as Clean under Best. As plain text it has both."""
 
-    group: str
-    name: str
+    def __new__(cls, group: str, name: str) -> Self:
+        return super().__new__(cls, f"{group} {name}")
 
-    def __new__(cls, group: str, name: str) -> "Grouped":
-        heading = super().__new__(cls, f"{group} {name}")
-        heading.group = group
-        heading.name = name
-        return heading
-
-
-class Qualifier(str):
-    """The heading of a column that tells apart rows of one name, and so is shown wherever that name's column is."""
-
-    column: str
-
-    def __new__(cls, text: str, column: str) -> "Qualifier":
-        heading = super().__new__(cls, text)
-        heading.column = column
-        return heading
-
-
-class Shortened(str):
-    """A name whose options stand in other columns. It can still be renamed by its whole form."""
-
-    whole: str
-
-    def __new__(cls, text: str, whole: str) -> "Shortened":
-        cell = super().__new__(cls, text)
-        cell.whole = whole
-        return cell
+    def __init__(self, group: str, name: str) -> None:
+        self.group = group
+        self.name = name
 
 
 @dataclass
