@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.toys import saved
+from muonbench.formats.record import MaskInfo
+from tests.toys import record, saved
 
 ENTRY = {"name": "A title", "dataset": "cifar10", "eps": "8/255", "clean_acc": "90.10", "autoattack_acc": "60.5"}
 
@@ -45,3 +46,12 @@ def test_robustbench_entries_claim_autoattack_only_where_it_ran(cli, report):
         "8/255",
     )
     assert len(report("site")["reported"][0]["rows"]) == 2
+
+
+@pytest.mark.parametrize("narrower", [{"mask": MaskInfo(sha256="a" * 64)}, {"errors": [(None, 0)]}])
+def test_a_narrower_question_gets_no_robustbench_entry(narrower, cli):
+    made = record("narrow", 900)
+    made.protocol = made.protocol.model_copy(update=narrower)
+    made.save("narrow.json")
+    result = cli("report", "narrow.json", saved("plain.json", "plain"), "--format", "robustbench")
+    assert list(json.loads(result.stdout)) == ["model_info/cifar10/Linf/plain.json"] and "narrow" in result.stderr

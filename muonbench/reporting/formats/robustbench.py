@@ -1,5 +1,6 @@
 """Entries in the form of RobustBench's `model_info` files."""
 
+import logging
 from typing import Any
 
 from muonbench.errors import inert_json
@@ -11,6 +12,8 @@ from muonbench.reporting.leaderboard import Row, protocol_label
 from muonbench.reporting.report import Report
 from muonbench.store import slug
 
+log = logging.getLogger(__name__)
+
 SIGNATURE = r'"footnote": "muonbench, |\A\{\}'
 _KEYS = {"corruptions": "", "corruptions-3d": "_3d"}
 
@@ -20,7 +23,8 @@ def _percent(share: float) -> str:
 
 
 def _entry(row: Row, figures: dict[str, Any], footnote: str) -> dict[str, Any]:
-    record, cited = row.record, row.record.model.citation or Citation()
+    record = row.record
+    cited = record.model.citation or Citation()
     return {
         "link": cited.link,
         "name": cited.title or row.name,
@@ -64,14 +68,17 @@ def entries(report: Report) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for row in (row for board in report.boards for row in board.rows if row.rank):
         record = row.record
-        own = {
+        if record.protocol.mask or record.protocol.errors:
+            log.warning("%s gets no entry, as RobustBench counts any change and any mistake.", row.name)
+            continue
+        by_folder = {
             slug(name.capitalize()): _of_ball(row, each)
             for name, each in record.headline.items()
             if each.threat.is_ball
         }
         if figures := _corruption_figures(record):
-            own["corruptions"] = _entry(row, figures, f"{record.samples} images.")
-        for folder, entry in own.items():
+            by_folder["corruptions"] = _entry(row, figures, f"{record.samples} images.")
+        for folder, entry in by_folder.items():
             name = slug("-".join(filter(None, (record.model.name, record.model.checkpoint))))
             stem = f"model_info/{slug(record.data.name)}/{folder}/{name}"
             paths = (f"{stem}{f'-{number}' if number > 1 else ''}.json" for number in range(1, len(found) + 2))
