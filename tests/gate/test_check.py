@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from benchmarks.gate import curve_failure_rate, failure_rate
-from muonbench import MuonbenchError, assert_robust
+from muonbench import MuonbenchError, Record, assert_robust
 from muonbench.models.folder import open_model, save_model
 from tests.toys import record, saved, seeded
 
@@ -92,13 +92,13 @@ def test_a_flagged_baseline_is_refused_unless_its_flag_is_accepted(check, refuse
 
 
 def test_masking_is_only_ruled_out_where_it_was_tested(toy_run, cli, check):
-    for flags, tested in ((["--attack", "apgd:steps=2"], False), (["--attack", "square:queries=2"], False), ([], True)):
-        cli("attack", toy_run.best, *flags, "--norms", "linf", "--out", "new.json", "--overwrite")
-        assert (
-            ("No sign of gradient masking" in (text := check("--min", "linf=1")))
-            == tested
-            != ("was not tested" in text)
-        )
+    cli("attack", toy_run.best, "--attack", "apgd:steps=2", "--norms", "linf", "--out", "new.json", "--overwrite")
+    assert "No sign of gradient masking" in check("--min", "linf=1")
+    attacked = Record.load("new.json")
+    for checks in (["gradients", "jumps"], []):  # An older record names none, and its stages show only gradients.
+        attacked.model_copy(update={"checks": checks}).save("new.json")
+        text = check("--min", "linf=1")
+        assert "was not tested" in text and "No sign of gradient masking" not in text
 
 
 def test_a_warning_is_never_printed_as_a_pass(check):
