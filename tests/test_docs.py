@@ -21,7 +21,7 @@ from muonbench.models.classifier import build_network
 from tests.toys import RADII, ROOT, exactly_robust, labelled, linear, seeded
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cl]*/*.md")])
-JOBS = ("compare", "measure", "harden", "reports")
+JOBS = ("compare", "measure", "harden", "reports", "questions", "shipped")
 """These pages need files of the user's, and have tests of their own."""
 
 
