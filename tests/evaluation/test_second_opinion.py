@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks import defences
 from benchmarks.defence_models import DEFENCES
-from muonbench import evaluate
+from muonbench import Record, evaluate
 from muonbench.attacks import unsigned_ascent
 from muonbench.evaluation import engine, second_opinion
 from tests.evaluation.helpers import MODEL, X, Y, convnet
@@ -148,3 +148,17 @@ def test_a_sound_model_gets_every_check_within_the_budget_and_no_flag(side, limi
     assert limit / 2 < with_checks - counted()[1] <= limit and not record.unreliable
     assert {"gradients", "jumps", "folds", "unsigned-ascent", "labels-only"} <= set(record.checks)
     assert ("inner-decisions" in record.checks) == (members > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", ["timm:resnet18.a1_in1k", "hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224"]
+)
+def test_a_pretrained_model_gets_every_check_and_no_flag(source, shared, cli):
+    """Downloads the weights. The radius is so small that most images survive, and are there to be checked."""
+    pytest.importorskip("transformers" if source.startswith("hf:") else "timm")
+    cli("import", source, "--dataset", shared / "data" / "imagenet-sample" / "labels.csv", "--out", "m")
+    threat = ["--norms", "linf", "--eps", "linf=1/10000", "--attack", "pgd:steps=3", "--precision", "fp32"]
+    cli("attack", "m", *threat, "--samples", 8, "--out", "r.json")
+    record = Record.load("r.json")
+    assert not record.flags and record.checks == ["gradients", "jumps", "folds", "unsigned-ascent", "labels-only"]
