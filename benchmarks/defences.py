@@ -50,7 +50,7 @@ def made_to_measure(defence: Defence, x: Tensor, labels: Tensor) -> int:
 
 
 def autoattack(defence: Defence, x: Tensor, labels: Tensor) -> int:
-    """The robust images under pyautoattack's standard version, to which a rejection counts as the right answer."""
+    """The robust images under pyautoattack's standard version. It stops at a rejection, which fools nothing."""
     attack = AutoAttack(defence.model, norm="Linf", eps=RADIUS, version="standard", seed=0, device="cpu")
     points, _ = attack.run_standard_evaluation(x, labels)
     return int((_correct(defence, x, labels) & ~_is_fooled(defence, points, labels)).sum())
