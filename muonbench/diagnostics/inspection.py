@@ -15,7 +15,7 @@ from muonbench.errors import MuonbenchError
 from muonbench.formats.manifest import Manifest
 from muonbench.formats.threat import STANDARD_NORMS, in_order, parse_radius
 from muonbench.models.classifier import Classifier
-from muonbench.models.folder import open_model
+from muonbench.models.folder import open_torch_model
 from muonbench.optimizers.build import parameter_roles
 from muonbench.threats.norm import get_norm
 
@@ -45,7 +45,7 @@ def inspect_model(
     path: Path, dataset: str | None = None, data_dir: Path | None = None, samples: int = 256, trust_code: bool = False
 ) -> dict[str, Any]:
     """Radii are medians over the correctly classified images, and are left out when no data is at hand."""
-    model, manifest = open_model(path, trust_code)
+    model, manifest = open_torch_model(path, trust_code, "inspect")
     image = torch.rand(1, *manifest.preprocessing.shape, generator=torch.Generator().manual_seed(0))
     roles = parameter_roles(model.network, image, model)
     matrices = {name: p for name, p in model.network.named_parameters() if roles[name] != "vector"}

@@ -27,7 +27,7 @@ from muonbench.formats.threat import Threat, parse_threats
 from muonbench.importing.libraries import own_preprocessing
 from muonbench.models.adapter import materialise
 from muonbench.models.classifier import Classifier, architecture_options, build_network
-from muonbench.models.folder import model_folders, open_model, storable_weights
+from muonbench.models.folder import model_folders, open_torch_model, storable_weights
 from muonbench.models.head import replace_head
 from muonbench.models.modes import set_training
 from muonbench.models.user_code import OwnNetwork, require_trust, run_factory, split_factory
@@ -316,7 +316,7 @@ def _open_extra(
 
 def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bool = False) -> Plan:
     recipe = complete_recipe(recipe)
-    initial, source = open_model(recipe.init, trust_code) if recipe.init else (None, None)
+    initial, source = open_torch_model(recipe.init, trust_code, "train") if recipe.init else (None, None)
     preprocessing = _preprocessing(recipe, source)
     (split, new_head), findings = _training_data(recipe, data_dir, preprocessing, initial)
     if isinstance(split.images, Arrays):

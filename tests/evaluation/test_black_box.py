@@ -131,6 +131,22 @@ def test_a_small_mask_gets_all_the_queries(predict):
         assert robust.sum() <= exactly_robust(MODEL, X, Y, norm, RADII[norm]).sum() + 2 * (predict is labels)
 
 
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_on_a_large_image_more_fall_than_to_square(norm):
+    """The slopes are smooth, and lie mostly in one quarter of the image, as they do on an object."""
+    random = torch.Generator().manual_seed(0)
+    slope = torch.nn.functional.interpolate(torch.randn(1, 3, 12, 12, generator=random), 72, mode="bilinear")
+    slope[:, :, :36, :36] *= 5
+    radius = {"linf": 0.01, "l2": 1.0}[norm]
+    reach = radius * float(slope.abs().sum() if norm == "linf" else slope.norm())
+    x = 0.5 - torch.linspace(0.2, 1, 9).view(-1, 1, 1, 1) * reach * slope / slope.square().sum()
+    counting = Counting(lambda images: np.einsum("nchw,kchw->nk", images - 0.5, torch.cat([0 * slope, slope]).numpy()))
+    ours = evaluate(BlackBox(counting), x, [0] * 9, {norm: radius}, queries=300)
+    assert counting.queries <= 9 * 300
+    square = evaluate(BlackBox(counting), x, [0] * 9, {norm: radius}, queries=300, attacks=["square:queries=280"])
+    assert ours.robust[norm].sum() < square.robust[norm].sum()
+
+
 @pytest.mark.parametrize("error", [ConnectionError, KeyboardInterrupt])
 def test_a_function_that_fails_or_is_killed_loses_no_finished_block(error):
     x, y = labelled(MODEL, 48)

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.rationed import affordable
-from muonbench.attacks.ascent import Best, joined
+from muonbench.attacks.ascent import Best, joined, select
 from muonbench.attacks.base import EVERY_THREAT, Count
 from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.fast.race import Race
 from muonbench.attacks.labels_only.attack import search_by_labels
 from muonbench.attacks.pairs import Pairs, searched
 from muonbench.attacks.scores_only.sweep import Sweep
+from muonbench.attacks.scores_only.tiles import flip_tiles
 from muonbench.attacks.sparse.mutations import DICE, mutated
 from muonbench.attacks.square import random_search
 from muonbench.plugins import register_attack
@@ -32,6 +33,8 @@ _USUAL_MOST_PASSES = 6
 _SCOUT_SHARE = 0.02
 _SWEEP_ROUNDS = 3
 _STEEPEST = 64
+_LARGE_IMAGE = 3 * 64 * 64
+"""In numbers that may change."""
 _DOUBT = 12
 """The `scale` of the course. An estimate leaves far more to find than a gradient does."""
 
@@ -84,6 +87,14 @@ class _Searches:
         searches = (*[later] * _SWEEP_ROUNDS, self.finish)
         return Course(partial(self.sweep, self.opening), self.scout, searches, longest=10**6, scale=_DOUBT)
 
+    def by_tiles(self, arena: Arena, scouted: Pairs) -> Pairs:
+        """In L∞, spends all queries on the large images whose scores have moved. Returns the other pairs."""
+        pixels = arena.masked(scouted.rows, torch.ones_like(scouted.point)).sum(1)
+        suits = (pixels > max(_LARGE_IMAGE, self.queries)) & (scouted.removed > 0) & (arena.threat.name == "linf")
+        for row in scouted.rows[suits & ~arena.fooled[scouted.rows], None]:
+            flip_tiles(arena, row, self.queries - self.scouting)
+        return select(scouted, ~suits)
+
     def by_labels(self, arena: Arena, rows: Tensor) -> None:
         """For samples whose scores have not moved at all, with the queries that the opening has left."""
         for batch in arena.batches(rows):
@@ -120,7 +131,8 @@ class ScoresOnly(Race):
         pairs = Pairs(arena.rows, targets, clean_loss, clean_loss, arena.x)
         # On many models a short random search is enough, and each image that it breaks saves a long one.
         scouted = pairs.improved_by(searched(arena, pairs, course.scout, 0, number=0))
-        opened = scouted.improved_by(searched(arena, scouted, course.opening, 0, number=1))
-        is_flat = opened.removed <= 0
-        searches.by_labels(arena, arena.rows[is_flat])
-        self._rounds(arena, opened, torch.zeros_like(clean_loss))
+        swept = searches.by_tiles(arena, scouted)
+        if len(swept.rows):
+            opened = swept.improved_by(searched(arena, swept, course.opening, 0, number=1))
+            searches.by_labels(arena, opened.rows[opened.removed <= 0])
+            self._rounds(arena, opened, torch.zeros_like(clean_loss))
