@@ -1,0 +1,162 @@
+"""What the scheduler of `fast` does beyond the strength table: one table for each part that is named, or for all."""
+
+import logging
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import click
+import torch
+from torch import Tensor, nn
+
+from benchmarks import reference_models
+from benchmarks.measure import TEST_DATA, show, side_by_side
+from muonbench import Record, evaluate, load_dataset, load_model
+from muonbench.data.npz import read_npz
+from muonbench.runtime.device import keep_freed_memory
+
+Rows = Iterator[list[object]]
+RESNET18 = "timm:resnet18.a1_in1k"
+PRETRAINED = [
+    (RESNET18, "1/2550", 16),
+    ("hf:microsoft/resnet-50", "1/2550", 8),
+    ("hf:google/vit-base-patch16-224", "1/1020", 4),
+]
+"""The source, a radius in L∞ at which about half of the images survive, and the number of images."""
+MARABOU_IMAGES = [1500, 2007, 2170, 2467, 4935, 5047, 7129, 7234, 9108]
+"""Of CIFAR-10's test set. Zhang et al. (ICML 2022) broke these by branch and bound, and by no gradient attack."""
+
+
+def passes(record: Record) -> int:
+    return record.cost.forwards + record.cost.backwards
+
+
+def robust(record: Record) -> int:
+    return record.score.mask.bit_count()
+
+
+def imagenet(source: str, count: int, **options: Any) -> tuple[nn.Module, Tensor, Tensor]:
+    model = load_model(source, **options)
+    x, y = load_dataset(str(TEST_DATA / "data" / "imagenet-sample"), model=model)
+    return model, x[:count], y[:count]
+
+
+def company(seeds: int) -> Rows:
+    """Robust images of 200 on fashion_mmr at L2 1.15, by the company that they are attacked in"""
+    model = reference_models.load("fashion_mmr")
+    x, y = reference_models.images("fashion_mmr", 200)
+
+    def survivors(ids: Tensor, seed: int) -> Tensor:
+        return ids[evaluate(model, x[ids], y[ids], {"l2": 1.15}, seed=seed, precision="fp32").robust["l2"]]
+
+    yield ["Seed", "Together", "In tenths", "The survivors again"]
+    for seed in range(seeds):
+        together = survivors(torch.arange(200), seed)
+        tenths = sum(len(survivors(ids, seed)) for ids in torch.arange(200).chunk(10))
+        yield [seed, len(together), tenths, len(survivors(together, seed))]
+
+
+def solver(seeds: int) -> Rows:
+    """Images that only a solver had broken"""
+    hard = read_npz(TEST_DATA / "data" / "mnist-hard-20.npz", "test").images
+    x, y = reference_models.images("cifar10_marabou", 10_000)
+    cases = [
+        ("mnist_madry_tiny", "0.3", hard.take(torch.arange(len(hard))), hard.labels),
+        ("cifar10_marabou", "2/255", x[MARABOU_IMAGES], y[MARABOU_IMAGES]),
+    ]
+    yield ["Model", "L∞", "Images", "Broken, by seed"]
+    for name, radius, x, y in cases:
+        model = reference_models.load(name)
+        records = [evaluate(model, x, y, {"linf": radius}, seed=seed, precision="fp32").record for seed in range(seeds)]
+        yield [f"`{name}`", radius, len(y), ", ".join(str(len(y) - robust(record)) for record in records)]
+
+
+def pretrained(seeds: int) -> Rows:
+    """Pretrained models at 224 pixels: robust images (passes)"""
+    yield ["Model", "L∞", "Images", "Correct", "`apgd`", "`fast` in fp32", "`fast` in bf16"]
+    for source, radius, count in PRETRAINED:
+        attack = partial(evaluate, *imagenet(source, count), {"linf": radius})
+        records = [attack(suite="apgd").record, attack(precision="fp32").record, attack(precision="bf16").record]
+        cells = [f"{robust(record)} ({passes(record):,})" for record in records]
+        yield [f"`{source}`", radius, count, records[0].correct.bit_count(), *cells]
+
+
+def curve(seeds: int) -> Rows:
+    """A curve on a normally trained ResNet-18 at 64 pixels"""
+    model, x, _ = imagenet(RESNET18, 16, image_size=64)
+    y = model(x).argmax(1)
+    yield ["Norm", "Median distance", "Passes an image"]
+    for norm in ("linf", "l2"):
+        result = evaluate(model, x, y, {norm: None}, curve=True, precision="fp32")
+        yield [norm, f"{result.distance[norm].median():.4g}", passes(result.record) // len(x)]
+
+
+def _seconds_a_pass(model: nn.Module, x: Tensor) -> tuple[float, float]:
+    """Of one image forwards and backwards, in a plain loop over a full batch: the best of three."""
+    forward_times, backward_times = [], []
+    for _ in range(3):
+        start = time.process_time()
+        logits = model(points := x.clone().requires_grad_())
+        middle = time.process_time()
+        torch.autograd.grad(logits[:, 0].sum(), points)
+        forward_times.append(middle - start)
+        backward_times.append(time.process_time() - middle)
+    return min(forward_times) / len(x), min(backward_times) / len(x)
+
+
+def overhead(seeds: int) -> Rows:
+    """The processor time of a whole evaluation, over that of its passes in a plain fp32 loop"""
+    two_convs = (reference_models.load("cifar10_mmr"), *reference_models.images("cifar10_mmr", 500))
+    cases = [
+        ("Two convs, 500 images", two_convs, {"linf": "2/255", "l2": 0.1, "l1": 2, "l0": 2, "patch": 2}),
+        ("ResNet-18, 8 images", imagenet(RESNET18, 8), {"linf": "1/2550", "l2": 0.1, "l1": 20, "l0": 50, "patch": 32}),
+    ]
+    yield ["Model", "Threat", "Robust", "Passes", "Seconds", "Over the model's own"]
+    for title, (model, x, y), sizes in cases:
+        forward, backward = _seconds_a_pass(model.requires_grad_(False), x[:128])
+        for name, size in sizes.items():
+            start = time.process_time()
+            record = evaluate(model, x, y, {name: size}, precision="fp32").record
+            seconds = time.process_time() - start
+            ratio = seconds / (forward * record.cost.forwards + backward * record.cost.backwards)
+            yield [title, record.threats[0], robust(record), f"{passes(record):,}", f"{seconds:.1f}", f"{ratio:.1f}×"]
+
+
+def _attack_large_images() -> tuple[float, int]:
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 32 * 32, 10)).eval()
+    x = torch.randint(256, (260, 3, 512, 512), dtype=torch.uint8)
+    y = torch.cat([model(part / 255).argmax(1) for part in x.split(10)])
+    start = time.perf_counter()
+    record = evaluate(model, x, y, {"linf": 0.001}).record
+    return time.perf_counter() - start, robust(record)
+
+
+def memory(seeds: int) -> Rows:
+    """260 images of 512 pixels on a tiny model"""
+    (timing,) = side_by_side({"fast": _attack_large_images}, repeats=1).values()
+    yield ["Robust", "Peak MB"]
+    yield [timing.result, f"{timing.megabytes:,.0f}"]
+
+
+PARTS = {part.__name__: part for part in (company, solver, pretrained, curve, overhead, memory)}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--seeds", default=3, show_default=True, help="For company and solver.")
+def main(parts: tuple[str, ...], seeds: int) -> None:
+    keep_freed_memory()
+    logging.disable(logging.WARNING)
+    for name in parts or PARTS:
+        rows = []
+        for row in PARTS[name](seeds):
+            click.echo(" ".join(map(str, row)), err=True)
+            rows.append(row)
+        print(PARTS[name].__doc__, end="\n\n")
+        show(list(map(str, rows[0])), rows[1:])
+
+
+if __name__ == "__main__":
+    main()
