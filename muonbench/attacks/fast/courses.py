@@ -27,6 +27,8 @@ class Course:
     """Those of the searches that aim at every class at once, and so serve only an image's closest pair."""
     scale: float = 1.0
     """Multiplies the schedule's `doubt`: the opening leaves far more to find under some threats than under others."""
+    patience: float = 1.25
+    """Divides the schedule's `decay`: under most threats, later starts keep finding better optima."""
     fading: float = 0.5
     """Surprises count less by this power of the steps, as under most threats each start finds another optimum."""
     screen: float = 1.0
@@ -52,6 +54,7 @@ DENSE = Course(
     ),
     untargeted=[_POLISHED_SQUARE],
     longest=50,
+    patience=1,
     fading=0,
 )
 """For L∞, L2 and any other norm that moves every pixel."""
@@ -68,7 +71,7 @@ SPARSE = Course(
         Anneal(length=2, reach=1.2, undone=0.2),
     ),
     longest=30,
-    scale=8,
+    scale=4.6,
     screen=1.8,
 )
 """For L1, where a few pixels move far and no path from the image leads to some of the best optima."""
@@ -79,7 +82,7 @@ PIXELS = Course(
     searches=(Corners(reach=3, restarts=False), Corners(reach=2, soft=True), mutate, Corners(reach=4), mutate),
     longest=30,
     untargeted=[mutate],
-    scale=8,
+    scale=5,
     screen=5,
     rivals=3,
     opening_steps=3,
@@ -98,7 +101,7 @@ PATCH = Course(
     ),
     longest=40,
     untargeted=[mutate],
-    scale=30,
+    scale=18,
     screen=20,
     rivals=3,
     opening_steps=3,
@@ -110,7 +113,7 @@ ANY_THREAT = Course(
     searches=(AdmittedSteps(by_sign=True, restarts=True), AdmittedSteps(by_sign=False, restarts=True), square_search),
     longest=60,
     untargeted=[square_search],
-    scale=2,
+    scale=1.5,
     screen=math.inf,
     opening_steps=30,
 )

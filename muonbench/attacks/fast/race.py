@@ -22,8 +22,6 @@ from muonbench.plugins import register_attack
 
 _RESOLUTION = 8
 """bf16 serves an image if the threat can move its margin by so many times as much as rounding does."""
-_FORESEEN = 1.0
-"""An image whose margin ratio is under this after the opening may well fall, on a sound model too."""
 
 
 @register_attack("race")
@@ -70,7 +68,10 @@ class Race(Schedule, Attack):
 
         likeliest = opened(forecast)
         scouted = likeliest.improved_by(searched(arena, likeliest, course.scout, course.scout_steps, number=1))
-        surprises = self.with_results(torch.zeros_like(arena.lowest_margin), 0, likeliest, scouted.loss, course)
+        nothing = torch.zeros_like(arena.lowest_margin)
+        of_the_scout = self.with_results(nothing, 0, likeliest, scouted.loss, course)
+        of_the_forecast = self.with_results(nothing, 0, likeliest, forecast.loss, course)
+        surprises = of_the_scout.maximum(of_the_forecast)
         # Where the forecast for one class is off by a factor, so may be those for the others.
         factor = scouted.removed / forecast.removed
         error = factor.maximum(1 / factor).nan_to_num(torch.inf, torch.inf, torch.inf).abs()
@@ -80,7 +81,7 @@ class Race(Schedule, Attack):
         opened_others = [opened(each) for each in others]
         arena.ledger.unforeseen[likeliest.rows] = True
         for pairs in (likeliest, *opened_others):
-            is_near = pairs.margin_ratio < _FORESEEN * course.scale
+            is_near = pairs.margin_ratio < self.doubt * course.scale
             arena.ledger.unforeseen[pairs.rows[is_near]] = False
         return joined([scouted, *opened_others]), surprises
 

@@ -1,7 +1,7 @@
 """Where the passes go: the one rule by which a pair of an image and a target class gets another search.
 
-It reads only that image's own results, so no verdict depends on the other images. `benchmarks/replay.py` scores it on
-recorded searches.
+It reads only that image's own results, so no verdict depends on the other images.
+`benchmarks/calibrate.py` shows what other values of its parameters buy.
 """
 
 import math
@@ -32,17 +32,17 @@ class Schedule(BaseModel):
 
     screen: float = Field(3.0, gt=0)
     """A class is searched at all if its margin is under so many times what a linear model of the network can remove."""
-    doubt: float = Field(0.6, gt=0)
+    doubt: float = Field(0.9, gt=0)
     """The margin ratio under which a pair enters the first round."""
-    decay: float = Field(1.3, ge=0)
+    decay: float = Field(1.6, ge=0)
     """That limit falls with this power of the steps that the pair has had."""
-    surprise: float = Field(3.5, ge=0)
+    surprise: float = Field(2.1, ge=0)
     """The limit rises by so many times the image's recent surprises: what searches gained over those before them."""
-    shortfall: float = Field(0.4, ge=0)
+    shortfall: float = Field(0.7, ge=0)
     """A search that ends under the best shows that there are several optima. So much of its deficit is a surprise."""
-    expected_gain: float = Field(0.25, ge=0)
+    expected_gain: float = Field(0.08, ge=0)
     """A gain of up to this share of the limit is usual on a smooth model too, and no surprise."""
-    memory: float = Field(0.6, ge=0, le=1)
+    memory: float = Field(0.45, ge=0, le=1)
     """The share of a surprise that still counts one round later."""
     first_steps: Count = 10
     growth: float = Field(1.35, ge=1, le=2)
@@ -61,7 +61,7 @@ class Schedule(BaseModel):
             spent += work
 
     def _usual_doubt(self, spent: float, pairs: Pairs, course: Course) -> Tensor:
-        return course.scale * self.doubt / (1 + spent) ** self.decay * pairs.removed
+        return course.scale * self.doubt / (1 + spent) ** (self.decay / course.patience) * pairs.removed
 
     def allowance(self, spent: float, pairs: Pairs, surprises: Tensor, course: Course) -> Tensor:
         """The margin under which each pair gets another search. `surprises` has an entry for each sample."""
