@@ -52,6 +52,7 @@ CASES = [
     Case(TRANSFORMER, "linf=8/255", 200, 49, 49, 5_000),
     Case(TRANSFORMER, "l1=12", 200, 71, 72, 32_000),
     Case("mnist_trades", "linf=0.3", 200, 182, 182, 127_000),
+    Case("cifar10_resnet20", "linf=8/255", 500, 174, 174, 20_700),
 ]
 
 

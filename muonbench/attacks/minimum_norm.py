@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
@@ -28,6 +27,9 @@ from muonbench.threats.norm import Norm
 
 _INSIDE = 0.99
 """The share of a known distance within which the race searches."""
+_ROUNDS = 3
+_SPARSE_ROUNDS = 6
+"""Of that race. Every sample is close to falling there, so its limits alone would let each into every round."""
 _BISECTIONS = 14
 _SMALLEST = 1e-6
 """As a share of the radius: the lower end of the bisection."""
@@ -145,8 +147,6 @@ class MinimumNorm(Attack):
     """Of each descent."""
     races: Count = 6
     """The most times that the race looks for a nearer counterexample."""
-    caution: float = Field(0.15, gt=0)
-    """Of that race. Every sample is close to falling there, so its usual limits would let each into every round."""
 
     def run(self, arena: Arena) -> None:
         for rows in arena.rows.split(arena.model.batch_size):
@@ -165,7 +165,7 @@ class MinimumNorm(Attack):
         known = arena.ledger.distance[rows]
         inner = arena.narrowed(rows, (_INSIDE * known).clamp_max(arena.radius))
         inner.seed = derive_seed(arena.seed, "curve", attempt)
-        Race(caution=self.caution).run(inner)
+        Race(rounds=_SPARSE_ROUNDS if arena.norm.sparse else _ROUNDS).run(inner)
         arena.errored[rows] |= inner.errored
         fallen = inner.fooled.nonzero()[:, 0]
         for places in fallen.split(arena.model.batch_size) if len(fallen) else ():

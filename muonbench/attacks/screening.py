@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
+from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import joined, select
 from muonbench.attacks.pairs import Pairs, closest
 
@@ -24,6 +25,22 @@ def forecasts(arena: Arena, rows: Tensor, classes: Tensor) -> Iterator[Pairs]:
         for targets, (lead, gradient) in zip(classes[batch].T, arena.slopes(samples, classes[batch]), strict=True):
             point = arena.vertex(samples, gradient)
             yield Pairs(samples, targets, lead, lead + torch.linalg.vecdot(gradient, point - x), point)
+
+
+def forecast_error(arena: Arena, forecast: Pairs, found: Pairs) -> Tensor:
+    """For each pair, the factor by which the linear model is off. That of the sample's other classes may be too.
+
+    A forecast can be right by chance. So it also counts how much a second linear model, at the optimum of the first,
+    promises to remove beyond that point.
+    """
+    factor = found.removed / forecast.removed
+    promised = torch.zeros_like(factor)
+    for batch in arena.batches(forecast.rows):
+        pairs = select(forecast, batch)
+        _, gradient = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets)
+        promised[batch] = torch.linalg.vecdot(gradient, arena.vertex(pairs.rows, gradient) - pairs.point)
+    error = torch.stack([factor, 1 / factor, promised / forecast.removed]).abs().amax(0)
+    return error.nan_to_num(torch.inf, torch.inf)
 
 
 def _steepness(arena: Arena, rows: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.fast.schedule import Schedule
 from muonbench.attacks.pairs import Pairs, ranks, searched
 from muonbench.attacks.saddle import saddle_search
-from muonbench.attacks.screening import forecasts, other_pairs_in_reach
+from muonbench.attacks.screening import forecast_error, forecasts, other_pairs_in_reach
 from muonbench.plugins import register_attack
 
 _RESOLUTION = 8
@@ -61,29 +61,26 @@ class Race(Schedule, Attack):
     def _opening(self, arena: Arena, forecast: Pairs) -> tuple[Pairs, Tensor]:
         """Every pair in reach after its first steps, and each sample's surprise so far."""
         course = self.course(arena)
-
-        def opened(pairs: Pairs) -> Pairs:
-            found = searched(arena, pairs, course.opening, course.opening_steps, number=0)
-            return pairs._replace(loss=found.loss.maximum(pairs.clean_loss), point=found.point)
-
-        likeliest = opened(forecast)
-        scouted = likeliest.improved_by(searched(arena, likeliest, course.scout, course.scout_steps, number=1))
         nothing = torch.zeros_like(arena.lowest_margin)
-        of_the_scout = self.with_results(nothing, 0, likeliest, scouted.loss, course)
-        of_the_forecast = self.with_results(nothing, 0, likeliest, forecast.loss, course)
-        surprises = of_the_scout.maximum(of_the_forecast)
-        # Where the forecast for one class is off by a factor, so may be those for the others.
-        factor = scouted.removed / forecast.removed
-        error = factor.maximum(1 / factor).nan_to_num(torch.inf, torch.inf, torch.inf).abs()
+        surprises = []
+
+        def opened(forecast: Pairs) -> Pairs:
+            found = searched(arena, forecast, course.opening, course.opening_steps, number=0)
+            pairs = forecast._replace(loss=found.loss.maximum(forecast.clean_loss), point=found.point)
+            halfway = torch.lerp(pairs.loss, forecast.loss, 0.5)  # A forecast is off by more than a search is.
+            surprises.append(self.with_results(nothing, 0, forecast._replace(loss=halfway), pairs.loss, course))
+            arena.ledger.unforeseen[pairs.rows[pairs.margin_ratio < self.doubt * course.scale]] = False
+            return pairs
+
+        arena.ledger.unforeseen[forecast.rows] = True
+        likeliest = opened(forecast)
+        scouted = searched(arena, likeliest, course.scout, course.scout_steps, number=1)
+        surprises.append(self.with_results(nothing, 0, likeliest, scouted.loss, course))
+        likeliest = likeliest.improved_by(scouted)
         screen = max(1.0, self.screen * course.screen * self.caution**0.5)
-        limits = torch.zeros_like(surprises).scatter_(0, scouted.rows, screen * error - 1)
-        others = other_pairs_in_reach(arena, scouted, self.targets - 1, limits)
-        opened_others = [opened(each) for each in others]
-        arena.ledger.unforeseen[likeliest.rows] = True
-        for pairs in (likeliest, *opened_others):
-            is_near = pairs.margin_ratio < self.doubt * course.scale
-            arena.ledger.unforeseen[pairs.rows[is_near]] = False
-        return joined([scouted, *opened_others]), surprises
+        limits = nothing.scatter(0, likeliest.rows, screen * forecast_error(arena, forecast, likeliest) - 1)
+        others = other_pairs_in_reach(arena, likeliest, self.targets - 1, limits)
+        return joined([likeliest, *map(opened, others)]), torch.stack(surprises).amax(0)
 
     def _rounds(self, arena: Arena, pairs: Pairs, surprises: Tensor) -> None:
         course = self.course(arena)

@@ -36,18 +36,18 @@ class Schedule(BaseModel):
     """The margin ratio under which a pair enters the first round."""
     decay: float = Field(1.6, ge=0)
     """That limit falls with this power of the steps that the pair has had."""
-    surprise: float = Field(2.1, ge=0)
+    surprise: float = Field(1.9, ge=0)
     """The limit rises by so many times the image's recent surprises: what searches gained over those before them."""
     shortfall: float = Field(0.7, ge=0)
     """A search that ends under the best shows that there are several optima. So much of its deficit is a surprise."""
     expected_gain: float = Field(0.08, ge=0)
     """A gain of up to this share of the limit is usual on a smooth model too, and no surprise."""
-    memory: float = Field(0.45, ge=0, le=1)
+    memory: float = Field(0.55, ge=0, le=1)
     """The share of a surprise that still counts one round later."""
     first_steps: Count = 10
     growth: float = Field(1.35, ge=1, le=2)
     """Each round has so many times the steps of the one before."""
-    rounds: int = Field(14, ge=0, le=32)
+    rounds: int = Field(15, ge=0, le=32)
     rough_rounds: int = Field(4, ge=0)
     """So many first rounds may run in bf16. The later ones settle the close calls in fp32."""
 
