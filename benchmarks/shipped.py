@@ -49,7 +49,7 @@ class Case(NamedTuple):
         with torch.no_grad():  # With its own answers as labels, every one of these few photos is attacked.
             return model, images, model(images).argmax(1)
 
-    def run(self, model: object, x: Tensor, y: Tensor, **options: int) -> Result:
+    def run(self, model: object, x: Tensor, y: Tensor, **options: object) -> Result:
         return muonbench.evaluate(model, x, y, {self.norm: self.radius}, precision="fp32", **options)
 
     def stand(self, result: Result) -> Tensor:
@@ -183,21 +183,21 @@ def tflite(path: Path) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def keras_rows(files: tuple[Path, ...], samples: int, queries: int) -> Iterator[list[object]]:
-    """`files` are the Keras network as ONNX, and the first gives the white-box figure."""
+    """`files` are the Keras network as ONNX. The first gives the white-box figure, and serves as a twin."""
     case = Case("cifar10_resnet2b", "linf", "1/255")  # The model names only the data set here.
     x, y = reference_models.images(case.model, samples)
-    results = []
-    for file in files:
-        shift = {"mean": "128/255"} if "int8" in file.name else {}
-        results.append(case.run(muonbench.load_model(file, std="1/255", **shift), x, y))
-        record = results[-1].record
-        yield [file.name, len(x), record.correct.bit_count(), record.score.count, " ".join(record.flags)]
+    models = [muonbench.load_model(file, std="1/255", mean="128/255" if "int8" in file.name else 0) for file in files]
+    results = [case.run(model, x, y) for model in models]
+    for file, result in zip(files, results, strict=True):
+        yield [file.name, "gradients", len(x), result.record.correct.bit_count(), int(case.stand(result).sum())]
     stand = case.stand(results[0])
     for file in (KERAS.with_suffix(".tflite"), KERAS.with_name(f"{KERAS.name}_int8.tflite")):
         predict = tflite(file)
         correct = torch.from_numpy(predict(x.numpy()).argmax(1)) == y
-        record = case.run(muonbench.BlackBox(predict), x[~stand], y[~stand], queries=queries).record
-        yield [file.name, len(x), int(correct.sum()), int((stand & correct).sum()) + record.score.count, *record.flags]
+        for access, twin in (("scores", None), ("scores and a twin", models[0])):
+            result = case.run(muonbench.BlackBox(predict), x[~stand], y[~stand], queries=queries, gradients_from=twin)
+            robust = int((stand & correct).sum() + case.stand(result).sum())
+            yield [file.name, access, len(x), int(correct.sum()), robust]
 
 
 def _table(columns: list[str], cases: list[Case], only: str, rows: Callable[[Case], Iterator[list[object]]]) -> None:
@@ -232,7 +232,7 @@ def main(
     if "keras" in parts:
         if not files:
             raise click.UsageError("give the Keras network as --keras-onnx FILE: docs/shipped.md says how to make it")
-        show(["File", "Images", "Clean", "Robust at L∞ 1/255", "Flags"], list(keras_rows(files, samples, queries)))
+        show(["File", "Access", "Images", "Clean", "Robust at L∞ 1/255"], list(keras_rows(files, samples, queries)))
 
 
 if __name__ == "__main__":

@@ -200,7 +200,7 @@ def complete_recipe(recipe: Recipe) -> Recipe:
 
 
 def _is_own_code(arch: str) -> bool:
-    return arch.startswith("exported:") or split_factory(arch) is not None
+    return arch.startswith(("exported:", "onnx:")) or split_factory(arch) is not None
 
 
 def _plugins(recipe: Recipe) -> dict[str, str]:

@@ -97,7 +97,8 @@ def test_a_folder_needs_neither_trust_nor_the_original_files(cli, refused):
     assert not record.certified  # A proof about the twin would be none about the file.
     refused("can only be measured", "export", "model", "--out", "again.pt2")
     refused("can only be measured", "inspect", "model")
-    refused("can only be measured", "train", "--init", "model", "--dataset", "images.npz", "--recipe", "harden")
+    recipe = ["--dataset", "images.npz", "--optimizer", "sgd", "--norms", "none"]
+    refused("can only be measured", "train", "--init", "model", *recipe)
     Path("model/code/weights.bin").write_bytes(b"\0" * 2000)
     refused("damaged or was replaced", "attack", "model", "--eps", "linf=7/255")
 

@@ -21,6 +21,8 @@ _TRIED = 2
 _STEPS = (0.001, 0.004, 0.016, 0.06)
 """The most that a query moves a pixel. Kinks spoil long steps, and rounding in the model short ones."""
 _STEP_TRIALS = 4
+_COARSE_STEP = 0.03
+"""For a model that rounds its scores, whose noise would decide those trials."""
 _FIRST_SHARE = 0.6
 _LATER_SHARE = 0.9
 """Of the way to the best optimum, at which the first pass and the later ones measure."""
@@ -28,16 +30,10 @@ _NEW_WEIGHT = 0.5
 """Of a slope that is measured again."""
 _UNDERFLOW = 80.0
 """A logit so far under the highest is the logarithm of a probability of 0."""
-_VISIBLE_MARGIN = 2.5
+_VISIBLE_MARGIN = 2.0
 _WIDEST_CHANGE = 0.5
 _BISECTIONS = 6
 """Where probabilities are rounded to 0, a ray is bisected until the margin is under `_VISIBLE_MARGIN`."""
-
-
-def hides_rivals(logits: Tensor) -> Tensor:
-    """For each row, whether the model gives every class but the top one a probability of 0."""
-    highest = logits.topk(2).values
-    return highest[:, 0] - highest[:, 1] > _UNDERFLOW
 
 
 class Sweep:
@@ -59,9 +55,10 @@ class Sweep:
         self.best = arena.x[row]
         self.best_loss = -arena.ledger.clean_margin[row]
         self.gradient = torch.zeros_like(self.best)
-        clean = arena.clean_logits()[row]
-        self.is_blind = arena.model.probabilities and bool(hides_rivals(clean))
-        """Whether the image's own scores show nothing, so that it measures further out, where they do."""
+        clean = arena.clean_logits()[row][0]
+        rivals = clean[self.targets]
+        self.is_coarse = arena.model.probabilities and bool(rivals.min() < clean.max() - _UNDERFLOW)
+        """Whether small probabilities are rounded to 0. It then measures near the boundary, where they are not."""
 
     def _leads(self, arena: Arena, points: Tensor) -> Tensor:
         """Of each target over the true class."""
@@ -111,7 +108,7 @@ class Sweep:
         return point
 
     def _centre(self, arena: Arena) -> Tensor:
-        if self.is_blind:
+        if self.is_coarse and self.best_loss < -_VISIBLE_MARGIN:
             return self._visible_point(arena)
         return arena.x[self.row].lerp(self.heading, _FIRST_SHARE if self.measured < len(self.basis) else _LATER_SHARE)
 
@@ -124,7 +121,9 @@ class Sweep:
         signs = (arena.noise(self.row, count, "sweep signs", self.measured)[0] - 0.5).sign()
         points = torch.addcmul(centre, signs[:, None], self._moves(numbers, step)).clamp_(0, 1)
         leads = self._leads(arena, torch.cat([centre, points]))
-        slopes = (leads[1:] - leads[:1]).T * signs * (self.basis.peak / step)
+        # Their mean is a steadier base than one query, if the model rounds.
+        base = leads.mean(0) if self.is_coarse else leads[0]
+        slopes = (leads[1:] - base).T * signs * (self.basis.peak / step)
         self.slopes[:, numbers] = self.slopes[:, numbers].lerp(slopes, weights)
         self.measured += count
         if self.measured < len(self.basis):
@@ -149,9 +148,9 @@ class Sweep:
         """Spend up to so many more queries."""
         end = self.queries + queries
         choosing = 0 if self.step else len(_STEPS) * (1 + 2 * _STEP_TRIALS)
-        if queries < 4 * choosing:
-            self.step = _STEPS[2]
-        overhead = 1 + _TRIED + _BISECTIONS * self.is_blind
+        if queries < 4 * choosing or self.is_coarse:
+            self.step = self.step or (_COARSE_STEP if self.is_coarse else _STEPS[1])
+        overhead = 1 + _TRIED + _BISECTIONS * self.is_coarse
         while end - self.queries > overhead and not arena.fooled[self.row]:
             room = end - self.queries - overhead
             centre = self._centre(arena)
