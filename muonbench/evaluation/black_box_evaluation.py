@@ -57,7 +57,8 @@ class BlackBoxEvaluation(Evaluation):
         probed.findings.warn(
             f"{self.protocol.access}-only",
             f"The attacks saw only the model's {self.protocol.access}, with at most {self.queries:,} queries for each"
-            " image. An attacker with more queries, or with the model's gradients, may break more images.",
+            " image. An attacker with more queries, or with the model's gradients, may break more images, and far"
+            " more if the model is quantised.",
         )
         if twin := self._probe_twin(stack, images, batch_size):
             self._follow(twin, probed, images)
