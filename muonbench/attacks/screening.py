@@ -9,6 +9,7 @@ from muonbench.arena.arena import Arena
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import joined, select
 from muonbench.attacks.pairs import Pairs, closest
+from muonbench.threats.l2 import L2
 
 WAVE = 10
 """The classes that are screened together. So many in a row must be out of reach for the screening to stop."""
@@ -17,30 +18,42 @@ _DIRECTIONS = 16
 _STEP = 0.01
 
 
-def forecasts(arena: Arena, rows: Tensor, classes: Tensor) -> Iterator[Pairs]:
-    """The pairs of `rows` with each column of `classes`, at the optimum and with the loss of the linear model."""
+def _with_gradients(arena: Arena, rows: Tensor, classes: Tensor) -> Iterator[tuple[Pairs, Tensor]]:
     for batch in torch.arange(len(rows), device=rows.device).split(arena.model.batch_size):
         samples = rows[batch]
         x = arena.x[samples]
         for targets, (lead, gradient) in zip(classes[batch].T, arena.slopes(samples, classes[batch]), strict=True):
             point = arena.vertex(samples, gradient)
-            yield Pairs(samples, targets, lead, lead + torch.linalg.vecdot(gradient, point - x), point)
+            yield Pairs(samples, targets, lead, lead + torch.linalg.vecdot(gradient, point - x), point), gradient
 
 
-def forecast_error(arena: Arena, forecast: Pairs, found: Pairs) -> Tensor:
-    """For each pair, the factor by which the linear model is off. That of the sample's other classes may be too.
+def forecasts(arena: Arena, rows: Tensor, classes: Tensor) -> Iterator[Pairs]:
+    """The pairs of `rows` with each column of `classes`, at the optimum and with the loss of the linear model."""
+    return (pairs for pairs, _ in _with_gradients(arena, rows, classes))
 
-    A forecast can be right by chance. So it also counts how much a second linear model, at the optimum of the first,
-    promises to remove beyond that point.
+
+def likeliest_forecasts(arena: Arena) -> tuple[Pairs, Tensor]:
+    """The forecast for each sample's likeliest class, and how far the gradient has turned at its optimum.
+
+    The turn is 0 on a linear model, and 1 where the gradient at the image says nothing about that point.
     """
+    parts, turns = [], []
+    for pairs, at_the_image in _with_gradients(arena, arena.rows, arena.likely_targets(1)):
+        _, at_the_optimum = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets)
+        parts.append(pairs)
+        cosine = torch.linalg.vecdot(_unit(at_the_image), _unit(at_the_optimum))
+        turns.append(1 - cosine.clamp(0, 1))
+    return joined(parts), torch.cat(turns)
+
+
+def _unit(gradient: Tensor) -> Tensor:
+    return L2().ascent(gradient, gradient)
+
+
+def forecast_error(forecast: Pairs, found: Pairs, turn: Tensor) -> Tensor:
+    """For each pair, the factor by which the linear model is off. It can be right by chance, so the turn counts too."""
     factor = found.removed / forecast.removed
-    promised = torch.zeros_like(factor)
-    for batch in arena.batches(forecast.rows):
-        pairs = select(forecast, batch)
-        _, gradient = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets)
-        promised[batch] = torch.linalg.vecdot(gradient, arena.vertex(pairs.rows, gradient) - pairs.point)
-    error = torch.stack([factor, 1 / factor, promised / forecast.removed]).abs().amax(0)
-    return error.nan_to_num(torch.inf, torch.inf)
+    return torch.stack([factor, 1 / factor, 1 / (1 - turn)]).abs().amax(0).nan_to_num(torch.inf, torch.inf)
 
 
 def _steepness(arena: Arena, rows: Tensor) -> Tensor:

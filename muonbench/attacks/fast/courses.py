@@ -51,11 +51,17 @@ DENSE = Course(
         Anneal(length=3, reach=4),
         Anneal(length=0.5, softness=0.1, undone=0.3),
         _POLISHED_SQUARE,
+        Anneal(length=2, softness=0.3, jitter=1),
+        Anneal(length=3, softness=0.3, jitter=3),
+        _POLISHED_SQUARE,
+        Anneal(length=3, reach=4),
+        Anneal(length=2, softness=0.1, jitter=1),
+        _POLISHED_SQUARE,
     ),
     untargeted=[_POLISHED_SQUARE],
     longest=50,
     patience=1,
-    fading=0,
+    fading=0.1,
 )
 """For L∞, L2 and any other norm that moves every pixel."""
 

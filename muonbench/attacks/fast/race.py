@@ -17,7 +17,7 @@ from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.fast.schedule import Schedule
 from muonbench.attacks.pairs import Pairs, ranks, searched
 from muonbench.attacks.saddle import saddle_search
-from muonbench.attacks.screening import forecast_error, forecasts, other_pairs_in_reach
+from muonbench.attacks.screening import forecast_error, likeliest_forecasts, other_pairs_in_reach
 from muonbench.plugins import register_attack
 
 _RESOLUTION = 8
@@ -50,19 +50,20 @@ class Race(Schedule, Attack):
 
     def run(self, arena: Arena) -> None:
         with arena.model.in_fp32():
-            likeliest = joined(list(forecasts(arena, arena.rows, arena.likely_targets(1))))
+            likeliest, turn = likeliest_forecasts(arena)
         is_fine = likeliest.removed < _RESOLUTION * arena.model.close_call
         for chosen, precision in ((~is_fine, nullcontext()), (is_fine, arena.model.in_fp32())):
+            chosen = chosen & ~arena.fooled
             if chosen.any():
                 with precision:
-                    self._rounds(arena, *self._opening(arena, select(likeliest, chosen)))
+                    self._rounds(arena, *self._opening(arena, select(likeliest, chosen), turn[chosen]))
         arena.ledger.unforeseen &= arena.fooled
 
-    def _opening(self, arena: Arena, forecast: Pairs) -> tuple[Pairs, Tensor]:
+    def _opening(self, arena: Arena, forecast: Pairs, turn: Tensor) -> tuple[Pairs, Tensor]:
         """Every pair in reach after its first steps, and each sample's surprise so far."""
         course = self.course(arena)
         nothing = torch.zeros_like(arena.lowest_margin)
-        surprises = []
+        surprises = [nothing.scatter(0, forecast.rows, self.surprise_of_a_turn(forecast, turn))]
 
         def opened(forecast: Pairs) -> Pairs:
             found = searched(arena, forecast, course.opening, course.opening_steps, number=0)
@@ -78,7 +79,7 @@ class Race(Schedule, Attack):
         surprises.append(self.with_results(nothing, 0, likeliest, scouted.loss, course))
         likeliest = likeliest.improved_by(scouted)
         screen = max(1.0, self.screen * course.screen * self.caution**0.5)
-        limits = nothing.scatter(0, likeliest.rows, screen * forecast_error(arena, forecast, likeliest) - 1)
+        limits = nothing.scatter(0, likeliest.rows, screen * forecast_error(forecast, likeliest, turn) - 1)
         others = other_pairs_in_reach(arena, likeliest, self.targets - 1, limits)
         return joined([likeliest, *map(opened, others)]), torch.stack(surprises).amax(0)
 
@@ -93,6 +94,8 @@ class Race(Schedule, Attack):
             if not in_doubt.any():
                 return
             search = course.searches[this.number % len(course.searches)]
+            if search in course.untargeted:  # Random search gains more from one long run than from several.
+                this = this._replace(steps=this.steps * this.starts, starts=1)
             most = 1 if search in course.untargeted else course.rivals or self.targets
             enters = in_doubt & (ranks(pairs.rows, pairs.loss.where(in_doubt, -torch.inf)) < most)
             # A pair that sits out may return after a surprise. An image with no pair in doubt is done.

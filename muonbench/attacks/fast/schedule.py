@@ -40,6 +40,8 @@ class Schedule(BaseModel):
     """The limit rises by so many times the image's recent surprises: what searches gained over those before them."""
     shortfall: float = Field(0.7, ge=0)
     """A search that ends under the best shows that there are several optima. So much of its deficit is a surprise."""
+    distrust: float = Field(0.5, ge=0)
+    """Where the gradient turns fully across the threat, this share of the image's whole margin is a surprise."""
     expected_gain: float = Field(0.08, ge=0)
     """A gain of up to this share of the limit is usual on a smooth model too, and no surprise."""
     memory: float = Field(0.55, ge=0, le=1)
@@ -67,6 +69,10 @@ class Schedule(BaseModel):
         """The margin under which each pair gets another search. `surprises` has an entry for each sample."""
         weight = self.surprise / (1 + spent) ** course.fading
         return self._usual_doubt(spent, pairs, course) + weight * surprises[pairs.rows]
+
+    def surprise_of_a_turn(self, pairs: Pairs, turn: Tensor) -> Tensor:
+        """A smooth model's gradient turns by up to a third, which the fourth power makes negligible."""
+        return self.distrust * turn**4 * -pairs.clean_loss.nan_to_num(0.0, 0.0, 0.0)
 
     def with_results(self, surprises: Tensor, spent: float, before: Pairs, results: Tensor, course: Course) -> Tensor:
         """The `surprises` after a search of the pairs `before` has reached the losses `results`."""
