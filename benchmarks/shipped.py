@@ -36,6 +36,8 @@ class Case(NamedTuple):
     model: str
     norm: str
     radius: str
+    int8: tuple[str, ...] = ()
+    """The forms to take instead of the usual ones, if those ruin the model."""
 
     @property
     def threat(self) -> Threat:
@@ -63,7 +65,7 @@ EXPORTS = [
     Case("checkpoints/cifar10-vit", "linf", "8/255"),
     Case("checkpoints/cifar10-certified", "l2", "36/255"),
     Case("timm:resnet18.a1_in1k", "linf", "1/2550"),
-    Case("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", "linf", "1/2550"),
+    Case("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", "linf", "1/2550", int8=("dynamic",)),
 ]
 SMALL = [
     Case("cifar10_resnet2b", "linf", "2/255"),
@@ -96,7 +98,7 @@ def export_rows(case: Case, samples: int, forms: tuple[str, ...]) -> Iterator[li
     source = case.run(model, x, y)
     with tempfile.TemporaryDirectory() as folder:
         exported = _exported(case, Path(folder))
-        for form in ("float", *forms):
+        for form in ("float", *(case.int8 or forms)):
             file = muonbench.load_model(exported if form == "float" else quantised(exported, form, x[:_CALIBRATION]))
             result = case.run(file, x, y)
             counts = [int(case.stand(each).sum()) for each in (source, result)]

@@ -18,6 +18,7 @@ from muonbench.models.onnx.twin import ProvedTwin
 
 _DEVIATIONS = 4.0
 """The file judges every point at which its twin's margin is under so many times the usual difference between them."""
+_CLOSE_CORRELATION = 0.9
 _CHANCE_SHARE = 0.02
 """Of the correct images. On so few, the file may hold where its twin is far past the boundary."""
 
@@ -38,6 +39,13 @@ class OnnxEvaluation(Evaluation):
             f"Every verdict is onnxruntime's. The attacks searched on a twin that was converted from the graph"
             f"{unrounded}."
         )
+        if self.converted.correlation < _CLOSE_CORRELATION:
+            probed.findings.warn(
+                "gradients",
+                f"Rounding moves the file's outputs far: their correlation with the twin's is only"
+                f" {self.converted.correlation:.2f}, so its gradients may miss what fools the file. Quantise fewer"
+                " operations, or calibrate on more images.",
+            )
         return probed
 
     def _examine(self, runner: BlockRunner, x: Tensor, classes: int, findings: Findings) -> None:

@@ -159,6 +159,14 @@ def test_int8_is_judged_by_the_file_and_leaves_no_more_than_the_counterexamples_
         assert result.robust[norm].sum() <= (right(X) & right(original.adversarial[norm])).sum()
 
 
+def test_a_file_that_rounding_takes_far_from_its_twin_is_flagged():
+    """Its input has only three levels."""
+    model = muonbench.load_model(linear_file(scale=2, dtype="uint8"), std="1/2")
+    x = 0.3 + 0.5 * X[:16]
+    record = muonbench.evaluate(model, x, model(x).argmax(1), {"linf": 1e-4}, attacks=["pgd:steps=1"]).record
+    assert "gradients" in record.flags and record.protocol.access == "gradients"
+
+
 def test_a_graph_for_one_image_gets_a_twin_for_any_batch():
     model = muonbench.load_model(linear_file(batch=1))
     assert proved_twin(model, model.network, X).model.network.convention.largest_batch is None

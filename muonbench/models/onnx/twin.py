@@ -15,8 +15,9 @@ from muonbench.runtime.randomness import generator
 
 _TOLERANCE = 1e-3
 """Of the largest output of an image."""
-_LEAST_CORRELATION = 0.9
-"""Between the outputs of a file that rounds and those of its twin, which does not."""
+_LEAST_CORRELATION = 0.6
+"""Between the outputs of a file that rounds and those of its twin, which does not. Even so loose a twin guides an
+attack better than the file's noisy scores do."""
 _NOISE = 0.03
 _LEAST_PROBABILITY = 0.03
 """Rounding hides the logit behind a smaller one."""
@@ -32,6 +33,8 @@ class ProvedTwin(NamedTuple):
     model: Classifier
     error: float
     """The usual difference between its margins and the file's. It is 0 unless the file rounds."""
+    correlation: float
+    """Of its outputs with the file's."""
 
 
 def onnx_network(model: nn.Module) -> OnnxNetwork | None:
@@ -70,7 +73,7 @@ def _margin_error(logits: Tensor, found: Tensor, activation: str | None) -> floa
     return float(errors.square().mean().sqrt()) if len(errors) >= 4 else _UNSEEN_ERROR
 
 
-def _proved_error(twin: OnnxTwin, inputs: Tensor, found: Tensor) -> float:
+def _error_and_correlation(twin: OnnxTwin, inputs: Tensor, found: Tensor) -> tuple[float, float]:
     """`found` are the file's outputs for these `inputs`, which go to the twin in batches of two sizes."""
     logits = torch.cat([twin(part) for part in (inputs[:1], inputs[1:])])
     if logits.shape != found.shape:
@@ -80,13 +83,13 @@ def _proved_error(twin: OnnxTwin, inputs: Tensor, found: Tensor) -> float:
         sizes = found.abs().clamp_max(1e4).amax(1, keepdim=True)
         if not (((expected - found).abs() <= _TOLERANCE * (sizes + sizes.mean())) | (expected == found)).all():
             raise NoTwin(f"the converted graph differs from the file by {float((expected - found).abs().max()):.3g}")
-        return 0.0
+        return 0.0, 1.0
     found = _on_the_scale_of(expected, found)
     ours, theirs = ((each - each.mean(0)).flatten() for each in (expected, found))
     correlation = float(torch.cosine_similarity(ours, theirs, 0))
     if not correlation >= _LEAST_CORRELATION:
         raise NoTwin(f"without its rounding, the graph's correlation with the file is {correlation:.2f}")
-    return max(_margin_error(logits, found, twin.activation), 1e-6)
+    return max(_margin_error(logits, found, twin.activation), 1e-6), correlation
 
 
 @torch.no_grad()
@@ -100,8 +103,8 @@ def proved_twin(model: Classifier, network: OnnxNetwork, images: Tensor) -> Prov
         try:
             twin = network.twin(any_batch).to(images.device)
             with true_fp32(images.device):
-                error = _proved_error(twin, inputs, found)
-            return ProvedTwin(Classifier(twin, model.preprocessing), error)
+                error, correlation = _error_and_correlation(twin, inputs, found)
+            return ProvedTwin(Classifier(twin, model.preprocessing), error, correlation)
         except Exception as failure:  # The converter may raise anything on an operation that it lacks.
             if is_out_of_memory(failure):
                 raise
