@@ -1,4 +1,4 @@
-"""What the race's `caution` buys: robust images and passes, beside a slower suite's."""
+"""What the race's options buy: robust images and passes, beside a slower suite's."""
 
 import click
 
@@ -8,6 +8,8 @@ from muonbench import evaluate
 from muonbench.formats.threat import parse_threats
 from muonbench.runtime.device import keep_freed_memory
 
+CAUTIONS = [f"caution={caution}" for caution in (0.25, 0.5, 1, 2)]
+
 
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, required=True)
@@ -15,9 +17,11 @@ from muonbench.runtime.device import keep_freed_memory
 @click.option("--against", default="autoattack", show_default=True)
 @click.option("--samples", default=200, show_default=True)
 @click.option("--split", default="train", show_default=True, help="Limits are never set on test images.")
-def main(models: list[str], eps: str, against: str, samples: int, split: str) -> None:
+@click.option("--race", "choices", multiple=True, default=CAUTIONS, help="Options of one race, as doubt=2,rounds=8.")
+def main(models: list[str], eps: str, against: str, samples: int, split: str, choices: list[str]) -> None:
     keep_freed_memory()
-    attacks, rows = [against, *(f"race:caution={caution}" for caution in (0.25, 0.5, 1, 2))], []
+    attacks = [against, *(f"race:{choice}" for choice in choices)]
+    rows = []
     for name in models:
         model, (x, y) = reference_models.load(name), reference_models.images(name, samples, split)
         for threat in parse_threats(eps):

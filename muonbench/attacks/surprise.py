@@ -7,7 +7,7 @@ from torch import Tensor
 from muonbench.attacks.campaign import Campaign
 
 _EXPECTED_SHARE = 0.07
-"""Of the correctly classified images: the most that a longer search broke on any sound model that was measured."""
+"""A share of the correctly classified images. On the models of `benchmarks/strength.py`, far fewer fall unforeseen."""
 _DEVIATIONS = 2.0
 _FEWEST_BREAKS = 10
 """Fewer say nothing, as a handful of images may have been picked for being hard."""

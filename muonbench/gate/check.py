@@ -29,7 +29,7 @@ def _trust(record: Record, accepted: list[str]) -> Check:
     elif record.tested_for_masking:
         doubt = "No sign of gradient masking."
     else:
-        doubt = "Gradient masking was not tested: that takes attacks with and without gradients, as in the suite fast."
+        doubt = "Gradient masking was not tested by an attack without gradients."
     threats = ", ".join([*map(str, record.all_threats), *record.restrictions])
     return Check("trust", "pass", f"The evaluation is complete, under {threats}. {doubt}", topic="trust")
 
