@@ -17,13 +17,15 @@ from muonbench.training.folder import Run
 from tests.toys import ROOT
 from tools.write_schemas import DOCUMENTS
 
-V1, V2, V3 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2", "v3"))
+V1, V2, V3, V4 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2", "v3", "v4"))
 RECIPE = """--dataset fashion-mini --arch small-cnn --arch-opt width=4 --optimizer muon --epochs 2 --train-samples 1024
 --batch-size 32 --attack-steps 1 --val-samples 64 --val-steps 1 --ema 0.5"""
 RECIPE_V2 = RECIPE.replace("--attack-steps 1", "--adversary single-step --objective mart --no-decay-vectors")
 RECIPE_V3 = """--dataset fashion-mini --arch lipschitz-cnn --arch-opt width=8 --optimizer muon --objective certified
 --norms l2 --eps l2=0.3 --epochs 2 --train-samples 1024 --batch-size 32 --val-samples 64
 --radius-warmup 0.25 --balance --opt aux_lr=0.03"""
+RECIPE_V4 = """--dataset fashion-mini --arch small-cnn --arch-opt width=4 --optimizer muon --norms linf --epochs 2
+--train-samples 1024 --batch-size 32 --attack-steps 1 --val-samples 64 --mask mask.png --precision fp32"""
 FILES = {"manifest": "run/best/manifest.json", "run": "run/run.json", "record": "record.json", "tuning": "tuning.json"}
 
 
@@ -84,7 +86,7 @@ def test_a_version_2_run_resumes(cli):
 
 @pytest.mark.parametrize(
     ("folder", "name"),
-    [(folder, name) for folder in (V1, V2, V3) for name, file in FILES.items() if (folder / file).exists()],
+    [(folder, name) for folder in (V1, V2, V3, V4) for name, file in FILES.items() if (folder / file).exists()],
     ids=lambda value: Path(value).name,
 )
 def test_stored_and_rewritten_files_fit_their_schema(folder, name):
@@ -101,7 +103,7 @@ def test_stored_and_new_states_fit_their_schema(cli):
     shutil.copytree(V1 / "run", "run")
     cli("train", *RECIPE.split(), "--out", "run")
     own = schema("state")
-    for folder in (V1 / "run", V2 / "run", V3 / "run", Path("run")):
+    for folder in (V1 / "run", V2 / "run", V3 / "run", V4 / "run", Path("run")):
         with safetensors.safe_open(folder / "state.safetensors", "pt") as file:
             jsonschema.validate(file.metadata(), own)
             jsonschema.validate(json.loads(file.metadata()["tree"]), {"$ref": "#/$defs/node", "$defs": own["$defs"]})
@@ -124,3 +126,29 @@ def test_a_version_3_run_resumes(cli):
     shutil.copytree(V3 / "run", "run")
     assert "Resuming at step 32 of 64" in cli("train", *RECIPE_V3.split(), "--out", "run").stderr
     assert [row["train_loss"] for row in Run(Path("run")).metrics] == pytest.approx([2.2206, 1.6858], abs=0.01)
+
+
+def test_a_version_3_record_serves_as_a_baseline(cli):
+    cli("attack", V3 / "run" / "best", "--samples", "200", "--precision", "fp32", "--out", "new.json")
+    assert cli("check", "new.json", "--baseline", V3 / "baseline.json").stdout.endswith("pass\n")
+
+
+def test_a_version_4_record_keeps_its_question(cli):
+    record = Record.load(V4 / "record.json")
+    assert record.protocol.errors == [(2, 6), (4, None), (6, None)] and record.protocol.search["doubt"] == 0.9
+    assert [mask.bit_count() for mask in record.masks.values()] == [6, 5, 5]
+    assert "pullover" in cli("report", V4 / "record.json", "--tables", "confusions").stdout
+    question = ["--mask", V4 / "mask.png", "--errors", "coat:*,pullover:shirt,shirt:*", "--eps", "linf=0.1"]
+    assert cli("check", V4 / "record.json", *question, "--min", "linf=45").stdout.endswith("pass\n")
+
+
+def test_a_version_4_onnx_model_is_still_the_model_of_its_record(cli):
+    shutil.copytree(V4 / "imported", "imported")
+    assert cli("verify", V4 / "onnx.json", "--model", "imported").stdout.endswith("pass\n")
+
+
+def test_a_version_4_run_resumes(cli):
+    shutil.copytree(V4 / "run", "run")
+    shutil.copy(V4 / "mask.png", "mask.png")
+    assert "Resuming at step 32 of 64" in cli("train", *RECIPE_V4.split(), "--out", "run").stderr
+    assert [row["train_loss"] for row in Run(Path("run")).metrics] == pytest.approx([2.3409, 2.2082], abs=0.01)
