@@ -1,6 +1,7 @@
 """Our statistics against SciPy's."""
 
 from dataclasses import replace
+from statistics import fmean, variance
 
 import pytest
 from hypothesis import given
@@ -63,3 +64,12 @@ def test_the_tests_use_their_five_percent_and_no_more(seeds):
 
 def test_a_worse_method_is_called_behind():
     assert behind_rate(5, 100, seeds=5, gap=0.04) >= 0.8
+
+
+@pytest.mark.parametrize("first_runs", [[0.400, 0.407], [0.40, 0.43, 0.41], [0.400, 0.401, 0.399, 0.403, 0.402]])
+def test_with_no_variance_from_the_images_a_gaps_interval_is_games_and_howells(first_runs):
+    pytest.importorskip("scipy", minversion="1.16")
+    runs = first_runs, [0.350, 0.356], [0.300, 0.306]
+    gap = Gap(fmean(runs[0]) - fmean(runs[1]), 3, (len(runs[0]), 2), (variance(runs[0]), variance(runs[1])), 0.0)
+    expected = [side[0, 1] for side in stats.tukey_hsd(*runs, equal_var=False).confidence_interval()]
+    assert gap.interval == pytest.approx(expected, abs=0.002)
