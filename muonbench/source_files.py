@@ -85,7 +85,8 @@ def _source(part: Any, installed_too: bool) -> Iterator[str]:
 
 
 def source_digest(roots: Iterable[Any], installed_too: bool = True) -> str:
-    """Of functions, classes or instances. It is empty if all of them are ours or a dependency's."""
+    """A hash of the files behind functions, classes or instances. It is empty if all of them are ours or a
+    dependency's."""
     sources, bound = set[str](), []
     for part in {id(part): part for root in roots for part in _parts(root)}.values():
         if isinstance(part, bool | int | float | str):

@@ -19,6 +19,7 @@ import muonbench
 from muonbench.cli import main
 from muonbench.models.classifier import build_network
 from tests.toys import RADII, ROOT, exactly_robust, labelled, linear, seeded
+from tools import write_commands
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cl]*/*.md")])
 JOBS = ("compare", "measure", "harden", "reports", "questions", "shipped")
@@ -253,6 +254,14 @@ def test_the_example_plug_ins(train, registries):
     shifted = torch.stack([model((x + shift).clamp(0, 1)).argmax(1) == y for shift in torch.linspace(-0.3, 0.3, 61)])
     result = muonbench.evaluate(model, x, y, {"tint": 0.3})
     assert result.robust["tint"][shifted.all(0)].all() and result.robust["tint"].sum() <= shifted.all(0).sum() + 1 < 20
+
+
+def test_the_reference_of_flags_is_what_the_commands_give():
+    assert write_commands.PAGE.read_text("utf-8") == write_commands.render(), "run `python -m tools.write_commands`"
+
+
+def test_every_flag_says_what_it_means():
+    assert re.findall(r"^\| (`-.*?`) \| (?:\[[^]]*\])? \|", write_commands.render(), re.M) == []
 
 
 def test_the_reference_has_every_public_name():

@@ -27,7 +27,7 @@ class Look(NamedTuple):
     loss: Tensor
     margin: Tensor
     gradient: Tensor
-    """Of the loss, flat; empty where none was asked for."""
+    """The gradient of the loss, flat. It is empty where none was asked for."""
 
 
 @dataclass

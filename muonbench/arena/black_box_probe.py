@@ -14,7 +14,7 @@ from muonbench.runtime.device import Runtime
 
 _IMAGES = 6
 _ROUNDING = 0.01
-"""Of the range of an image's scores: more than another place in another batch changes them."""
+"""A share of the range of an image's scores. It is more than another place in another batch changes them."""
 _SUM_TOLERANCE = 0.05
 """Probabilities that were rounded to eight bits add up to nearly the same sum."""
 

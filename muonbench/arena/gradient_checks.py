@@ -23,9 +23,10 @@ _NO_GRAD_ADVICE = (
     " freeze a backbone, call requires_grad_(False) on it."
 )
 MASKING_SHARE = 0.002
-"""Of all samples: more new breaks than this by black-box attacks mean masking. It is AutoAttack's own threshold."""
+"""A share of all samples. More new breaks than this by black-box attacks mean masking. It is AutoAttack's own
+threshold."""
 _STEPS = (1e-4, 1e-3, 1e-2, 1e-5)
-"""Of the finite differences, in the order in which they are tried."""
+"""The steps of the finite differences, in the order in which they are tried."""
 _DIRECTIONS = 4
 _AGREES = 0.15
 """A sound gradient's relative error is under this at some step. Kinks spoil long steps, and rounding short ones."""

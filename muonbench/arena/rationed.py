@@ -80,5 +80,5 @@ class RationedArena(Arena):
 
 
 def affordable(arena: Arena, rows: Tensor, wanted: int) -> int:
-    """Of so many queries, the number that each of `rows` can still have."""
+    """How many of these queries each of `rows` can still have."""
     return min(wanted, int(arena.left[rows].min())) if isinstance(arena, RationedArena) and len(rows) else wanted

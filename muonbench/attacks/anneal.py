@@ -30,7 +30,8 @@ class Anneal:
     """A `Search`."""
 
     length: float = 1.0
-    """Of the first step, in radii. In a sparse norm, the unit moves as many pixels as the radius across the box."""
+    """The length of the first step, in radii. In a sparse norm, the unit moves as many pixels as the radius across the
+    box."""
     softness: float = 0.0
     """ReLUs start with the gradient of a softplus this wide."""
     jitter: float = 0.0
@@ -82,7 +83,7 @@ class _Steps(StepRule[_State]):
     steps: int
 
     def _strength(self, step: int) -> float:
-        """Of the smoothing."""
+        """The strength of the smoothing."""
         return max(0.0, 1 - step / (_SMOOTHED_SHARE * self.steps))
 
     def is_inside(self, step: int) -> bool:

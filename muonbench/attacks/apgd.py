@@ -32,7 +32,7 @@ class APGD(Attack):
 
     steps: Count = 100
     restarts: Count | None = None
-    """Of the cross-entropy attack: 5 in a sparse norm, else 1."""
+    """The restarts of the cross-entropy attack: 5 in a sparse norm, else 1."""
     targets: Count | None = None
     """5 in a sparse norm, else 9."""
 

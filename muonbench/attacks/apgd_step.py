@@ -59,7 +59,8 @@ class Stepper(StepRule[State]):
     first_step: float = 1.0
     """As a share of APGD's own, which crosses the ball."""
     share: float | None = 0.2
-    """Of the pixels, which move in the first sparse step. With None, about as many move as the start has changed."""
+    """The share of the pixels that move in the first sparse step. With None, about as many move as the start has
+    changed."""
     inside: bool = True
     """False if `radius` is larger than the threat's."""
 

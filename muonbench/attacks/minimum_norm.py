@@ -29,7 +29,8 @@ _INSIDE = 0.99
 """The share of a known distance within which the race searches."""
 _ROUNDS = 3
 _SPARSE_ROUNDS = 6
-"""Of that race. Every sample is close to falling there, so its limits alone would let each into every round."""
+"""The caution of that race. Every sample is close to falling there, so its limits alone would let each into every
+round."""
 _BISECTIONS = 14
 _SMALLEST = 1e-6
 """As a share of the radius: the lower end of the bisection."""
@@ -144,7 +145,7 @@ class MinimumNorm(Attack):
     """Runs after a suite, on the samples that it has fooled."""
 
     steps: Count = 30
-    """Of each descent."""
+    """The number of steps of each descent."""
     races: Count = 6
     """The most times that the race looks for a nearer counterexample."""
 

@@ -41,7 +41,7 @@ Search = Callable[[Arena, Pairs, int, Tensor], Best]
 QUERIES_PER_STEP = 6
 """What a search without gradients gets in place of one step."""
 _MOST_SEARCHES = 37
-"""Of one pair, apart from their starts."""
+"""The most searches of one pair, apart from their starts."""
 
 
 def in_turn(first: Search, second: Search) -> Search:

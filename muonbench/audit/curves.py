@@ -19,7 +19,7 @@ _IMAGES = 60
 _ONE_IMAGE, _MOST_IMAGES = 0.15, 0.03
 """Two seeds find distances that differ by less than these shares: for nearly every image, and for the median one."""
 _NOISE = 0.03
-"""Of all images: the share on which two seeds differ by more."""
+"""The share of all images on which two seeds differ by more."""
 _RANDOMISED_SLACK = 3
 _FEWEST_FOR_A_MEDIAN = 10
 

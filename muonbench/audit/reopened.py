@@ -105,7 +105,7 @@ class Reopened:
         raise MuonbenchError(f"{folder} is not the model of {self.path}: {cause}. Name that one with --model")
 
     def logits(self, images: Tensor) -> Tensor:
-        """Of the model as given. For a randomised model, the share of the votes that each class gets."""
+        """The logits of the model as given. For a randomised model, the share of the votes that each class gets."""
         shape, device = self.data.images.shape, self.runtime.device
         model = AttackedModel(
             self.subject.model, shape, self.runtime, self.options.batch_size or default_batch_size(shape, device)

@@ -9,12 +9,12 @@ from scipy.stats import binom, hypergeom
 FALSE_ALARMS, POWER, TO_CATCH = 0.01, 0.95, 0.02
 """An honest record fails at most once in 100, and one that is 2 points too high is caught 95 times in 100."""
 NOISE, UNION_NOISE, RANDOMISED_NOISE = 0.003, 0.005, 0.02
-"""Of all images: the share that one seed of a suite may leave standing and another break."""
+"""The share of all images that one seed of a suite may leave standing and another break."""
 
 
 @dataclass(frozen=True)
 class SpotCheck:
-    """Of one claim: that `survivors` of `images` are robust."""
+    """The test of one claim: that `survivors` of `images` are robust."""
 
     images: int
     survivors: int

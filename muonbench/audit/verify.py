@@ -33,7 +33,7 @@ from muonbench.threats.lookup import threat_model
 from muonbench.threats.masked import with_mask
 
 _ROUNDING = 1e-3
-"""Of the largest logit: a margin this close to 0 may have either sign on another processor."""
+"""A share of the largest logit. A margin this close to 0 may have either sign on another processor."""
 _LEAST_EOT = 20
 _BY_THE_ATTACKS = ("masking", "gradients")
 

@@ -70,14 +70,14 @@ def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options:
     },
 )
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
-@click.option("--out", type=PATH, metavar="RESULT.json|FOLDER", help="[default: results]")
+@click.option("--out", type=PATH, metavar="RESULT.json|FOLDER", help="The record, or its folder.  [default: results]")
 @click.option("--json", "as_json", is_flag=True, help="Print each record on stdout, one a line.")
 @click.option("--dry-run", is_flag=True, help="Estimate the passes and the time; attack nothing.")
 @click.option(
     "--time-limit",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
-    help="Then finish the block that is under way, and exit with 143. The same command goes on.",
+    help="After so long, finish the block that is under way, and exit with 143. The same command goes on.",
 )
 @shared.runtime
 def command(

@@ -21,7 +21,13 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 @click.command("demo", cls=Command, example="demo")
-@click.option("--out", type=PATH, default="muonbench-demo", show_default=True)
+@click.option(
+    "--out",
+    type=PATH,
+    default="muonbench-demo",
+    show_default=True,
+    help="The folder to write.",
+)
 @shared.device
 def command(out: Path, **options: Any) -> None:
     """Train, attack and rank four small models, offline, in under two minutes."""

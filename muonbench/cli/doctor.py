@@ -9,7 +9,7 @@ from muonbench.errors import printable
 
 
 @click.command("doctor", cls=Command, example="doctor --device cuda")
-@click.option("--json", "as_json", is_flag=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @shared.runtime
 def command(as_json: bool, **options: Any) -> None:
     """Check training and attacks on this device, and print a report to paste into a bug.

@@ -41,8 +41,8 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
 @click.argument("model", type=PATH)
 @shared.dataset
 @shared.data_dir
-@click.option("--samples", type=COUNT, default=256, show_default=True)
-@click.option("--json", "as_json", is_flag=True)
+@click.option("--samples", type=COUNT, default=256, show_default=True, help="The number of images to measure on.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @shared.trust_code
 def command(model: Path, as_json: bool, **options: Any) -> None:
     """Print a model's spectra, radius estimate and Lipschitz certificate."""

@@ -46,12 +46,14 @@ def _print_report(report: "Report") -> None:
 
 @click.command("sweep", cls=Command, example="sweep study.toml --dry-run")
 @click.argument("study", type=PATH, metavar="STUDY.toml")
-@click.option("--out", type=PATH, help="For the records.  [default: results/STUDY]")
-@click.option("--runs", type=PATH, help="For the runs.  [default: checkpoints/STUDY]")
+@click.option("--out", type=PATH, help="The folder of the records.  [default: results/STUDY]")
+@click.option("--runs", type=PATH, help="The folder of the runs.  [default: checkpoints/STUDY]")
 @shared.data_dir
 @click.option("--dry-run", is_flag=True, help="List the tasks that are left, with an estimate of their time.")
-@click.option("--attack/--no-attack", default=True, help="Without, stop after training.")
-@click.option("--time-limit", type=click.FloatRange(min=0), metavar="SECONDS", help="Then save, and exit with 143.")
+@click.option("--attack/--no-attack", default=True, help="With --no-attack, stop after training.")
+@click.option(
+    "--time-limit", type=click.FloatRange(min=0), metavar="SECONDS", help="After so long, save and exit with 143."
+)
 @shared.trust_code
 @shared.workers
 @shared.runtime

@@ -28,7 +28,7 @@ from muonbench.errors import printable
     "--recipe", metavar="NAME|FILE.toml", help="Defaults for the other options; see `muonbench list recipes`."
 )
 @shared.data_dir
-@click.option("--out", type=PATH, metavar="RUN", help="[default: a new folder under checkpoints]")
+@click.option("--out", type=PATH, metavar="RUN", help="The run's folder.  [default: a new folder under checkpoints]")
 @click.option("--checkpoint-seconds", type=click.FloatRange(min=0), default=600, help="Save the state this often.")
 @click.option("--dry-run", is_flag=True, help="Print the recipe, the parameter split and a time; train nothing.")
 @click.option("--tensorboard", is_flag=True, help="Also write the metrics to RUN/tensorboard.")

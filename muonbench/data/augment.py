@@ -14,7 +14,7 @@ class Augmentation(NamedTuple):
     padding: int = PADDING
     flip: bool = True
     least_area: float = 0.08
-    """Of an image file."""
+    """The least share of an image file that a crop keeps."""
 
 
 def crop_and_flip(pixels: Tensor, dice: Tensor, padding: int = PADDING, flip: bool = True) -> Tensor:

@@ -162,7 +162,7 @@ class Files(Images):
         return Files(paths, names, self.labels[ids], self.preprocessing)  # type: ignore[arg-type]
 
     def digest(self, quick: bool = False) -> str:
-        """Of the files, not of the crops, so that models with different preprocessing stay comparable."""
+        """A hash of the files, not of the crops, so that models with different preprocessing stay comparable."""
         sha = hashlib.sha256()
         for path, label in zip(self.paths, self.labels.tolist(), strict=True):
             sha.update(f"{label} {path.stat().st_size} ".encode())

@@ -107,7 +107,7 @@ def _indices(rows: list[_Row]) -> dict[str, int]:
 
 
 def _require_one_way(rows: list[_Row], indices: dict[str, int]) -> None:
-    """Of labels that are not all numbers. The refusal shows a row that is written in the rarer way."""
+    """This is for labels that are not all numbers. The refusal shows a row that is written in the rarer way."""
     numbered = [row for row in rows if row.label in indices]
     if numbered:
         named = [row for row in rows if row.label not in indices]

@@ -10,7 +10,8 @@ from muonbench.findings import Findings
 from muonbench.formats.manifest import Manifest
 
 _OFFICIAL_OVERLAP = 0.05
-"""Of the test images: more repeats than this are not explained by the overlap of a data set's official splits."""
+"""A share of the test images. More repeats than this are not explained by the overlap of a data set's official
+splits."""
 
 
 def seen_in_training(manifest: Manifest, data_dir: str | Path | None = None) -> set[bytes]:

@@ -21,7 +21,7 @@ class Masks:
     """The row of each sample."""
     size: tuple[int, int]
     sha256: str
-    """Of the masks as they were given, so that models with different preprocessing stay comparable."""
+    """The hash of the masks as they were given, so that models with different preprocessing stay comparable."""
     regions: Regions
     follows_files: list[bool]
     """For each mask, whether it has the size of its images as they are stored, and is cut as they are."""
@@ -45,7 +45,7 @@ class Masks:
 
     @property
     def share(self) -> float:
-        """Of an image's pixels that may change, on average."""
+        """The share of an image's pixels that may change, on average."""
         counts = sum(int(self.take(ids).sum()) for ids in self.distinct.split(256))
         return counts / (len(self.distinct) * self.size[0] * self.size[1])
 

@@ -39,7 +39,7 @@ class Header(NamedTuple):
     fortran_order: bool
     dtype: np.dtype
     length: int
-    """Of the header itself, in bytes."""
+    """The length of the header itself, in bytes."""
 
 
 def array_header(archive: np.lib.npyio.NpzFile, name: str) -> Header:

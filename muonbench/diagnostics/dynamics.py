@@ -49,7 +49,8 @@ class Ceilings:
 
 @torch.no_grad()
 def descent_terms(optimizer: torch.optim.Optimizer, matrices: Mapping[str, Tensor]) -> dict[str, float]:
-    """Of the step just taken, summed over matrices; `orthogonalisation_error` is the largest ‖U − polar(M)‖₂."""
+    """The terms of the step just taken, summed over matrices; `orthogonalisation_error` is the largest ‖U −
+    polar(M)‖₂."""
     sums: dict[str, float] = defaultdict(float)
     for matrix in matrices.values():
         state = optimizer.state.get(matrix, {})

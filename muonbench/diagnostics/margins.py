@@ -14,7 +14,7 @@ from muonbench.threats.norm import get_norm
 def margins_and_gradients(
     model: nn.Module, images: Images, samples: int, batch_size: int = 32
 ) -> tuple[Tensor, Tensor]:
-    """Of those among the first `samples` images that the model gets right."""
+    """Takes those among the first `samples` images that the model gets right."""
     weight = first_float(model)
     margins, gradients = [], []
     for ids in torch.arange(min(samples, len(images))).split(batch_size):

@@ -20,7 +20,7 @@ _DEVIATIONS = 4.0
 """The file judges every point at which its twin's margin is under so many times the usual difference between them."""
 _CLOSE_CORRELATION = 0.9
 _CHANCE_SHARE = 0.02
-"""Of the correct images. On so few, the file may hold where its twin is far past the boundary."""
+"""A share of the correct images. On so few, the file may hold where its twin is far past the boundary."""
 
 
 @dataclass

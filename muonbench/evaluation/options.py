@@ -27,18 +27,20 @@ class AttackOptions(Options):
     """The flags of `attack`, the keywords of `evaluate`, and the keys of a study's `[[attack]]` table."""
 
     threats: Annotated[dict[str, Any], BeforeValidator(_by_name), Flag("NAME[:KEY=VALUE,...]", "threat", True)] = {}
-    """See `muonbench list threats`. With it, only the norms that --norms or --eps names are attacked."""
+    """A threat to attack under, from `muonbench list threats`. With it, only the norms that --norms or --eps names are
+    attacked."""
     mask: Annotated[Any, Flag("FILE|FOLDER")] = None
     """Only the pixels that are white in this picture may change. A folder has one for each image, under its name."""
     errors: Annotated[NamedMistakes, Flag("TRUE:PREDICTED,...", repeats=True)] = None
     """Only these mistakes count, by name or number. * is any class, so *:stop is a targeted attack."""
     suite: Annotated[str | None, Flag("fast|apgd|autoattack|full")] = None
-    """[default: fast, unless --attack is given]"""
+    """The set of attacks to run.  [default: fast, unless --attack is given]"""
     attacks: Annotated[list[Any], BeforeValidator(listed), Flag("NAME[:KEY=VALUE,...]", "attack", repeats=True)] = []
-    """See `muonbench list attacks`."""
+    """An attack to run, from `muonbench list attacks`."""
     batch_size: int | None = None
-    """[default: from the image size and the device]"""
+    """The number of images in one pass.  [default: from the image size and the device]"""
     seed: int = Field(0, ge=0, lt=2**63)
+    """The seed of the attacks' random numbers."""
     curve: bool = False
     """Also find each sample's smallest perturbation: up to --eps or, without it, until most images have fallen."""
     certify: bool = False
@@ -65,7 +67,7 @@ class AttackOptions(Options):
     norms: str | list[str] | None = None
     """Some of linf,l2,l1.  [default: all that have a radius]"""
     eps: Annotated[str | list[str] | dict[str, Any], Flag("NORM=RADIUS[,RADIUS...]", repeats=True)] = []
-    """Several radii give the accuracy at each.  [default: the model's]"""
+    """The radius of a norm. Several radii give the accuracy at each.  [default: the model's]"""
     save_adversarial: bool = False
     """Keep the counterexamples beside the record."""
     overwrite: bool = False

@@ -62,7 +62,7 @@ class RationedRunner(BlockRunner):
     guided: AttackedModel | None = None
     """For the stages that take gradients: the user's twin, with the verdicts of the black box."""
     ration: int = 100
-    """Of the stage that is under way. Outside any, as when a page rounds a counterexample, it is this default."""
+    """The ration of the stage that is under way. Outside any, as when a page rounds a counterexample, it is this."""
 
     def arena(self, threat: Threat, ids: Tensor) -> Arena:
         return RationedArena(super().arena(threat, ids), self.ration, searches_a_twin=self.model is self.guided)

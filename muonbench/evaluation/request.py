@@ -244,7 +244,7 @@ class Request:
         return open_shipped(path, ImportOptions(**given))
 
     def of_folder(self, folder: Path) -> Evaluation:
-        """Of a model folder or a shipped model, on the data and with the helpers that the options name."""
+        """The evaluation of a model folder or a shipped model, with the data and helpers that the options name."""
         options = self.options
         notices = Findings()
         model, manifest = self._open(folder)

@@ -12,7 +12,7 @@ class Confusion(NamedTuple):
     predicted: str
     images: int
     share: float
-    """Of the images of the true class."""
+    """Their share of the images of the true class."""
 
 
 def confusions(record: Record, entry: Outcomes | None = None) -> list[Confusion]:

@@ -26,9 +26,9 @@ class Description(BaseModel):
     muonbench: str
     model: str
     weights_sha256: str
-    """Of the model folder's weights."""
+    """The hash of the model folder's weights."""
     file_sha256: str | None = None
-    """Of the exported file. Only the copy that lies beside that file has it."""
+    """The hash of the exported file. Only the copy that lies beside that file has it."""
     input: str = "float32 (batch, channels, height, width) in [0,1]. The normalisation is inside the model."
     output: str = "logits (batch, classes)"
     shape: tuple[Side, Side, Side]

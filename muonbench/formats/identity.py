@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from muonbench.formats.record import Behaviour, ModelInfo, Protocol
 
 _ROUNDING = 1e-3
-"""Of a logit's size. Two devices differ by far less in true fp32."""
+"""A share of a logit's size. Two devices differ by far less in true fp32."""
 _SPREADS = 4
 """Two means of a randomised model's logits differ by less than this many of its standard deviations."""
 ATTACKS, PLUGIN_CODE = "attacks", "plug-in code"
@@ -94,7 +94,7 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
 
 
 def code_hashes(run: RunSettings) -> dict[str, str]:
-    """Of all the user's code in a run, by the part that it plays."""
+    """The hashes of all the user's code in a run, by the part that it plays."""
     return (run.plugins or {}) | ({"network": run.code_sha256} if run.code_sha256 else {})
 
 

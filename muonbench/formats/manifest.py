@@ -98,13 +98,14 @@ class RunSettings(BaseModel):
     data_sha256: str
     init_sha256: str | None = None
     code_sha256: str | None = None
-    """Of the files of an --arch FILE.py:FUNCTION."""
+    """The hash of the files of an --arch FILE.py:FUNCTION."""
     extra_sha256: str | None = None
-    """Of the --extra-data."""
+    """The hash of the --extra-data."""
     mask_sha256: str | None = None
-    """Of the masks of --mask."""
+    """The hash of the masks of --mask."""
     files_sha256: str | None = None
-    """Of the contents of the image files, which the other hashes know by name and size. Not known before version 4."""
+    """The hash of the contents of the image files, which the other hashes know by name and size. Not known before
+    version 4."""
     plugins: dict[str, str] | None = None
     """The hash of the files of each plug-in, by the part that it plays. Not known before version 3."""
 
@@ -184,7 +185,7 @@ class Manifest(Document):
     notes: list[Message] = []
     parameters: int = 0
     weights_sha256: str = ""
-    """Of the file `model.safetensors`."""
+    """The hash of the file `model.safetensors`."""
     training: Training | None = None
     environment: dict[str, Any] = {}
     training_images: Annotated[str, AfterValidator(_is_base64)] | None = None

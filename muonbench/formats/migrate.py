@@ -83,7 +83,7 @@ def _record_before_3(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def document(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Of any format. Damaged content passes through, for validation to name."""
+    """Migrates a document of any format. Damaged content passes through, for validation to name."""
     content = dict(content)
     if content["format"] == "muonbench.run":
         return _run(content)

@@ -32,7 +32,7 @@ class Outcomes(BaseModel):
     """The name of the threat, which for a ball is its norm."""
     radius: str | None = None
     options: Described | None = None
-    """Of a threat that is not a ball."""
+    """The options of a threat that is not a ball."""
     survived: Mask
     fooled: Mask
     errored: Mask = 0
@@ -103,7 +103,7 @@ class Average(BaseModel):
     source: str
     """Where the versions come from, such as `CIFAR-10-C` or `generated`."""
     sha256: str
-    """Of all the versions."""
+    """The hash of all the versions."""
     parts: dict[str, Mask] = Field(min_length=1)
     """The correctly classified samples of each version, by its name."""
 

@@ -32,31 +32,33 @@ class Recipe(Options):
     columns: Columns = {}
     """A table's headings. split=NAME:VALUE tests on the rows with that value; first=1 counts the classes from 1."""
     arch: str
-    """See `muonbench list archs`, or give FILE.py:FUNCTION with --trust-code."""
+    """The architecture. See `muonbench list archs`, or give FILE.py:FUNCTION with --trust-code."""
     arch_opt: Pairs = {}
     """An option of the architecture."""
     image_size: ImageSize = None
     """The size that image files are resized and cropped to."""
     optimizer: str
-    """See `muonbench list optimizers`."""
+    """The optimizer. See `muonbench list optimizers`."""
     opt: Pairs = {}
     """An option of the optimizer."""
     decay_vectors: bool = True
-    """Without, biases and the gains of BatchNorm get no weight decay."""
+    """Give weight decay to biases and the gains of BatchNorm too.  [default: on]"""
     lr: float | None = Field(None, gt=0)
-    """[default: the optimizer's]"""
+    """The peak learning rate.  [default: the optimizer's]"""
     schedule: Literal["cosine", "piecewise", "late-drop", "linear", "constant"] = "cosine"
+    """How the learning rate falls over the run."""
     warmup: float = Field(0.05, ge=0, lt=1)
     """The share of the steps over which the rate rises."""
     epochs: int = Field(30, ge=1)
+    """The number of passes over the training images."""
     batch_size: int = Field(128, ge=1)
-    """Over all ranks and accumulation steps."""
+    """The images of one step, over all ranks and accumulation steps."""
     accumulate: int = Field(1, ge=1)
     """Take each batch in this many parts."""
     norms: list[str] = ["linf", "l1"]
     """Some of linf,l2,l1, or none for normal training."""
     eps: Annotated[dict[str, str], Flag("NORM=RADIUS", repeats=True)] = {}
-    """[default: the data set's]"""
+    """The radius to train at in a norm.  [default: the data set's]"""
     mask: Annotated[str | None, Flag("FILE|FOLDER")] = None
     """Only the pixels that are white in this picture may change. A folder has one for each image, under its name."""
     radius_warmup: float = Field(0.0, ge=0, le=1)
@@ -66,11 +68,11 @@ class Recipe(Options):
     adversary_opt: Pairs = {}
     """An option of the adversary."""
     collapse_guard: bool = True
-    """Without, a single-step run goes on as it is when its validation score falls far under its best."""
+    """Step in when a single-step run's validation score falls far under its best.  [default: on]"""
     apgd_epochs: int = Field(0, ge=0)
     """So many last epochs take APGD, whatever the adversary."""
     attack_steps: Annotated[Steps | dict[str, Steps], Flag("N|NORM=N,...")] = {}
-    """APGD steps.  [default: 10; on ImageNet 5, 10, 15]"""
+    """The number of APGD steps.  [default: 10; on ImageNet 5, 10, 15]"""
     norm_choice: Literal["error", "uniform", "max"] = "error"
     """Draw a norm by its running error (E-AT) or evenly, or train on the worst of all norms."""
     objective: Annotated[str, Flag("NAME")] = "cross-entropy"
@@ -80,6 +82,7 @@ class Recipe(Options):
     clip_norm: float | None = Field(None, gt=0)
     """Scale each step's gradient down to at most this L2 norm."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """The share of each label that is spread evenly over all classes."""
     awp: float = Field(0.0, ge=0)
     """Adversarial weight perturbation's gamma, such as 0.005."""
     gradient_projection: float = Field(0.0, ge=0, lt=1)
@@ -91,7 +94,7 @@ class Recipe(Options):
     augment: bool = True
     """Crop and flip at random."""
     flip: bool = True
-    """Without, no image is mirrored. Turn it off if one class is the mirror image of another."""
+    """Mirror images at random. Turn it off if one class is the mirror image of another.  [default: on]"""
     crop_padding: int = Field(4, ge=0, le=64)
     """The pixels by which a crop may shift an image that is held in memory."""
     crop_area: float = Field(0.08, gt=0, le=1)
@@ -99,15 +102,15 @@ class Recipe(Options):
     extra_data: Annotated[str | None, Flag("DATA")] = None
     """More training images, such as generated ones: an .npz of `image` and `label`, a folder or a .csv."""
     extra_share: float = Field(0.7, gt=0, lt=1)
-    """Their share of each batch."""
+    """The share of each batch that comes from --extra-data."""
     train_samples: int | None = Field(None, ge=2)
     """Train on this many images."""
     val_samples: int | None = Field(None, ge=1)
-    """Held out of the training set.  [default: a tenth, at most 1000]"""
+    """The number of training images that are held out for validation.  [default: a tenth, at most 1000]"""
     val_every: int = Field(1, ge=1)
     """Epochs between validations, and so between updates of best/ and last/. The last epoch is always validated."""
     val_steps: Steps = 10
-    """The effort of validation: the limits of its race are in proportion to this."""
+    """Raise this for a more thorough validation."""
     val_norms: list[str] = []
     """Norms to validate in beside those that the run trains in. They join the union."""
     select: str | None = None
@@ -119,6 +122,7 @@ class Recipe(Options):
     init: Annotated[str | None, Flag("MODEL")] = None
     """Fine-tune this model: a model folder, a source that `import` takes, or the weights of --arch."""
     seed: int = Field(0, ge=0)
+    """The seed of all the run's random numbers."""
     _inherits_arch: bool = PrivateAttr(False)
 
     @field_validator("schedule", "norm_choice", "optimizer", "objective", "adversary", mode="before")

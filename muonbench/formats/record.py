@@ -40,9 +40,9 @@ class Behaviour(BaseModel):
 class ModelInfo(BaseModel):
     name: str
     weights_sha256: str
-    """Of the module's tensors in memory, input normalisation included. Empty for a function."""
+    """The hash of the module's tensors in memory, input normalisation included. Empty for a function."""
     content_sha256: str | None = None
-    """Of the weights, the declared options and the code files."""
+    """The hash of the weights, the declared options and the code files."""
     behaviour: Behaviour | None = None
     identity: str | None = None
     """A name for the content and the rounded behaviour. `identity.same_model` compares those two themselves."""

@@ -16,7 +16,7 @@ class Trial(BaseModel):
 
 
 def best_options(trials: Sequence[Trial]) -> dict[str, Any] | None:
-    """Of equal scores, the earliest. None if every trial diverged."""
+    """Among equal scores, the earliest wins. It is None if every trial diverged."""
     finished = [trial for trial in trials if trial.score is not None]
     return max(finished, key=lambda trial: trial.score or 0).options if finished else None
 

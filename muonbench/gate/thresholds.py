@@ -47,7 +47,7 @@ class Thresholds(Options):
     alpha: float = Field(0.05, gt=0, lt=0.5)
     """The chance of a false alarm, which the compared accuracies share."""
     strict: bool = True
-    """Without, a drop past --max-drop passes if it may be chance."""
+    """Fail a drop past --max-drop even if it may be chance.  [default: on]"""
 
     @field_validator("min", mode="before")
     @classmethod

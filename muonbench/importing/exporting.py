@@ -35,7 +35,7 @@ from muonbench.store import file_digest
 
 _BATCHES = (1, 2, 5)
 _TOLERANCE = 1e-3
-"""Of the largest logit."""
+"""A share of the largest logit."""
 _SIGNATURE = f'"format": "{FORMAT}"'
 _SHORTEST_PRIVATE_FOLDER = 6
 """A shorter name could stand among the bytes of the weights by chance."""

@@ -62,13 +62,13 @@ class Imported(NamedTuple):
 @dataclass
 class Import:
     name: str
-    """Of the source, as the user typed it."""
+    """The name of the source, as the user typed it."""
     options: ImportOptions
     runtime: Runtime
     measures: bool = True
-    """Without, the data says only what size the model takes, as for a model that will be trained on other classes."""
+    """If False, the data says only what size the model takes, as for a model that will be trained on other classes."""
     classifies: bool = True
-    """Without, the data is matched to the model and not classified, as for a model that is about to be attacked."""
+    """If False, the data is matched to the model and not classified, as for a model that is about to be attacked."""
     labels: int | None = None
     """The number of classes in data that the caller holds. Only a black box is told it."""
     findings: Findings = field(default_factory=Findings)
@@ -76,7 +76,7 @@ class Import:
     about_data: Findings = field(default_factory=Findings)
     """`attack` looks for these again, in whatever data it is given."""
     account: str = ""
-    """Of the data that was read."""
+    """An account of the data that was read."""
     origins: dict[str, str] = field(default_factory=dict)
     """By the title of each setting, where it came from."""
 

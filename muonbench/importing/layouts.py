@@ -14,7 +14,7 @@ from muonbench.models.weights import bare, fitted, load_strictly
 Weights = dict[str, Tensor]
 
 _USUAL = ("state_dict", "model_state_dict", "model", "net", "weights")
-"""Of several sets that fit, the one under the earliest of these keys is taken."""
+"""If several sets fit, the one under the earliest of these keys is taken."""
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|average|shadow|teacher)", re.IGNORECASE)
 _NOT_WEIGHTS = re.compile(r"(n_averaged|(?<!running_)mean|std)$")
 """A count of steps, and a normalisation, which is used or named as a setting."""

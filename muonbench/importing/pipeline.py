@@ -13,7 +13,7 @@ Pipeline = Callable[[Image.Image], Tensor]
 """From an image to the normalised input of a network."""
 
 _PARTS = ((0, 0, 512, 600), (7, 90, 508, 421), (131, 60, 334, 339))
-"""Of the photo: upright and wide, with even and odd margins."""
+"""Parts of the photo: upright and wide, with even and odd margins."""
 _TOLERANCE = 0.7 / 255
 """The mean difference of the pixels. Two libraries' resampling differs by less, and a shift by one pixel by more."""
 

@@ -25,7 +25,7 @@ _SIZES = [
         r"(?:img|image|im)_?(?:size|sz|shape|res|resolution)|resolution",
     )
 ]
-"""Of two that differ, the earlier one is nearer to what the network gets."""
+"""Where two differ, the earlier one is nearer to what the network gets."""
 _RESIZE = re.compile(_OF_THE_TEST + r"resize(?:_size)?")
 _CHANNELS = re.compile(_OF_THE_TEST + r"in_chans|(?:in|input|img|image)_channels")
 _CROP_FRACTION = re.compile(_OF_THE_TEST + r"crop_(?:pct|fraction)")

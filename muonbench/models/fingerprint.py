@@ -39,7 +39,7 @@ def _code_behind(model: nn.Module) -> Iterator[Any]:
 
 
 def content_digest(model: nn.Module, weights_sha256: str, manifest: Manifest | None) -> str:
-    """Of the weights, and of what the manifest declares or else of the user's files that define the model."""
+    """A hash of the weights, and of what the manifest declares or else of the user's files that define the model."""
     if manifest is None:
         return digest([weights_sha256, source_digest(_code_behind(model), installed_too=False)])
     declared = manifest.model_dump(

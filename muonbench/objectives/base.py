@@ -33,7 +33,7 @@ class Adversary(Protocol):
         """Points (norms, batch, ...) in all of the run's norms, and for each image the norm with the highest loss."""
 
     def logits(self, images: Tensor) -> Tensor:
-        """Of the model in eval mode, without gradients."""
+        """The logits of the model in eval mode, without gradients."""
 
     def most_rise(self, labels: Tensor) -> Tensor:
         """(batch, classes), with gradients: the most that any attack in the run's norms can raise each logit against

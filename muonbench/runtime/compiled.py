@@ -17,7 +17,8 @@ _SHARED_LIMIT = 2**12
 
 _COMPILE_SECONDS = 60.0
 _SAVED_SHARE = 0.2
-"""Of an eager attack's time. BatchNorm is folded already, and the passes in fp32 or with softened ReLUs stay eager."""
+"""The share of an eager attack's time that compiling saves. BatchNorm is folded already, and the passes in fp32 or with
+softened ReLUs stay eager."""
 _FLOPS = {"bf16": 1e14, "fp32": 5e12}
 """What a GPU sustains in a second. These three are estimates that lean towards not compiling."""
 

@@ -21,7 +21,7 @@ from muonbench.training.plan import DataFacts, complete_recipe, identify_run, ma
 from muonbench.training.run import resolve_recipe
 
 _PLENTY = 10**9
-"""Of training images, where their number does not matter."""
+"""A number of training images, for where that does not matter."""
 
 
 def refuse(where: Path, differences: list[str]) -> None:

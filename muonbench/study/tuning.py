@@ -58,7 +58,7 @@ class Tuner:
     shared: dict[str, Any]
     """The recipe options of every trial."""
     path: Path
-    """Of the result."""
+    """The path of the result."""
     runs: Path
     ended: Callable[[dict[str, Any], Run], bool]
     """Whether the run with these options has finished or diverged."""

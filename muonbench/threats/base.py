@@ -80,5 +80,5 @@ class ThreatModel(Options):
         """Raise a `MuonbenchError` if this size makes no sense for images of this shape."""
 
     def versions(self, data: Split, data_dir: Path | None) -> Versions:
-        """Of the images of `data`. `data_dir` is where the user keeps data sets."""
+        """The versions of the images of `data`. `data_dir` is where the user keeps data sets."""
         raise NotImplementedError(f"{type(self).__name__} does not define versions()")

@@ -23,7 +23,7 @@ class Corruptions(ThreatModel):
     generated: bool | None = None
     """Generate them even for a data set that has published ones."""
     seed: int | None = Field(None, ge=0)
-    """Of the generated ones.  [default: 0]"""
+    """The seed of the generated corruptions.  [default: 0]"""
 
     def versions(self, data: Split, data_dir: Path | None) -> Versions:
         home = Path(data_dir or DEFAULT_DATA_DIR).expanduser()

@@ -24,7 +24,7 @@ class SparseThreat(ThreatModel):
     gradient_free_attacks: ClassVar[tuple[str, ...]] = ("finite-differences", "sparse-rs")
 
     def support(self, gains: Tensor) -> Tensor:
-        """Of the sets of pixels that may change, the one with the highest total gain. Both are (batch, 1, H, W)."""
+        """The set of pixels that may change and has the highest total gain. Both are (batch, 1, H, W)."""
         raise NotImplementedError
 
     def support_within(self, gains: Tensor, mask: Tensor | None) -> Tensor:

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _CHECKED_IMAGES = 16
 _ROUNDING = 1e-3
-"""Of the logits' length. A copy that is further from its model computes something else."""
+"""A share of the logits' length. A copy that is further from its model computes something else."""
 _BOX_SLACK = 1e-4
 """Interpolation can leave a pixel so far outside [0,1]."""
 

@@ -64,7 +64,7 @@ class Run:
         return self.info.precision or (Manifest.load(last).environment.get("precision") if last.is_file() else None)
 
     def check_whole(self) -> None:
-        """Of a finished run."""
+        """Checks that a finished run is whole."""
         for folder in (self.best, self.last):
             check_model(folder, trust_code=True)  # It only compares hashes.
         if len(self.metrics) != self.info.epoch:

@@ -223,7 +223,7 @@ class DataFacts(NamedTuple):
     sha256: str
     imbalanced: bool
     files_sha256: str | None = None
-    """Of the contents of the image files, where `sha256` has only their names and sizes."""
+    """The hash of the contents of the image files, where `sha256` has only their names and sizes."""
 
     @classmethod
     def of(cls, images: Images, quick: bool = True) -> "DataFacts":
@@ -234,7 +234,7 @@ class DataFacts(NamedTuple):
 
 
 def identify_run(recipe: Recipe, data: DataFacts, initial: Classifier | None) -> RunInfo:
-    """Of a completed `recipe`. It fills in what was left open for the data."""
+    """The identity of the run of a completed `recipe`. It fills in what was left open for the data."""
     if initial and initial.manifest and initial.manifest.architecture == recipe.arch:
         recipe.arch_opt = initial.manifest.architecture_options | recipe.arch_opt
     if not _is_own_code(recipe.arch):

@@ -10,7 +10,7 @@ from muonbench.training.projection import Projection
 
 _STORED = ("step", "seconds", "rows", "scores", "recent", "epoch_tally", "projection")
 NO_SCORE = -1.0
-"""Of an epoch that was not validated, or by another attack."""
+"""The score of an epoch that was not validated, or was validated by another attack."""
 
 
 def is_validated(row: Mapping[str, Any]) -> bool:
@@ -46,7 +46,7 @@ class Progress:
 
     @property
     def best_epoch(self) -> int:
-        """Of equal scores, the latest."""
+        """Among equal scores, the latest wins."""
         return max(enumerate(self.scores, 1), key=lambda item: (item[1], item[0]))[0]
 
     @property

@@ -144,7 +144,7 @@ class AdmittedPGD(Race):
     tolerates_bf16: ClassVar[bool] = False
 
     steps: Count = 30
-    """Of the two runs that every class gets."""
+    """The steps of the two runs that every class gets."""
 
     def course(self, arena: Arena) -> Course:
         return replace(courses.ANY_THREAT, opening_steps=self.steps)

@@ -26,7 +26,7 @@ from muonbench.plugins import register_attack
 
 _SWEEP_SHARES = {"linf": 0.7, "l0": 0.4, "patch": 0.4}
 _USUAL_SWEEP_SHARE = 0.9
-"""Of the queries. Random search gets the rest, and is worth most where the best points are corners."""
+"""A share of the queries. Random search gets the rest, and is worth most where the best points are corners."""
 _MOST_PASSES = {"linf": 2.2, "l0": 2.2, "patch": 2.2}
 _USUAL_MOST_PASSES = 6
 """Through all patterns. Later ones seldom gain."""

@@ -25,9 +25,9 @@ _COARSE_STEP = 0.03
 """For a model that rounds its scores, whose noise would decide those trials."""
 _FIRST_SHARE = 0.6
 _LATER_SHARE = 0.9
-"""Of the way to the best optimum, at which the first pass and the later ones measure."""
+"""The shares of the way to the best optimum at which the first pass and the later ones measure."""
 _NEW_WEIGHT = 0.5
-"""Of a slope that is measured again."""
+"""The weight of the new value when a slope is measured again."""
 _UNDERFLOW = 80.0
 """A logit so far under the highest is the logarithm of a probability of 0."""
 _VISIBLE_MARGIN = 2.0
@@ -61,7 +61,7 @@ class Sweep:
         """Whether small probabilities are rounded to 0. It then measures near the boundary, where they are not."""
 
     def _leads(self, arena: Arena, points: Tensor) -> Tensor:
-        """Of each target over the true class."""
+        """The lead of each target over the true class."""
         self.queries += len(points)
         logits = arena.logits(self.row.expand(len(points)), points)
         if arena.model.probabilities:  # A probability that was rounded to 0 is just under the least one that is not.

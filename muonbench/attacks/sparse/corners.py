@@ -27,7 +27,7 @@ class _State(NamedTuple):
     direction: Tensor
     """A running mean of the gradients."""
     share: Tensor
-    """Of its new colour, that each pixel has taken."""
+    """The share of its new colour that each pixel has taken."""
     fixed: Tensor
     """The pixels that may change, or none if the steps may choose them."""
     mask: Tensor

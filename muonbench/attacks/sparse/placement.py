@@ -40,7 +40,7 @@ def _at_places(arena: Arena, pairs: Pairs, corners: Tensor, starts: Tensor | Non
 
 
 def _corners_of(arena: Arena, pairs: Pairs, points: Tensor) -> Tensor:
-    """Of the squares of `points`, which is (pairs, places, pixels)."""
+    """The corners of the squares of `points`, which is (pairs, places, pixels)."""
     changes = (points - arena.x[pairs.rows, None]).view(-1, *arena.shape)
     mask = arena.mask_of(pairs.rows.repeat_interleave(points.shape[1]))
     return torch.stack(cast(Patch, arena.threat_model).corner_of(changes, mask), 1).view(*points.shape[:2], 2)

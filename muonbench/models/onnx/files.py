@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from muonbench.errors import MuonbenchError, brief, from_extra
 
 MOST_BYTES = 2**31 - 2**20
-"""Of a graph with its weights. It is about the most that protobuf holds in one message."""
+"""The most bytes of a graph with its weights. It is about the most that protobuf holds in one message."""
 
 
 class OnnxFile(NamedTuple):
@@ -15,7 +15,7 @@ class OnnxFile(NamedTuple):
     model: Any
     """A `ModelProto` that has all its weights inside."""
     contents: dict[str, bytes]
-    """Of the file and of those that it names, by their paths from its folder."""
+    """The contents of the file and of those that it names, by their paths from its folder."""
 
 
 def onnx_library(name: str) -> Any:

@@ -29,7 +29,7 @@ class Ports:
     input: str
     dtype: np.dtype
     sides: Sides
-    """Of the input, after the batch."""
+    """The shape of the input, after the batch."""
     batch: int | None
     """The one size that the graph takes, if it has one."""
     channels_last: bool

@@ -14,7 +14,7 @@ from muonbench.runtime.memory import is_out_of_memory
 from muonbench.runtime.randomness import generator
 
 _TOLERANCE = 1e-3
-"""Of the largest output of an image."""
+"""A share of the largest output of an image."""
 _LEAST_CORRELATION = 0.6
 """Between the outputs of a file that rounds and those of its twin, which does not. Even so loose a twin guides an
 attack better than the file's noisy scores do."""
@@ -34,7 +34,7 @@ class ProvedTwin(NamedTuple):
     error: float
     """The usual difference between its margins and the file's. It is 0 unless the file rounds."""
     correlation: float
-    """Of its outputs with the file's."""
+    """The correlation of its outputs with the file's."""
 
 
 def onnx_network(model: nn.Module) -> OnnxNetwork | None:
