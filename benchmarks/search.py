@@ -9,6 +9,7 @@ from typing import Any
 import click
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from benchmarks import reference_models
 from benchmarks.measure import TEST_DATA, show, side_by_side
@@ -128,8 +129,9 @@ def _attack_large_images() -> tuple[float, int]:
     model = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 32 * 32, 10)).eval()
     x = torch.randint(256, (260, 3, 512, 512), dtype=torch.uint8)
     y = torch.cat([model(part / 255).argmax(1) for part in x.split(10)])
+    batches = DataLoader(range(len(x)), 10, collate_fn=lambda ids: (x[ids] / 255, y[ids]))
     start = time.perf_counter()
-    record = evaluate(model, x, y, {"linf": 0.001}).record
+    record = evaluate(model, batches, threats={"linf": 0.0002}).record
     return time.perf_counter() - start, robust(record)
 
 

@@ -34,6 +34,8 @@ POOLED_BATCHES = 4
 
 Work = Callable[[Tensor], tuple[Ledger, Tensor | None]]
 """Takes the ids of a block. Returns what it found, and the counterexamples if they are kept."""
+_POOLED_VALUES = 10_000_000
+"""The race keeps a point for each of an image's pairs, so it pools fewer batches of very large images."""
 
 
 class TimeLimit:
@@ -115,7 +117,8 @@ class BlockRunner:
         """Pooled blocks are of equal size, and so many that each rank gets the same number."""
         if not pooled:
             return ids.split(self.block)
-        rounds = math.ceil(len(ids) / (POOLED_BATCHES * self.block * ranks.count()))
+        batches = min(POOLED_BATCHES, max(1, _POOLED_VALUES // (self.block * math.prod(self.images.shape))))
+        rounds = math.ceil(len(ids) / (batches * self.block * ranks.count()))
         return ids.tensor_split(min(len(ids), rounds * ranks.count()))
 
     def share(self, key: Any, title: str, ids: Tensor, work: Work, pooled: bool = False) -> list[Shard]:

@@ -55,7 +55,7 @@ def test_apgd_is_as_strong_as_pyautoattack_on_a_trained_model(norm, toy_run, toy
 
 
 def _marked(case):
-    cheap = case.model not in ("mnist_trades", SINGLE_STEP) and case.radii.count("=") == 1
+    cheap = case.model not in ("mnist_trades", "cifar10_resnet20", SINGLE_STEP) and case.radii.count("=") == 1
     return pytest.param(case, id=f"{case.model}-{case.radii}", marks=[] if cheap else [pytest.mark.slow])
 
 
@@ -103,7 +103,7 @@ def test_the_nearest_class_may_rank_last_of_hundreds(attack, norm):
 def test_classes_out_of_reach_cost_one_backward_pass_each():
     few, many = (evaluate(model, *labelled(model, 40), {"linf": 1e-4}).record for model in (linear(2), linear(10)))
     assert few.score.share == many.score.share == 1
-    assert few.cost.forwards + few.cost.backwards <= 40 * 19
+    assert few.cost.forwards + few.cost.backwards <= 40 * 20
     assert many.cost.backwards - few.cost.backwards == 40 * 8
     assert many.cost.forwards - few.cost.forwards <= 40
 

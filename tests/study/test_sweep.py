@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from muonbench import Record
+from muonbench.attacks.base import Stage
 from muonbench.formats.tuning import TuningResult
 from muonbench.runtime.device import Runtime
 from muonbench.study.spec import Study
@@ -254,7 +255,7 @@ def test_a_study_stored_in_version_1_is_done(with_data, request, cli):
 
 
 def test_an_incomplete_record_ends_the_study_with_an_error(study, refused, monkeypatch):
-    monkeypatch.setattr("muonbench.attacks.fast.race.Race._rounds", lambda *_: 1 / 0)
+    monkeypatch.setattr("muonbench.attacks.fast.race.Race.stages", lambda _: [Stage("", lambda arena: 1 / 0)])
     refused("incomplete", "sweep", study("[0, 1]", "[0]"))
 
 
