@@ -26,13 +26,12 @@ from muonbench.threats.norm import get_norm
 from muonbench.training.plan import Plan
 
 _BATCHES_IN_A_BLOCK = 4
-_ROUNDS = 6
-"""Each of the race's searches gets one turn. A model can learn to mislead those that start at the image."""
 
 
 def validation_attack(recipe: Recipe) -> Race:
-    """The same for every model."""
-    return Race(caution=recipe.val_steps / 20, rounds=_ROUNDS, rough_rounds=_ROUNDS)
+    """The same for every model. The later rounds are narrow, and find what a model hides from the first."""
+    rounds = min(recipe.val_steps + 2, Race().rounds)
+    return Race(caution=recipe.val_steps / 20, rounds=rounds, rough_rounds=rounds)
 
 
 def validation_name(recipe: Recipe) -> str:
