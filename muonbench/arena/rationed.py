@@ -8,6 +8,7 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import Loss
+from muonbench.arena.repeats import earlier_repeats
 
 
 class RationedArena(Arena):
@@ -24,9 +25,7 @@ class RationedArena(Arena):
 
     def _pay(self, rows: Tensor) -> Tensor:
         """Takes a query for each of `rows`, in which a sample may be many times. Returns which of them got one."""
-        ordered, order = rows.sort(stable=True)
-        earlier = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
-        is_paid = torch.empty_like(earlier).scatter_(0, order, earlier) < self.left[rows]
+        is_paid = earlier_repeats(rows) < self.left[rows]
         self.left -= rows[is_paid].bincount(minlength=len(self.left))
         return is_paid
 

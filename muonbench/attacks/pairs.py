@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
+from muonbench.arena.repeats import earlier_repeats
 from muonbench.attacks.ascent import Best, choose, select
 from muonbench.formats.manifest import MAX_CLASSES
 
@@ -41,7 +42,7 @@ Search = Callable[[Arena, Pairs, int, Tensor], Best]
 QUERIES_PER_STEP = 6
 """What a search without gradients gets in place of one step."""
 _MOST_SEARCHES = 37
-"""The most searches of one pair, apart from their starts."""
+"""More than the searches that one pair can get, so that each start of each search has a salt of its own."""
 
 
 def in_turn(first: Search, second: Search) -> Search:
@@ -75,9 +76,7 @@ def searched(arena: Arena, pairs: Pairs, search: Search, steps: int, number: int
 def ranks(rows: Tensor, scores: Tensor) -> Tensor:
     """The place of each pair among those of its sample, from 0 for the highest score."""
     order = scores.argsort(descending=True, stable=True)
-    order = order[rows[order].argsort(stable=True)]
-    places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows[order], rows[order])
-    return torch.empty_like(places).scatter_(0, order, places)
+    return torch.empty_like(order).scatter_(0, order, earlier_repeats(rows[order]))
 
 
 def closest(arena: Arena, pairs: Pairs, count: int) -> Pairs:

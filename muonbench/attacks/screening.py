@@ -14,7 +14,7 @@ from muonbench.threats.l2 import L2
 WAVE = 10
 """The classes that are screened together. So many in a row must be out of reach for the screening to stop."""
 _DIRECTIONS = 16
-"""Random ones, from which the steepness of every logit is estimated to within about a fifth."""
+"""So many random directions give the steepness of every logit to within about a fifth."""
 _STEP = 0.01
 _NEAR = 1.0
 """The order of the classes is only an estimate, so the screening goes on while it meets margin ratios under this."""

@@ -16,6 +16,8 @@ from muonbench.attacks.square import square_search
 
 @dataclass(frozen=True)
 class Course:
+    """The searches for one kind of threat, and how the schedule's limits are adjusted to it."""
+
     opening: Search
     """For every pair in reach, from the optimum of the linear model."""
     scout: Search
@@ -30,7 +32,7 @@ class Course:
     patience: float = 1.25
     """Divides the schedule's `decay`: under most threats, later starts keep finding better optima."""
     fading: float = 0.5
-    """Surprises count less by this power of the steps, as under most threats each start finds another optimum."""
+    """The weight of a surprise falls with this power of the steps that a pair has had."""
     screen: float = 1.0
     """Multiplies the schedule's `screen`."""
     rivals: int | None = None
@@ -121,6 +123,5 @@ ANY_THREAT = Course(
     untargeted=[square_search],
     scale=1.5,
     screen=math.inf,
-    opening_steps=30,
 )
 """Only what such a threat admits is known, so its linear optimum is a guess, and no class is screened out."""

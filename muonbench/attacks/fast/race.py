@@ -49,19 +49,20 @@ class Race(Schedule, Attack):
         return replace(course, searches=(*course.searches[:2], saddle_search, *course.searches[2:]))
 
     def run(self, arena: Arena) -> None:
+        course = self.course(arena)
         with arena.model.in_fp32():
             likeliest, turn = likeliest_forecasts(arena)
-        is_fine = likeliest.removed < _RESOLUTION * arena.model.close_call
-        for chosen, precision in ((~is_fine, nullcontext()), (is_fine, arena.model.in_fp32())):
+        needs_fp32 = likeliest.removed < _RESOLUTION * arena.model.close_call
+        for chosen, precision in ((~needs_fp32, nullcontext()), (needs_fp32, arena.model.in_fp32())):
             chosen = chosen & ~arena.fooled
             if chosen.any():
                 with precision:
-                    self._rounds(arena, *self._opening(arena, select(likeliest, chosen), turn[chosen]))
+                    pairs, surprises = self._opening(arena, course, select(likeliest, chosen), turn[chosen])
+                    self._rounds(arena, course, pairs, surprises)
         arena.ledger.unforeseen &= arena.fooled
 
-    def _opening(self, arena: Arena, forecast: Pairs, turn: Tensor) -> tuple[Pairs, Tensor]:
+    def _opening(self, arena: Arena, course: Course, forecast: Pairs, turn: Tensor) -> tuple[Pairs, Tensor]:
         """Every pair in reach after its first steps, and each sample's surprise so far."""
-        course = self.course(arena)
         nothing = torch.zeros_like(arena.lowest_margin)
         surprises = [nothing.scatter(0, forecast.rows, self.surprise_of_a_turn(forecast, turn))]
 
@@ -83,8 +84,7 @@ class Race(Schedule, Attack):
         others = other_pairs_in_reach(arena, likeliest, self.targets - 1, limits)
         return joined([likeliest, *map(opened, others)]), torch.stack(surprises).amax(0)
 
-    def _rounds(self, arena: Arena, pairs: Pairs, surprises: Tensor) -> None:
-        course = self.course(arena)
+    def _rounds(self, arena: Arena, course: Course, pairs: Pairs, surprises: Tensor) -> None:
         in_bf16 = arena.model.in_bf16
         for this in self.plan(course.longest):
             allowed = self.caution * self.allowance(this.spent, pairs, surprises, course)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
-from weakref import WeakKeyDictionary
 
 import torch
 from pydantic import Field
@@ -102,9 +101,6 @@ class _Searches:
                 search_by_labels(arena, rows[batch], queries)
 
 
-_COURSES: WeakKeyDictionary[Arena, Course] = WeakKeyDictionary()
-
-
 @register_attack("scores-only")
 class ScoresOnly(Race):
     """The race without gradients: it estimates them from the model's scores, under any threat."""
@@ -119,13 +115,10 @@ class ScoresOnly(Race):
     rounds: int = Field(_SWEEP_ROUNDS + 1, ge=0, le=_SWEEP_ROUNDS + 1)
     growth: float = Field(1.0, ge=1, le=2)
 
-    def course(self, arena: Arena) -> Course:
-        return _COURSES[arena]
-
     def run(self, arena: Arena) -> None:
         """One query shows every class, so each image is one pair."""
         searches = _Searches(arena, affordable(arena, arena.rows, self.queries) - 1)
-        course = _COURSES[arena] = searches.course()
+        course = searches.course()
         targets = arena.likely_targets(1)[:, 0]
         clean_loss = -arena.ledger.clean_margin
         pairs = Pairs(arena.rows, targets, clean_loss, clean_loss, arena.x)
@@ -135,4 +128,4 @@ class ScoresOnly(Race):
         if len(swept.rows):
             opened = swept.improved_by(searched(arena, swept, course.opening, 0, number=1))
             searches.by_labels(arena, opened.rows[opened.removed <= 0])
-            self._rounds(arena, opened, torch.zeros_like(clean_loss))
+            self._rounds(arena, course, opened, torch.zeros_like(clean_loss))
