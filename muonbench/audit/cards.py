@@ -59,7 +59,7 @@ class Corrupted:
 
 
 def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> dict[int, Tensor]:
-    """The saved ones, and for the other samples those that `fast` or else the record's own attacks find again."""
+    """The saved counterexamples. The other samples are attacked again: by `fast`, then by the record's attacks."""
     found = {
         sample: point
         for saved, ids, points in reopened.saved_counterexamples()
@@ -69,7 +69,7 @@ def _counterexamples(reopened: Reopened, threat: Threat, samples: set[int]) -> d
     seed = reopened.record.protocol.seed
     for attempt in range(2):
         if missing := sorted(samples - set(found)):
-            attacks = list(reopened.own_attacks(threat).values()) if attempt else []
+            attacks = list(reopened.recorded_attacks(threat).values()) if attempt else []
             search = {"suite": "fast", "attacks": attacks, "seed": (seed + attempt) % 2**63, "save_adversarial": True}
             for _, places, points in reopened.attack(threat, torch.tensor(missing), **search)[1].counterexamples():
                 found |= {missing[place]: point for place, point in zip(places.tolist(), points, strict=True)}
@@ -114,7 +114,7 @@ def _describe(reopened: Reopened, sample: int, threat: Threat, point: Tensor) ->
 
 
 def add_breaks(reopened: Reopened, cards: list[Card]) -> dict[str, bytes]:
-    """Under each threat that fooled a card's sample. Returns the image files that the cards link to, by name."""
+    """Give each card a break for each threat that fooled it. Returns the image files that they link to, by name."""
     files = {}
     for entry in reopened.record.headline.values():
         fooled = [card for card in cards if entry.fooled >> card.sample & 1]
@@ -137,9 +137,11 @@ def add_breaks(reopened: Reopened, cards: list[Card]) -> dict[str, bytes]:
 def example_at(reopened: Reopened, threat: Threat, fallen: list[int]) -> Break | None:
     """A counterexample of the first of these samples for which one is found within the threat."""
     _, evaluation = reopened.attack(threat, torch.tensor(fallen), attacks=["race"], save_adversarial=True)
-    for _, places, points in evaluation.counterexamples():
-        return _describe(reopened, fallen[int(places[0])], threat, points[0])
-    return None
+    first_block = next(evaluation.counterexamples(), None)
+    if first_block is None:
+        return None
+    _, places, points = first_block
+    return _describe(reopened, fallen[int(places[0])], threat, points[0])
 
 
 def _corrupted(reopened: Reopened, sample: int) -> Iterator[Corrupted]:

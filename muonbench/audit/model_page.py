@@ -54,7 +54,7 @@ def _listed(things: Iterable[object]) -> str:
 
 
 def fooled_by_radius(record: Record, norm: str) -> dict[Threat, int]:
-    """Along this norm's curve. Empty if the record has only one radius."""
+    """The fooled samples at each radius of this norm's curve. It is empty if the record has only one radius."""
     if norm in record.distance:
         return {each: record.correct & within(record.distance[norm], each.radius) for each in rungs(record, norm)}
     found = {entry.threat: entry.fooled for entry in record.outcomes if entry.norm == norm}
@@ -78,20 +78,21 @@ class ModelPage:
         return compare(self.record, self.baseline, self.thresholds) if self.baseline else []
 
     def verdict(self) -> Iterator[str]:
-        """Sentences, of which the first is the answer."""
+        """The sentences at the top of the page. The first is its headline."""
         record = self.record
         if record.unreliable or not record.complete:
             yield "These figures can't be trusted, and may be too high. The warning below says why."
         yield from self._gate()
         yield from self._robustness()
-        yield f"On the images as they are, it {self._gets(f'{record.clean_accuracy:.1%}')}."
         if commonest_share(record):
             yield f"With the classes weighed evenly, it {self._gets(f'{balanced(record, record.score):.1%}')}."
         if (proved := record.certified.get("union")) is not None:
-            yield f"For {proved.bit_count() / record.samples:.1%} of them, it is proved that no such attack succeeds."
+            share = proved.bit_count() / record.samples
+            yield f"For {share:.1%} of the images, it is proved that no such attack succeeds."
         if record.data.labels and record.score.count and len(classes := by_class(record, record.score)) > 1:
             worst = min(classes.values())
             yield f"Its weakest class is {worst.name}, at {worst.share:.1%} of {worst.images:,} images."
+        yield f"On the images as they are, it {self._gets(f'{record.clean_accuracy:.1%}')}."
 
     @property
     def _threats(self) -> str:
@@ -134,7 +135,7 @@ class ModelPage:
             yield f"The model passes the gate, and is {self._standing()} its baseline under {self._threats}."
 
     def _standing(self) -> str:
-        """Where no figure fell."""
+        """How the model compares with its baseline, when no figure fell."""
         assert self.baseline
         before = self.baseline.score
         after = self.record.score
@@ -175,7 +176,7 @@ class ModelPage:
         return table
 
     def details(self) -> dict[str, Table]:
-        """By heading."""
+        """The tables under the main one, by their headings."""
         (board,) = Report(Sources(records={Path("record"): self.record})).boards
         found = {}
         if self.record.data.labels:

@@ -44,7 +44,10 @@ class Reopened:
     """Refuses a model or images that are not the record's."""
 
     def __init__(self, path: Path, record: Record, options: ReopenOptions, runtime: Runtime) -> None:
-        self.path, self.record, self.options, self.runtime = path, record, options, runtime
+        self.path = path
+        self.record = record
+        self.options = options
+        self.runtime = runtime
         source = options.model or record.model.source
         if not (source and (Path(source).exists() or split_factory(str(source)))):
             raise MuonbenchError(f"the model of {path} is not {f'at {source}' if source else 'named'}: give --model")
@@ -53,22 +56,24 @@ class Reopened:
         request = self.request(
             self._given() | {"suite": "fast", "threats": _sizes(record.threats), "mask": self._mask()}
         )
-        self.evaluation = evaluation = request.of_folder(folder)
-        """Under the record's largest threats. It has not been run."""
-        self.data, self.subject, self.twin = evaluation.data, evaluation.subject, evaluation.twin
+        self.evaluation = request.of_folder(folder)
+        """An evaluation under the record's largest threats, which has not been run."""
+        self.data = self.evaluation.data
+        self.subject = self.evaluation.subject
+        self.twin = self.evaluation.twin
         self.eot = record.protocol.eot
         self._require_same(folder)
 
     def _given(self) -> dict[str, Any]:
         given = self.options.model_dump(include={"data_dir", "trust_code", "batch_size", "gradients_from"})
         source = self.record.data.source
-        own: dict[str, Any] = {
+        images: dict[str, Any] = {
             "dataset": self.options.dataset or (source and relocated(source, self.options.data_dir)),
             "samples": self.record.data.given,
+            "columns": self.options.columns or self.record.data.columns,
         }
-        own["columns"] = self.options.columns or self.record.data.columns
         protocol = self.record.protocol
-        return given | own | protocol.model_dump(include={"eot", "queries"}) | asdict(protocol.criterion)
+        return given | images | protocol.model_dump(include={"eot", "queries"}) | asdict(protocol.criterion)
 
     def _mask(self) -> Path | None:
         stored = self.record.protocol.mask
@@ -83,7 +88,8 @@ class Reopened:
         return Request(validate(AttackOptions, options, self.path), self.runtime)
 
     def _require_same(self, folder: Path) -> None:
-        ours, theirs = self.subject.info, self.record.model
+        ours = self.subject.info
+        theirs = self.record.model
         if self.evaluation.images_key.sha256 != self.record.data.sha256:
             raise MuonbenchError(
                 f"the first {self.record.data.given:,} images of {self.data.source}, or their labels, are not those of"
@@ -106,7 +112,8 @@ class Reopened:
 
     def logits(self, images: Tensor) -> Tensor:
         """The logits of the model as given. For a randomised model, the share of the votes that each class gets."""
-        shape, device = self.data.images.shape, self.runtime.device
+        shape = self.data.images.shape
+        device = self.runtime.device
         model = AttackedModel(
             self.subject.model, shape, self.runtime, self.options.batch_size or default_batch_size(shape, device)
         )
@@ -131,8 +138,8 @@ class Reopened:
                 raise MuonbenchError(f"{file} does not hold counterexamples of {self.path}") from None
             yield threat, ids, points.float()
 
-    def own_attacks(self, threat: Threat) -> dict[str, Attack]:
-        """Those of the record that ran under `threat`. Transfer is left out, as its surrogates are not here."""
+    def recorded_attacks(self, threat: Threat) -> dict[str, Attack]:
+        """The record's attacks that ran under `threat`. Transfer is left out, as its surrogates are not here."""
         ran = {stage.attack for entry in self.record.outcomes if entry.norm == threat.name for stage in entry.stages}
         return {
             name: validate(ATTACKS.get(name.split("#")[0].split(":")[0])[0], settings, self.path)  # type: ignore[arg-type]
@@ -140,10 +147,16 @@ class Reopened:
             if name in ran and not name.startswith("transfer")
         }
 
+    def whole_search(self, threat: Threat, suite: str | None) -> dict[str, Any]:
+        """The options of `attack` for this suite alone or, without one, for `fast` and the record's own attacks."""
+        if suite:
+            return {"suite": suite}
+        return {"suite": "fast", "attacks": list(self.recorded_attacks(threat).values())}
+
     def _as_before(self, threat: Threat, queries: int, images: int) -> dict[str, Any]:
         """A black box gets the record's own attacks again, with the part of its `queries` that one threat had."""
         is_fast = self.record.protocol.suite == "fast"
-        attacks = [] if is_fast else [each for each in self.own_attacks(threat).values() if each.black_box]
+        attacks = [] if is_fast else [each for each in self.recorded_attacks(threat).values() if each.black_box]
         share = queries // len(self.record.outcomes) + math.ceil(max(CHECKS.values()) / images)
         return {"suite": None if attacks else "fast", "attacks": attacks, "queries": min(share, 10**6)}
 
@@ -156,3 +169,10 @@ class Reopened:
         evaluation = request.of_model(self.subject.model, data, twin=self.twin.model if self.twin else None)
         with ranks.alone():
             return evaluation.run(), evaluation
+
+    def attack_to_the_end(self, threat: Threat, ids: Tensor, **search: Any) -> Record:
+        """Like `attack`, but refuses a result in which an attack crashed."""
+        again, _ = self.attack(threat, ids, **search)
+        if not again.complete:
+            raise MuonbenchError(f"an attack could not finish, so nothing was verified: {' '.join(again.warnings)}")
+        return again

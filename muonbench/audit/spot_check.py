@@ -1,15 +1,21 @@
 """The statistics of `muonbench verify`: how many claimed survivors to attack again, and how many of them may fall."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 
-import numpy as np
 from scipy.stats import binom, hypergeom
 
-FALSE_ALARMS, POWER, TO_CATCH = 0.01, 0.95, 0.02
-"""An honest record fails at most once in 100, and one that is 2 points too high is caught 95 times in 100."""
-NOISE, UNION_NOISE, RANDOMISED_NOISE = 0.003, 0.005, 0.02
-"""The share of all images that one seed of a suite may leave standing and another break."""
+FALSE_ALARMS = 0.01
+"""The chance that an honest record fails."""
+TO_CATCH = 0.02
+"""The overstatement, as a share of all images, that the default sample is chosen to catch."""
+POWER = 0.95
+"""The chance that it is caught."""
+NOISE = 0.003
+"""The share of all images that one seed of a suite may leave standing and another break, under one threat."""
+UNION_NOISE = 0.005
+RANDOMISED_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -22,24 +28,23 @@ class SpotCheck:
     alpha: float
 
     def allowed(self, size: int) -> int:
-        """The most that noise explains, among `size` survivors."""
+        """The most images that may fall by noise alone, among `size` survivors."""
         rate = min(0.5, self.noise * self.images / max(self.survivors, 1))
         return int(binom.ppf(1 - self.alpha, size, rate))
 
-    def _power(self, size: int, false_claims: np.ndarray | int) -> np.ndarray:
-        return hypergeom.sf(self.allowed(size), self.survivors, false_claims, size)
+    def _power(self, size: int, false_claims: int) -> float:
+        return float(hypergeom.sf(self.allowed(size), self.survivors, false_claims, size))
 
     def default_size(self) -> int:
-        """About the smallest that has the power; all the survivors if none has."""
-        false_claims, size = min(self.survivors, math.ceil(TO_CATCH * self.images - 1e-9)), 20
+        """About the smallest sample that has the power, or all the survivors if none has."""
+        false_claims = min(self.survivors, math.ceil(TO_CATCH * self.images - 1e-9))
+        size = 20
         while size < self.survivors and self._power(size, false_claims) < POWER + 0.01:
             size += max(1, size // 20)
         return min(size, self.survivors)
 
     def could_miss(self, size: int) -> float:
         """The largest overstatement, as a share of all images, that is caught less often than 95 times in 100."""
-        low, high = 0, self.survivors + 1
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self._power(size, middle) >= POWER else (middle, high)
-        return low / self.images
+        false_claims = range(1, self.survivors + 1)
+        missed = bisect_left(false_claims, POWER, key=lambda count: self._power(size, count))
+        return missed / self.images

@@ -23,10 +23,9 @@ def _about_the_protocol(record: Record) -> Iterator[str]:
     elif protocol.suite != "custom":
         for name, options in SUITES[protocol.suite].describe().items():
             if name not in protocol.attacks or (protocol.revision == REVISION and protocol.attacks[name] != options):
-                yield f"the suite {protocol.suite} has the attack {name}, and the record has not"
-    for entry in (
-        each for each in record.outcomes if each.survived and (each.threat.radius or each.options is not None)
-    ):
+                yield f"the suite {protocol.suite} has the attack {name}, which the record lacks"
+    searched = (each for each in record.outcomes if each.survived and (each.threat.radius or each.options is not None))
+    for entry in searched:
         ran = {(stage.attack, stage.name) for stage in entry.stages if stage.status == "ran"}
         if not ran:
             yield f"no attack ran under {entry.threat}"
@@ -38,7 +37,9 @@ def _about_the_protocol(record: Record) -> Iterator[str]:
 
 
 def _about_the_subject(reopened: Reopened) -> Iterator[str]:
-    record, data, ours = reopened.record, reopened.data, reopened.subject.info
+    record = reopened.record
+    data = reopened.data
+    ours = reopened.subject.info
     if record.data.labels not in (None, data.images.labels.tolist()):
         yield "its labels are not those of the images"
     if record.data.name != data.name and {record.data.name, data.name} <= set(DATASETS):
@@ -51,7 +52,26 @@ def _about_the_subject(reopened: Reopened) -> Iterator[str]:
         yield f"the model has {ours.parameters:,} parameters"
 
 
-def check_statements(reopened: Reopened) -> Check:
-    if false := list(dict.fromkeys([*_about_the_protocol(reopened.record), *_about_the_subject(reopened)])):
+def _about_the_predicted_classes(reopened: Reopened, classes: int) -> Iterator[str]:
+    """This needs no counterexamples: each class must be an answer of the model that counts as a break."""
+    record = reopened.record
+    criterion = record.protocol.criterion
+    labels = reopened.data.images.labels.tolist()
+    for entry in record.outcomes:
+        if entry.predicted is not None and len(entry.predicted) != entry.fooled.bit_count():
+            yield f"it has not one predicted class for each fooled image under {entry.threat}"
+        stated = entry.predicted_by_sample.items()
+        if not all(answer < classes and criterion.counts(labels[sample], answer) for sample, answer in stated):
+            yield f"a predicted class under {entry.threat} is no mistake that the model can make"
+
+
+def check_statements(reopened: Reopened, classes: int) -> Check:
+    """`classes` is the number of the model's outputs."""
+    found = [
+        *_about_the_protocol(reopened.record),
+        *_about_the_subject(reopened),
+        *_about_the_predicted_classes(reopened, classes),
+    ]
+    if false := list(dict.fromkeys(found)):
         return Check("statements", "fail", f"The record misstates what was done: {'; '.join(false)}.")
     return Check("statements", "pass", "The record's suite, attacks and labels are what it says.")

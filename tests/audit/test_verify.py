@@ -26,12 +26,14 @@ def forge(tidy=True, **changes):
     record = Record.load("r.json")
     for entry in record.outcomes:
         entry.survived, entry.fooled, entry.stages = record.correct, 0, [] if tidy else entry.stages
+        entry.predicted = []
     record.model_copy(update=changes).save("r.json")
 
 
 def test_an_honest_record_passes_and_learns_what_could_have_been_missed(words, cli):
     text = cli(*words).stdout
     assert "saved counterexamples fool the model" in text and "Union: 0 of" in text and "could have been missed" in text
+    assert "the class that the record states" in text
     assert "0 of 3 claimed" in cli(*words, "--samples", "3").stdout
 
 
@@ -50,6 +52,44 @@ def test_a_false_counterexample_fails(words, cli):
     save_file(content | {"adversarial": content["clean"].clone()}, "new", {"norm": "linf", "radius": "2/25"})
     shutil.move("new", path)
     assert "do not fool the model" in cli(*words, code=1).stdout
+
+
+def _another_wrong_class(record, entry):
+    sample = members(entry.fooled)[0]
+    entry.predicted[0] = min({0, 1, 2, 3} - {record.data.labels[sample], entry.predicted[0]})
+
+
+def _the_true_class(record, entry):
+    entry.predicted[0] = record.data.labels[members(entry.fooled)[0]]
+    record.counterexamples = None
+
+
+def _a_class_that_the_model_lacks(record, entry):
+    entry.predicted[0] = 4
+
+
+@pytest.mark.parametrize(
+    ("forgery", "cause"),
+    [
+        (_another_wrong_class, "gives 1 of"),
+        (_the_true_class, "is no mistake"),
+        (_a_class_that_the_model_lacks, "is no mistake"),
+        (lambda record, entry: entry.predicted.pop(), "not one predicted class for each"),
+    ],
+)
+def test_a_false_predicted_class_fails(forgery, cause, words, cli):
+    record = Record.load("r.json")
+    forgery(record, record.outcomes[0])
+    record.save("r.json")
+    assert cause in cli(*words, "--samples", 1, code=1).stdout
+
+
+def test_the_classes_of_a_curve_with_several_radii_are_those_of_its_saved_counterexamples(toy_run, cli):
+    search = ["--norms", "linf", "--eps", "linf=0.1,0.3", "--curve", "--suite", "fast", "--attack", "pgd:steps=3"]
+    cli("attack", toy_run.best, *search, "--samples", 12, "--save-adversarial", "--out", "r.json")
+    assert "the class that the record states" in cli("verify", "r.json", "--seed", 0, "--samples", 1).stdout
+    shutil.rmtree("r.adversarial")
+    assert "so those are not tested" in cli("verify", "r.json", "--seed", 0, "--samples", 1).stdout
 
 
 def test_a_misclassified_image_that_is_claimed_and_a_removed_flag_fail(train, toy_data, cli):
