@@ -41,7 +41,8 @@ def table() -> Table:
     for entry in MODELS:
         record = Record.load(entry.record)
         clean, proved, ours = (percent(record.metrics[name].share) for name in ("clean", "certified", "union"))
-        threats, reported = ", ".join(map(str, record.threats)), (entry.certified, entry.best_attack, entry.source)
+        threats = ", ".join(map(str, record.threats))
+        reported = (entry.certified, entry.best_attack, entry.source)
         rows.append([entry.model, threats, f"{record.samples:,}", clean, proved, ours, *reported])
     return Table(
         "",
@@ -66,7 +67,8 @@ def attack(entry: Published) -> Record:
     from muonbench.runtime.device import keep_freed_memory
 
     keep_freed_memory()
-    model, (x, y) = reference_models.load(entry.model), reference_models.images(entry.model, entry.samples)
+    model = reference_models.load(entry.model)
+    x, y = reference_models.images(entry.model, entry.samples)
     dataset = Path(reference_models.PUBLISHED[entry.model][1]).stem
     return evaluate(model, x, y, entry.radii, name=entry.model, dataset=dataset, certify=True).record
 

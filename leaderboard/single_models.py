@@ -15,19 +15,24 @@ def load(attack: str) -> Record:
 
 def apgd_masks() -> dict[str, int]:
     """The images that stand under the suite `apgd`, whose norms are split over two records."""
-    first, second = load("apgd-linf-l1-2000").masks, load("apgd-l2-2000").masks
+    first = load("apgd-linf-l1-2000").masks
+    second = load("apgd-l2-2000").masks
     return first | second | {"union": first["union"] & second["union"]}
 
 
 def table(paper: Table) -> Table:
     """`paper` is its Table 1."""
-    ours, first, metrics = load("fast-10000"), load("fast-2000"), ("clean", "linf", "l2", "l1", "union")
+    ours = load("fast-10000")
+    first = load("fast-2000")
+    metrics = ("clean", "linf", "l2", "l1", "union")
 
     def measured(suite: str, masks: dict[str, int], samples: int) -> list[str]:
         shares = (percent(masks[metric].bit_count() / samples) for metric in metrics)
         return [ours.model.name, f"{suite}, {samples:,} images", *shares]
 
-    size, epochs, minutes = ours.model.parameters / 1e6, ours.training.recipe["epochs"], ours.training.seconds / 60
+    size = ours.model.parameters / 1e6
+    epochs = ours.training.recipe["epochs"]
+    minutes = ours.training.seconds / 60
     cost = f"{size:.1f} M parameters, {epochs} epochs of one or two steps: {minutes:.0f} minutes on two CPU cores"
     rows = [
         [*measured("fast", ours.masks, ours.samples), cost],

@@ -11,7 +11,8 @@ from leaderboard import single_models
 from muonbench import Record
 from muonbench.formats.masks import members
 
-MODEL, SURROGATE = "checkpoints/cifar10-quick", "checkpoints/cifar10-single-step"
+MODEL = "checkpoints/cifar10-quick"
+SURROGATE = "checkpoints/cifar10-single-step"
 RECORDS = single_models.RECORDS / "survivors"
 BLOCK_SIZE = 15
 

@@ -31,7 +31,8 @@ def _rivals(board: Board) -> dict[str, Method]:
 
 class Track:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.report = folder, Report(collect([folder]))
+        self.folder = folder
+        self.report = Report(collect([folder]))
         self.tuning = {optimizer_label(result.recipe): result for result in self.report.sources.tuning.values()}
         under_fast = (board for board in self.report.boards if board.rows[0].record.protocol.suite == "fast")
         self.fast = max(under_fast, key=lambda board: board.rows[0].record.samples)

@@ -20,7 +20,7 @@ _FIXED: dict[str, tuple[Callable[[Tensor], Tensor], float, tuple[float, ...], fl
     "silu": (F.silu, 1.1, (), 0.5),
     "tanh": (torch.tanh, 1.0, (), 0.77),
 }
-"""Those without options: the function, its largest slope, its kinks and its largest curvature."""
+"""Each activation that has no options, with its largest slope, its kinks and its largest curvature."""
 _SMOOTH_THRESHOLD = 17
 """Softplus jumps at its threshold. From this one on, the jump is lost in rounding."""
 

@@ -16,7 +16,7 @@ class NotAvailable(Exception):
 
 
 def treats_pixels_alike(norm: Norm) -> bool:
-    """Then it can measure a part of an image without knowing its place. Of a plug-in, that is not known."""
+    """Such a norm can measure a part of an image without knowing its place. A plug-in's norm may not be one."""
     return type(norm) in (L1, L2, Linf)
 
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MOST_WORK = 2e10
-"""Multiply-adds for all frequencies of a conv. Past this, the looser bound of the flattened kernel serves."""
+"""The most multiply-adds for all frequencies of a conv. Past this, its flattened kernel gives a looser bound."""
 _MOST_MATRIX_WORK = 1e12
 _AT_ONCE = 2**22
 
 
 def largest_singular_value(matrices: Tensor) -> float:
-    """Over a batch of matrices, from the smaller Gram matrix in float64."""
+    """The largest singular value in a batch of matrices, from the smaller Gram matrix in float64."""
     matrices = matrices.cpu().to(torch.complex128 if matrices.is_complex() else torch.float64)
     wide = matrices if matrices.shape[-2] <= matrices.shape[-1] else matrices.mH
     return math.sqrt(max(0.0, float(torch.linalg.eigvalsh(wide @ wide.mH).max())))

@@ -20,11 +20,11 @@ from muonbench.threats.l2 import L2
 from muonbench.threats.norm import Norm
 
 MOST_WORK = 2e11
-"""Multiply-adds for one image, if every activation needs a bound. That takes a core some tens of seconds."""
+"""The most multiply-adds for one image, if every activation needs a bound. They take a core some tens of seconds."""
 _WORK_OF_A_VISIT = 20
 """Going over one coefficient, outside a product of matrices, takes about as long as so many multiply-adds."""
 _NUMBERS_AT_ONCE = 2**20
-"""In one tensor of coefficients. It bounds the memory, and keeps the work in the processor's cache."""
+"""The most coefficients in one tensor. It bounds the memory, and keeps the work in the processor's cache."""
 _HOPELESS = 0.25
 """An image is given up when the bound, with the later activations still held linear, is this many clean margins
 under 0."""

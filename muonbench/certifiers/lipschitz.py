@@ -70,7 +70,7 @@ class Lipschitz(TracingCertifier):
         return self.constants[self.features] * (1.0 if self.rows is None else matrix_norm(self.rows))
 
     def _errors(self, values: dict[Operation, Tensor], reach: float) -> dict[Operation, _Error]:
-        """They hold anywhere within the L2 distance `reach` of each image."""
+        """These bounds hold anywhere within the L2 distance `reach` of each image."""
         lengths = {operation: _length(value) for operation, value in values.items()}
         nothing = torch.zeros_like(lengths[self.operations[0]])
         found = {self.operations[0]: _Error(nothing, nothing)}
@@ -127,7 +127,7 @@ class Lipschitz(TracingCertifier):
 
     @torch.no_grad()
     def radii(self, images: Tensor, labels: Tensor, norm: Norm) -> Tensor:
-        """Within these, no image changes its class. The model is compared with its trace at their median."""
+        """Radii within which no image changes its class. The model is compared with its trace at their median."""
         radii = self._all_radii(images, labels, norm, 0.0).masked_fill(self.traced.masked[labels], 0.0)
         typical = float(radii.median().clamp(1e-6, 1.0))
         for part, part_labels in zip(images.split(32), labels.split(32), strict=True):

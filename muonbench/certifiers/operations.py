@@ -51,7 +51,7 @@ class Sliding(NamedTuple):
 
 @dataclass(eq=False)
 class Operation:
-    """As it stands, this is the image itself."""
+    """One step of the network. The base class itself stands for the image."""
 
     name: str
     inputs: list["Operation"] = field(repr=False)

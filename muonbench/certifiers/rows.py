@@ -17,7 +17,7 @@ from muonbench.certifiers.nonlinear import MaxPool
 from muonbench.certifiers.operations import Affine, Conv, Grid, Operation, Pair, Selection, Sliding
 
 _LARGEST_WINDOW = 0.3
-"""As a share of the feature map. Past this, full rows are faster."""
+"""The largest share of the feature map that a window covers. Past this, full rows are faster."""
 
 
 @dataclass(eq=False)

@@ -49,7 +49,7 @@ class _Stderr(logging.Handler):
     previous = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Two models on the same data would say the same about it."""
+        """A message is not repeated, as two models on the same data would say the same about it."""
         if record.getMessage() == self.previous:
             return
         self.previous = record.getMessage()
@@ -80,26 +80,32 @@ class _Group(click.Group):
                 formatter.write_dl([(f"{each.name:<8}", each.get_short_help_str(200)) for each in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
-        log, handler = logging.getLogger("muonbench"), _Stderr()
-        level, before = log.level, signal.signal(signal.SIGTERM, _terminate)
+        log = logging.getLogger("muonbench")
+        handler = _Stderr()
+        level = log.level
+        earlier_handler = signal.signal(signal.SIGTERM, _terminate)
         log.addHandler(handler)
         ctx.color = False if os.environ.get("NO_COLOR") else None
         try:
             return super().invoke(ctx)
         except MuonbenchError as error:
-            message, code = str(error), error.exit_code
+            message = str(error)
+            code = error.exit_code
         except BrokenPipeError:
             raise
         except OSError as error:
-            message, code = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}", 2
+            message = str(error.strerror or error) + (f": {error.filename}" if error.filename else "")
+            code = 2
         except KeyboardInterrupt:
-            message, code = f"interrupted. {_RESUMES}", 130
+            message = f"interrupted. {_RESUMES}"
+            code = 130
         except _Terminated:
-            message, code = f"stopped. {_RESUMES}", Interrupted.exit_code
+            message = f"stopped. {_RESUMES}"
+            code = Interrupted.exit_code
         finally:
             log.removeHandler(handler)
             log.setLevel(level)
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, earlier_handler)
         click.echo(click.style("Error: ", "red") + printable(message), err=True)
         ctx.exit(code)
 

@@ -23,9 +23,22 @@ def _next_command(path: Path, options: "AttackOptions") -> str:
     return shlex.join([*words, *(["--data-dir", str(options.data_dir)] if options.data_dir else [])])
 
 
+def _print_notes(records: list["Record"]) -> None:
+    """Each note is printed once. Those on how hard the search was need --verbose."""
+    from muonbench.reporting.summary import model_name
+
+    models_by_note: dict[str, list[str]] = {}
+    for record in records:
+        for note in record.notes:
+            if log.isEnabledFor(logging.DEBUG) or note not in record.effort_notes:
+                models_by_note.setdefault(note, []).append(model_name(record))
+    for note, models in models_by_note.items():
+        whose = "" if len(models) == len(records) else f" on {', '.join(models)}"
+        click.echo(printable(f"Note{whose}: {note}"))
+
+
 def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options: "AttackOptions") -> None:
     from muonbench.reporting.details import stage_table
-    from muonbench.reporting.methods import grouped
     from muonbench.reporting.summary import accuracy_table, meaning, model_name
     from muonbench.reporting.terminal import print_table
 
@@ -38,16 +51,7 @@ def _print_results(results: list[tuple[Path, "Record"]], as_json: bool, options:
             print_table(stage_table(record))
     if log.isEnabledFor(logging.INFO) and not as_json:
         click.echo(meaning(results[0][1]))
-        shown = (
-            (note, r)
-            for _, r in results
-            for note in r.notes
-            if log.isEnabledFor(logging.DEBUG) or note not in r.effort_notes
-        )
-        notes = grouped(shown, lambda pair: pair[0])
-        for note, own in notes.items():
-            whose = "" if len(own) == len(results) else f" on {', '.join(model_name(each) for _, each in own)}"
-            click.echo(printable(f"Note{whose}: {note}"))
+        _print_notes([record for _, record in results])
     for _, record in results:
         for warning in record.warnings:
             log.warning("%s%s", f"{model_name(record)}: " if len(results) > 1 else "", warning)
@@ -105,4 +109,4 @@ def command(
     if shared.is_first_rank():
         _print_results(results, as_json, request.options)
     if incomplete := [str(path) for path, record in results if not record.complete]:
-        raise MuonbenchError(f"some attacks failed, so these records are incomplete: {', '.join(incomplete)}")
+        raise MuonbenchError(f"some attacks could not finish, so these records are incomplete: {', '.join(incomplete)}")

@@ -27,18 +27,20 @@ def _flag(name: str, field: "FieldInfo") -> click.Option:
     from muonbench.options import Flag
 
     hints = next((each for each in field.metadata if isinstance(each, Flag)), Flag())
-    kind, word = field.annotation, (hints.name or name).replace("_", "-")
+    kind = field.annotation
+    word = (hints.name or name).replace("_", "-")
     if len(get_args(kind)) == 2 and get_args(kind)[1] is type(None):
         kind = get_args(kind)[0]
     default = ",".join(field.default) if isinstance(field.default, list) else field.default
     shown = kind is not bool and not field.is_required() and default not in (None, "", {})
+    default_text = f"  [default: {default}]" if shown else ""
     return click.Option(
         [f"--{word}/--no-{word}" if kind is bool else f"--{word}", name],
         type=_TYPES.get(kind),
         default=None,
         multiple=hints.repeats,
         metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else hints.metavar,
-        help=((field.description or "") + f"  [default: {default}]" * shown).strip(),
+        help=((field.description or "") + default_text).strip(),
     )
 
 
@@ -52,7 +54,8 @@ class Command(click.Command):
     def __init__(
         self, *args: Any, example: str, options: str | None = None, groups: Mapping[str, str] = {}, **kwargs: Any
     ) -> None:
-        self._options, self._groups = options, groups
+        self._options = options
+        self._groups = groups
         self._declared: list[click.Parameter] = []
         lines = "".join(f"\n  muonbench {line}" for line in example.splitlines())
         super().__init__(*args, **kwargs)
@@ -67,8 +70,8 @@ class Command(click.Command):
         return self._params
 
     @params.setter
-    def params(self, own: list[click.Parameter]) -> None:
-        self._params = own
+    def params(self, params: list[click.Parameter]) -> None:
+        self._params = params
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rest = {

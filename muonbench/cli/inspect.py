@@ -34,7 +34,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
     rows = [[label(norm), *(each.get(key) for key in keys)] for norm, each in found["radii"].items()]
     heads = ["Norm", "First-order estimate", "Certified radius", "Certified accuracy"]
     yield tabulate(rows, heads, floatfmt=("", ".3g", ".3g", ".1%"), missingval="–")
-    yield f"Medians over the correct ones of {found['samples']} test images. The estimate is not a certificate."
+    yield f"Radii are medians over the correct ones of {found['samples']} test images. The estimate proves nothing."
 
 
 @click.command("inspect", cls=Command, example="inspect checkpoints/reference")

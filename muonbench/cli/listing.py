@@ -3,6 +3,7 @@ import click
 from muonbench.cli.declared import Command
 
 _KINDS = ("optimizers", "objectives", "adversaries", "archs", "attacks", "certifiers", "threats", "datasets", "recipes")
+_USERS_DATA = {"FOLDER": "A folder of class folders", "FILE.csv": "File names and labels", "FILE.npz": "Arrays x and y"}
 
 
 def _entries(kind: str) -> dict[str, str]:
@@ -14,8 +15,7 @@ def _entries(kind: str) -> dict[str, str]:
     if kind == "datasets":
         from muonbench.data.catalog import DATASETS
 
-        own = {"FOLDER": "A folder of class folders", "FILE.csv": "File names and labels", "FILE.npz": "Arrays x and y"}
-        return {name: each.summary for name, each in DATASETS.items()} | own
+        return {name: each.summary for name, each in DATASETS.items()} | _USERS_DATA
     if kind == "threats":
         return plugins.NORMS.summaries() | plugins.THREATS.summaries()
     registry = plugins.ARCHITECTURES if kind == "archs" else getattr(plugins, kind.upper())

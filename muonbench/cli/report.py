@@ -91,8 +91,8 @@ def command(
 ) -> None:
     """Make leaderboards, tables and figures from records.
 
-    A PATH is a record, a run, a RobustBench model_info file, or a folder of them. With none, the records under
-    results are used.
+    A PATH is a record, a run, a RobustBench model_info file, or a folder of them. With none, it reads
+    the records in results/ and the runs in checkpoints/.
     """
     from muonbench.reporting.report import Report
     from muonbench.reporting.sources import collect

@@ -29,6 +29,8 @@ def command(record: Path, out: Path, **options: Any) -> None:
     runtime = shared.take_runtime(options)
     page, cards, total = show(record, out, validate(ShowOptions, options, "options"), runtime)
     found = [each for card in cards for each in card.breaks if each.predicted]
-    still = f"{sum(bool(each.file) for each in found)} of their {len(found)} counterexamples"
     click.echo(printable(f"Page: {page}"))
-    click.echo(f"It shows {len(cards)} of {total} broken samples. {still} still fool the model as 8-bit files.")
+    click.echo(f"It shows {len(cards)} of the {total} images that broke." if total else "No image broke.")
+    if found:
+        files = sum(bool(each.file) for each in found)
+        click.echo(f"{files} of their {len(found)} counterexamples still fool the model as 8-bit files.")

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 def _preview(tasks: list["Task"]) -> None:
     from muonbench.reporting.table import duration
 
-    left, total = [task for task in tasks if not task.done()], 0.0
+    left = [task for task in tasks if not task.done()]
+    total = 0.0
     for task in left:
         seconds = task.seconds() if task.seconds else 0.0
         total += seconds

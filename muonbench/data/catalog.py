@@ -102,7 +102,8 @@ def relocated(dataset: str, data_dir: str | Path | None) -> str:
     """Where the data is that a model or a record names. `data_dir` may be its new place, or its new parent."""
     if dataset in DATASETS or data_dir is None:
         return dataset
-    path, home = Path(dataset).expanduser(), Path(data_dir).expanduser()
+    path = Path(dataset).expanduser()
+    home = Path(data_dir).expanduser()
     if (home / path.name).exists():
         return (home / path.name).as_posix()
     moved = home.exists() and (home.name == path.name or not path.exists()) and home.is_file() == bool(path.suffix)

@@ -36,7 +36,7 @@ class Cifar:
     python_folder: str
     binary_files: dict[str, list[str]]
     rows: dict[str, int]
-    """In each file of a split."""
+    """By split, the number of images in each of its files."""
     label_bytes: int
     label_key: str
 
@@ -68,7 +68,8 @@ class Cifar:
         try:
             if path.suffix == ".bin":
                 table = np.fromfile(path, np.uint8).reshape(rows, self.label_bytes + _PIXELS)
-                pixels, labels = table[:, self.label_bytes :], table[:, self.label_bytes - 1]
+                pixels = table[:, self.label_bytes :]
+                labels = table[:, self.label_bytes - 1]
             else:
                 with path.open("rb") as file:
                     batch = _ArraysOnly(file, encoding="latin1").load()

@@ -77,7 +77,8 @@ def labeller(class_names: list[str]) -> Callable[[str, object], int]:
 
 def places(names: list[str], class_names: list[str]) -> list[int | None]:
     """The label of each of `names` among `class_names`, or None."""
-    label_of, found = labeller(class_names), list[int | None]()
+    label_of = labeller(class_names)
+    found = list[int | None]()
     for name in names:
         try:
             found.append(label_of(name, ""))

@@ -1,5 +1,4 @@
-"""Corrupted versions of a test set: the published ones in RobustBench's layout, or generated ones. None is
-held in memory."""
+"""Corrupted versions of a test set, published or generated. None is held in memory."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ from muonbench.runtime.randomness import all_forked, derive_seed
 from muonbench.store import digest
 
 _SMALLEST_SIDE = 32
-"""That the library corrupts."""
+"""The library refuses a smaller image, so one is padded to this."""
 
 
 class Archive(NamedTuple):
@@ -61,7 +60,10 @@ class _Rows(Images):
     """From row `start` of a `.npy` file of channels-last bytes. The file is mapped only while a block is read."""
 
     def __init__(self, path: Path, start: int, clean: Images) -> None:
-        self.path, self.start, self.labels, self.shape = path, start, clean.labels, clean.shape
+        self.path = path
+        self.start = start
+        self.labels = clean.labels
+        self.shape = clean.shape
 
     def take(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(_mapped(self.path)[self.start + ids.numpy()]).permute(0, 3, 1, 2).contiguous() / 255
@@ -69,12 +71,17 @@ class _Rows(Images):
 
 def cifar_c(archive: Archive, clean: Images, data_dir: Path) -> dict[str, Images]:
     """Each file has the whole test set at severity 1, then at severity 2, and so on."""
-    if not any((folder := _locate(archive.folder, data_dir)).glob("*.npy")):
+    folder = _locate(archive.folder, data_dir)
+    if not any(folder.glob("*.npy")):
         ranks.on_first(lambda: fetch_folder(archive.url, archive.checksum, folder))
-    labels, parts = _mapped(folder / "labels.npy"), dict[str, Images]()
-    size, (channels, *sides) = len(labels) // len(SEVERITIES), clean.shape
+    labels = _mapped(folder / "labels.npy")
+    parts = dict[str, Images]()
+    size = len(labels) // len(SEVERITIES)
+    channels, *sides = clean.shape
     for name, severity in product(COMMON, SEVERITIES):
-        pixels, start = _mapped(path := folder / f"{name}.npy"), (severity - 1) * size
+        path = folder / f"{name}.npy"
+        pixels = _mapped(path)
+        start = (severity - 1) * size
         if pixels.shape != (size * len(SEVERITIES), *sides, channels) or pixels.dtype != np.uint8 or size < len(clean):
             raise MuonbenchError(
                 f"{path} holds {pixels.dtype} of the shape {pixels.shape}, and not five severities of at least"
@@ -92,15 +99,17 @@ def imagenet_c(folder_name: str, names: Sequence[str], clean: Images, data_dir: 
     """The same files under each `CORRUPTION/SEVERITY/`. As in RobustBench, they are resized whole, with no crop."""
     from muonbench.data.files import Files
 
-    folder, parts = _locate(folder_name, data_dir), dict[str, Images]()
+    folder = _locate(folder_name, data_dir)
+    parts = dict[str, Images]()
     for part in (f"{name}/{severity}" for name, severity in product(names, SEVERITIES)):
         paths = [folder / part / file for file in clean.names or ()]
-        for path in (path for path in paths if not path.is_file()):
-            raise MuonbenchError(f"{path} is missing. {folder_name} is not downloaded for you: unpack it in {data_dir}")
-        parts[part] = files = Files(
-            paths, clean.names or [], clean.labels, Preprocessing(shape=clean.shape, resize="squash")
-        )
+        if missing := next((path for path in paths if not path.is_file()), None):
+            raise MuonbenchError(
+                f"{missing} is missing. {folder_name} is not downloaded for you: unpack it in {data_dir}"
+            )
+        files = Files(paths, clean.names or [], clean.labels, Preprocessing(shape=clean.shape, resize="squash"))
         files.keeps_decoded = False
+        parts[part] = files
     return parts
 
 
@@ -108,8 +117,13 @@ class _Generated(Images):
     """Each image's noise follows from the seed and its place, so the batch size changes nothing."""
 
     def __init__(self, clean: Images, key: str, name: str, severity: int, seed: int) -> None:
-        self.clean, self.labels, self.shape = clean, clean.labels, clean.shape
-        self.key, self.name, self.severity, self.seed = key, name, severity, seed
+        self.clean = clean
+        self.labels = clean.labels
+        self.shape = clean.shape
+        self.key = key
+        self.name = name
+        self.severity = severity
+        self.seed = seed
 
     def digest(self, quick: bool = False) -> str:
         return digest([self.key, self.name, self.severity, self.seed])
@@ -120,14 +134,15 @@ class _Generated(Images):
         missing = [(0, max(0, _SMALLEST_SIDE - side)) for side in (height, width)]
         key = (self.seed, self.name, self.severity, sample)
         # These two have generators of their own.
-        own = {"seed": derive_seed(*key) % 2**31} if self.name in ("impulse_noise", "glass_blur") else {}
+        seeding = {"seed": derive_seed(*key) % 2**31} if self.name in ("impulse_noise", "glass_blur") else {}
         with all_forked(torch.device("cpu"), *key):
-            result = _library().corrupt(np.pad(pixels, [*missing, (0, 0)], "reflect"), self.severity, self.name, **own)
+            padded = np.pad(pixels, [*missing, (0, 0)], "reflect")
+            result = _library().corrupt(padded, self.severity, self.name, **seeding)
         colour = torch.from_numpy(np.atleast_3d(result)[:height, :width].copy()).permute(2, 0, 1).float()
         return (colour.mean(0, keepdim=True).round() if channels == 1 else colour) / 255
 
     def take(self, ids: Tensor) -> Tensor:
-        with warnings.catch_warnings(action="ignore"):  # Of the library's own dependencies.
+        with warnings.catch_warnings(action="ignore"):  # The library's own dependencies warn.
             return torch.stack([*map(self._corrupt, self.clean.take(ids).cpu(), ids.tolist())])
 
 

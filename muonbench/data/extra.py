@@ -29,7 +29,9 @@ class Mapped(Images):
     """Bytes that stay in their file, or in the host's memory, until a batch needs them."""
 
     def __init__(self, pixels: np.ndarray, labels: Tensor, checksum: int = 0) -> None:
-        self.pixels, self.labels, self.checksum = pixels, labels, checksum
+        self.pixels = pixels
+        self.labels = labels
+        self.checksum = checksum
         self.shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
 
     def _bytes(self, ids: Tensor) -> Tensor:
@@ -52,7 +54,8 @@ class Mapped(Images):
 
     def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         for ids in batches:
-            pixels, labels = self._bytes(ids), self.labels[ids]
+            pixels = self._bytes(ids)
+            labels = self.labels[ids]
             if augment:
                 dice = torch.rand(len(ids), 3, generator=generator(augment.seed, *ids[:8].tolist()))
                 pixels = crop_and_flip(pixels, dice, augment.padding, augment.flip)
@@ -80,7 +83,8 @@ def _read_npz(path: Path) -> Mapped:
         found = next(([names[key] for key in pair] for pair in _NAMES if set(pair) <= set(names)), None)
         if found is None:
             raise MuonbenchError(f"it needs the arrays image and label, but has {list(names)}")
-        pixels, labels = channels_first(_mapped_array(path, archive, found[0])), read_array(archive, found[1])
+        pixels = channels_first(_mapped_array(path, archive, found[0]))
+        labels = read_array(archive, found[1])
         if pixels.ndim != 4 or not len(pixels) or labels.size != len(pixels) or (labels != labels.round()).any():
             raise MuonbenchError(f"it needs one whole label for each image, but has {pixels.shape} and {labels.shape}")
         check_labels(int(labels.min()), int(labels.max()))

@@ -73,7 +73,8 @@ def _decode(path: Path, channels: int) -> Image.Image:
 
 def _covering(image: Image.Image, size: list[int]) -> list[int]:
     """The least height and width, in the image's own proportions, that cover `size`."""
-    (width, height), (rows, columns) = image.size, size
+    width, height = image.size
+    rows, columns = size
     if rows * width >= columns * height:
         return [rows, rows * width // height]
     return [columns * height // width, columns]
@@ -101,8 +102,11 @@ class Files(Images):
     keeps_decoded = True
 
     def __init__(self, paths: list[Path], names: list[str], labels: Tensor, preprocessing: Preprocessing) -> None:
-        self.paths, self.names, self.labels = paths, names, labels
-        self.preprocessing, self.shape = preprocessing, preprocessing.shape
+        self.paths = paths
+        self.names = names
+        self.labels = labels
+        self.preprocessing = preprocessing
+        self.shape = preprocessing.shape
         self._decoded: dict[int, Tensor] = {}
 
     @classmethod
@@ -150,7 +154,7 @@ class Files(Images):
             return torch.stack(list(pool.map(self._pixels, ids.tolist()))) / 255
 
     def _pixels(self, index: int) -> Tensor:
-        """As bytes. The first images stay: every stage reads in the same order, so evicting them would keep none."""
+        """One image as bytes. The cache evicts nothing: all stages read in one order, so it would then never hit."""
         if (pixels := self._decoded.get(index)) is None:
             pixels = (255 * self.load(index)).round().byte()
             if self.keeps_decoded and len(self._decoded) * pixels.numel() < DECODED_BYTES:
@@ -201,7 +205,9 @@ class Files(Images):
 
 class _Batches(Dataset):
     def __init__(self, files: Files, batches: Tensor, augment: Augmentation | None) -> None:
-        self.files, self.batches, self.augment = files, batches, augment
+        self.files = files
+        self.batches = batches
+        self.augment = augment
 
     def __len__(self) -> int:
         return len(self.batches)

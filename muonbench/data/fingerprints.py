@@ -13,8 +13,7 @@ MOST_KEPT = 3_000_000
 
 
 def fingerprint(pixels: np.ndarray) -> bytes:
-    """A short hash of one uint8 image, (channels, height, width). A grey image is the same with one channel or with
-    three."""
+    """The hash of one uint8 image, (channels, height, width). Grey is the same in one channel and in three."""
     grey = len(pixels) == 3 and np.array_equal(pixels[0], pixels[1]) and np.array_equal(pixels[0], pixels[2])
     return hashlib.sha256((pixels[:1] if grey else pixels).tobytes()).digest()[:_BYTES]
 

@@ -93,32 +93,35 @@ def _find_split(root: Path, split: str, class_names: list[str] | None = None, ar
         name = choose_split(splits, split, root, f"Give the folder itself, as in --dataset {root / splits[0]}")
         deeper = _find_split(folders[name], split, class_names, are_classes)
         return deeper._replace(split=split, unused=[f"{each}/" for each in folders if each != name] + deeper.unused)
-    own = split if named_split(root.resolve().name) in (split, "val" if split == "test" else split) else "all"
+    fitting_names = ("test", "val") if split == "test" else (split,)
+    split_of_root = split if named_split(root.resolve().name) in fitting_names else "all"
     second = set().union(*inside.values())
     if len(folders) > 1 and all(inside.values()) and all(map(exact_split, second)):
         name = choose_split(sorted(second), split, f"each class folder of {root}", "Rename them")
         return _Layout(root, split, [f"*/{each}/" for each in sorted(second) if each != name], name)
     if known or are_classes or not folders:
-        return _Layout(root, own, [])
+        return _Layout(root, split_of_root, [])
     if len(folders) == 1 and len(second) > 1:  # As an archive unpacks.
         return _find_split(next(iter(folders.values())), split, class_names)
     repeated = Counter(name for names in inside.values() for name in names)
     if shared := sorted(name for name, count in repeated.items() if count > max(1, len(folders) / 2)):
         raise MuonbenchError(
             f"the classes of {root} could be {some(list(folders))}, or the folders inside those: {some(shared)}."
-            " For the"
-            f" second, name one split, as in --dataset {next(iter(folders.values()))}. For the first, give --columns"
-            " label=folder"
+            " If they are the outer folders, give --columns label=folder. If they are the inner ones, name one outer"
+            f" folder, as in --dataset {next(iter(folders.values()))}"
         )
-    return _Layout(root, own, [])
+    return _Layout(root, split_of_root, [])
 
 
 def _list_images(layout: _Layout, class_names: list[str]) -> tuple[dict[str, tuple[Path, int]], list[str], str]:
     """Files and labels by relative path; a note that counts the skipped files; and an account of it all."""
-    folder, found, label_of = layout.folder, {}, labeller(class_names)
+    folder = layout.folder
+    found = {}
+    label_of = labeller(class_names)
     skipped = [path for path in _visible(folder) if path.is_file() and has_image_suffix(path.name)]
     for name, subfolder in _subfolders(folder).items():
-        label, home = label_of(name, subfolder), subfolder / (layout.inner or "")
+        label = label_of(name, subfolder)
+        home = subfolder / (layout.inner or "")
         for path in files_under(home, frozenset({folder.resolve()})) if home.is_dir() else ():
             if is_image(path):
                 found[composed(path.relative_to(folder).as_posix())] = (path, label)
@@ -138,6 +141,22 @@ def _list_images(layout: _Layout, class_names: list[str]) -> tuple[dict[str, tup
     return found, [f"{note}."], f"{account} {note}, such as {min(skipped).relative_to(folder)}."
 
 
+def _usual_class_names(layout: _Layout) -> list[str]:
+    """The sorted class folders of the training split beside this one, or else those of this one."""
+    names = list(_subfolders(layout.folder))
+    if layout.split == "all" or layout.inner:
+        return names
+    folder = layout.folder.resolve()
+    split_folder = folder.parent if named_split(folder.parent.name) else folder
+    for name, path in _subfolders(split_folder.parent).items():
+        if named_split(name) == "train":
+            with suppress(MuonbenchError):
+                trained = list(_subfolders(_find_split(path, "train", are_classes=True).folder))
+                if exact_split(path.name) or set(names) <= set(trained):
+                    names = trained
+    return names
+
+
 def read_folder(
     root: Path, split: str, preprocessing: Preprocessing, class_names: list[str] | None, columns: Mapping[str, str]
 ) -> Split:
@@ -146,15 +165,8 @@ def read_folder(
         raise MuonbenchError(
             f"{root} is a folder, and has no columns. The only --columns that it takes are label=folder and first=N"
         )
-    layout, names = _find_split(root, split, class_names, bool(columns)), class_names
-    if names is None:
-        home, names = layout.folder.resolve(), list(_subfolders(layout.folder))
-        home = next((each for each in (home.parent, home) if named_split(each.name) and layout.split != "all"), home)
-        beside = _subfolders(home.parent) if layout.split != "all" and not layout.inner else {}
-        for training in (path for name, path in beside.items() if named_split(name) == "train"):
-            with suppress(MuonbenchError):
-                theirs = list(_subfolders(_find_split(training, "train", None, True).folder))
-                names = theirs if exact_split(training.name) or set(names) <= set(theirs) else names
+    layout = _find_split(root, split, class_names, are_classes=bool(columns))
+    names = _usual_class_names(layout) if class_names is None else class_names
     found, notes, account = _list_images(layout, names)
     images = Files.shuffled(found, preprocessing)
     data = Split(root.resolve().name, images, len(names), layout.split, names, notes, not class_names, account=account)

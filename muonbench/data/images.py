@@ -81,7 +81,10 @@ class Images(ABC):
 
 class _Subset(Images):
     def __init__(self, whole: Images, ids: Tensor) -> None:
-        self.whole, self.ids, self.labels, self.shape = whole, ids, whole.labels[ids], whole.shape
+        self.whole = whole
+        self.ids = ids
+        self.labels = whole.labels[ids]
+        self.shape = whole.shape
         self.names = whole.names and [whole.names[index] for index in ids.tolist()]
 
     def take(self, ids: Tensor) -> Tensor:
@@ -92,7 +95,8 @@ class Arrays(Images):
     """Images in memory, as uint8 or as floats in [0,1]."""
 
     def __init__(self, pixels: Tensor, labels: Tensor) -> None:
-        self.pixels, self.labels = pixels, labels.long().cpu()
+        self.pixels = pixels
+        self.labels = labels.long().cpu()
         self.shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
 
     def take(self, ids: Tensor) -> Tensor:
@@ -107,7 +111,9 @@ class Arrays(Images):
 
     def stream(self, batches: Tensor, augment: Augmentation | None, device: torch.device, workers: int) -> Batches:
         # The whole epoch's indices and dice go to the device at once, so no step waits on a copy.
-        self.pixels, labels, batches = self.pixels.to(device), self.labels.to(device), batches.to(device)
+        self.pixels = self.pixels.to(device)
+        labels = self.labels.to(device)
+        batches = batches.to(device)
         dice = torch.rand(len(self), 3, generator=generator(augment.seed if augment else 0)).to(device)
         for ids in batches:
             pixels = self.pixels[ids]
@@ -219,7 +225,8 @@ def _in_the_box(pixels: Tensor) -> Tensor:
 def checked_arrays(x: Any, y: Any, bytes_allowed: bool = False) -> Arrays:
     """A caller's arrays, or the reason why they can't be images with labels."""
     try:
-        pixels, labels = _as_tensor(x), _as_tensor(y)
+        pixels = _as_tensor(x)
+        labels = _as_tensor(y)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MuonbenchError(f"x and y must be tensors or arrays of numbers: {error}") from error
     if pixels.numel() == 0:

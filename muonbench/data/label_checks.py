@@ -78,8 +78,8 @@ def require_fitting_labels(data: Split, classes: int) -> None:
     highest = int(data.images.labels.max())
     if data.sorted_classes and max(data.classes, highest + 1) > classes:
         raise MuonbenchError(
-            f"{data.name} has {len(data.class_names or [])} classes, but the model has {classes}. With their images,"
-            f" and the oddest first, they are {list_classes(data)}. Correct a misspelt class, or remove a stray one"
+            f"{data.name} has {len(data.class_names or [])} classes, but the model has {classes}. Correct a misspelt"
+            f" class, or remove a stray one. The classes, with the oddest first, are {list_classes(data)}"
         )
     if highest >= classes:
         advice = "Labels must count from 0"

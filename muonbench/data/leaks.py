@@ -10,8 +10,7 @@ from muonbench.findings import Findings
 from muonbench.formats.manifest import Manifest
 
 _OFFICIAL_OVERLAP = 0.05
-"""A share of the test images. More repeats than this are not explained by the overlap of a data set's official
-splits."""
+"""The largest share of the test images that the overlap of a data set's official splits can explain."""
 
 
 def seen_in_training(manifest: Manifest, data_dir: str | Path | None = None) -> set[bytes]:

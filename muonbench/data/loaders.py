@@ -37,7 +37,9 @@ class Spooled(Images):
     first_labels: Tensor
 
     def __init__(self, file: IO[bytes], labels: Tensor, shape: tuple[int, int, int]) -> None:
-        self.file, self.labels, self.shape = file, labels, shape
+        self.file = file
+        self.labels = labels
+        self.shape = shape
 
     def take(self, ids: Tensor) -> Tensor:
         images = torch.empty(len(ids), *self.shape)
@@ -79,7 +81,8 @@ def _file_names(dataset: Any) -> list[str] | None:
     if isinstance(dataset, Subset):
         names = _file_names(dataset.dataset)
         return names and [names[index] for index in dataset.indices]
-    samples, root = getattr(dataset, "samples", None), str(getattr(dataset, "root", ""))
+    samples = getattr(dataset, "samples", None)
+    root = str(getattr(dataset, "root", ""))
     if not (root and isinstance(samples, list) and all(isinstance(each, tuple) for each in samples)):
         return None
     return [str(path).removeprefix(root).lstrip("/\\") for path, *_ in samples]
@@ -105,7 +108,9 @@ def _class_names(dataset: Any) -> list[str] | None:
 
 
 def read_loader(source: Any, name: str, seed: int) -> Split:
-    file, labels, shapes = tempfile.TemporaryFile(), [], set()  # noqa: SIM115
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    labels = []
+    shapes = set()
     try:
         batches, dataset = _in_dataset_order(source)
         with forked(torch.device("cpu"), seed, "loader"):
@@ -131,7 +136,8 @@ def read_loader(source: Any, name: str, seed: int) -> Split:
             f"the images have the shapes {sorted(shapes)}: resize them" if shapes else "there are no samples"
         )
     every = torch.cat(labels)
-    images, names = Spooled(file, every, shapes.pop()), _file_names(dataset)
+    images = Spooled(file, every, shapes.pop())
+    names = _file_names(dataset)
     images.names = names if names and len(names) == len(images) else None
     weakref.finalize(every, file.close)
     images.first_labels = every  # Relabelled copies share it, and keep the file open.

@@ -87,26 +87,26 @@ def _arrays_by_split(names: list[str]) -> dict[str, dict[str, str]]:
             forms = (rf"(?:{words})[_-]?([a-z]*)", rf"([a-z]+?)[_-]?(?:{words})")
             for match in filter(None, (re.fullmatch(form, name.lower()) for form in forms)):
                 found.setdefault(match[1], {}).setdefault(role, name)
-    return {split: own for split, own in found.items() if len(own) == 2 and (not split or exact_split(split))}
+    return {split: pair for split, pair in found.items() if len(pair) == 2 and (not split or exact_split(split))}
 
 
 def read_npz(path: Path, split: str) -> Split:
     with reading(path) as archive:
         arrays = _arrays_by_split(archive.files)
-        advice = f"It needs the arrays x and y, or x_{split} and y_{split}, but has {archive.files}"
+        needs = f"needs the arrays x and y, or x_{split} and y_{split}, but has {archive.files}"
         if not arrays:
-            raise MuonbenchError(advice[0].lower() + advice[1:])
+            raise MuonbenchError(f"it {needs}")
         try:
-            own = arrays[choose_split(filter(None, arrays), split, "it", advice)]
+            chosen = arrays[choose_split(filter(None, arrays), split, "it", f"It {needs}")]
         except MuonbenchError:
-            if (own := arrays.get("", {})) == {}:
+            if "" not in arrays:
                 raise
-        images = checked_arrays(
-            channels_first(read_array(archive, own["x"])), read_array(archive, own["y"]), bytes_allowed=True
-        )
+            chosen = arrays[""]
+        pixels = channels_first(read_array(archive, chosen["x"]))
+        images = checked_arrays(pixels, read_array(archive, chosen["y"]), bytes_allowed=True)
         classes = 1 + max(int(read_array(archive, each["y"]).max(initial=0)) for each in arrays.values())
         check_labels(0, classes - 1)
-        account = f"Read the arrays {own['x']} and {own['y']}."
-        if unused := [name for name in archive.files if name not in own.values()]:
+        account = f"Read the arrays {chosen['x']} and {chosen['y']}."
+        if unused := [name for name in archive.files if name not in chosen.values()]:
             account += f" Not used: {', '.join(unused)}."
     return Split(path.stem, images, classes, split if any(arrays) else "all", account=account)

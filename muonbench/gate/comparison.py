@@ -74,7 +74,7 @@ def _counterpart(record: Record, before: Metric) -> Metric | None:
 
 
 def _lacking(name: str, title: str) -> Difference:
-    return Difference(name, "fail", f"The baseline has {title}, and the record has not. Attack both alike.")
+    return Difference(name, "fail", f"The baseline has {title}, which the record lacks. Attack both alike.")
 
 
 def _widest_gap(before: list[float], after: list[float], kept: float) -> tuple[float, Metric, Metric]:

@@ -19,7 +19,8 @@ from muonbench.reporting.classes import ClassAccuracy, balanced, by_class
 from muonbench.reporting.details import distance_text
 from muonbench.reporting.leaderboard import protocol_label
 
-WORST_CLASS, BALANCED = "worst-class", "balanced"
+WORST_CLASS = "worst-class"
+BALANCED = "balanced"
 
 
 def _same_value(one: Any, other: Any) -> bool:

@@ -62,7 +62,7 @@ def class_tables(board: Board) -> Iterator[Table]:
 
 
 def confusion_tables(board: Board) -> Iterator[Table]:
-    columns = ["True class", "Taken for", "Images", "Of its class (%)"]
+    columns = ["True class", "Taken for", "Images", "Share of the class (%)"]
     note = "An image counts for the counterexample that was kept, though it may also be turned into other classes."
     for row in board.rows:
         rows = [

@@ -13,16 +13,12 @@ def corruption_tables(board: Board) -> Iterator[Table]:
     for row in board.rows:
         for average in row.record.averages:
             table = by_corruption(average, row.record.samples)
-            levels = list(dict.fromkeys(level for own in table.values() for level in own))
-            table["Mean"] = {level: fmean(own[level] for own in table.values() if level in own) for level in levels}
-            rows = [
-                [
-                    name,
-                    *(percent(own[level]) if level in own else NONE for level in levels),
-                    percent(fmean(own.values())),
-                ]
-                for name, own in table.items()
-            ]
+            levels = list(dict.fromkeys(level for shares in table.values() for level in shares))
+            table["Mean"] = {level: fmean(each[level] for each in table.values() if level in each) for level in levels}
+            rows = []
+            for name, shares in table.items():
+                cells = [percent(shares[level]) if level in shares else NONE for level in levels]
+                rows.append([name, *cells, percent(fmean(shares.values()))])
             columns = ["Corruption", *(f"Severity {level}" if level else "Accuracy" for level in levels), "Mean"]
             notes = ["Accuracy in percent.", *average_notes(average, row.record.samples)]
             yield Table(f"{average.title}, {row.flagged_name}: {board.title}", columns, rows, notes)

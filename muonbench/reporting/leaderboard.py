@@ -34,11 +34,11 @@ class Row:
     """The share that survived every record of this model on these images and threats, whatever its suite."""
     rank: int | None = None
     p_value: float | None = None
-    """Against the leader."""
+    """The p-value of its difference from the leader."""
     link: str | None = None
-    """To the record's file."""
+    """The address of the record's file."""
     ranked_by: str | None = None
-    """If it is not the record's own score."""
+    """The metric that ranks it, if that is not the record's own score."""
 
     @property
     def competes(self) -> bool:
@@ -70,7 +70,7 @@ class Board:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Those that every row has. Under one threat, the union is that threat again."""
+        """The metrics that every row has. Under one threat, the union is that threat again."""
         record = self.rows[0].record
         shared = (
             name for name in record.metrics if name != "certified" or all(name in r.record.metrics for r in self.rows)
@@ -129,8 +129,8 @@ def _rank(rows: list[Row]) -> list[Row]:
 
 
 def _best_known(record: Record, same_images: list[Record]) -> float:
-    own = [other.score.masks for other in same_images if other is record or same_model(record.model, other.model)]
-    return replace(record.score, masks=tuple(reduce(and_, masks) for masks in zip(*own, strict=True))).share
+    scores = [other.score.masks for other in same_images if other is record or same_model(record.model, other.model)]
+    return replace(record.score, masks=tuple(reduce(and_, masks) for masks in zip(*scores, strict=True))).share
 
 
 def _row(repeats: list[Record], same_images: list[Record], links: Mapping[int, str]) -> Row:
@@ -147,13 +147,13 @@ def _repeats(records: list[Record]) -> list[list[Record]]:
     """Groups of records of one model under one name. A record without an identity joins the first that it fits."""
     groups: list[list[Record]] = []
     for named in grouped(records, lambda record: (record.model.name, record.model.checkpoint)).values():
-        own: list[list[Record]] = []
+        models: list[list[Record]] = []
         for record in sorted(named, key=lambda record: record.model.identity is None):
-            if group := next((group for group in own if same_model(group[0].model, record.model)), None):
+            if group := next((group for group in models if same_model(group[0].model, record.model)), None):
                 group.append(record)
             else:
-                own.append([record])
-        groups += own
+                models.append([record])
+        groups += models
     return groups
 
 
@@ -175,11 +175,12 @@ def boards(records: Iterable[Record], links: Mapping[int, str] | None = None) ->
         return *(record.question | {PLUGIN_CODE: code}).values(), record.protocol.autoattack
 
     records = list(records)
-    settings, found = grouped(records, setting), {}
-    for key, own in grouped(records, ranked_together).items():
-        same_images = settings[setting(own[0])]
-        rows = [_row(repeats, same_images, links or {}) for repeats in _repeats(own)]
-        found[key] = Board(_title(own[0]), _rank(rows))
+    settings = grouped(records, setting)
+    found = {}
+    for key, rivals in grouped(records, ranked_together).items():
+        same_images = settings[setting(rivals[0])]
+        rows = [_row(repeats, same_images, links or {}) for repeats in _repeats(rivals)]
+        found[key] = Board(_title(rivals[0]), _rank(rows))
     for same in grouped(found.values(), lambda board: board.title).values():
         for board in same if len(same) > 1 else ():
             record = board.rows[0].record
@@ -197,20 +198,21 @@ def versus_leader(p_value: float | None) -> str:
 
 
 def _citation_cells(row: Row) -> list[str]:
-    own = row.record.model.citation or Citation()
-    paper = Linked(own.title or "link", own.link) if own.link else own.title
-    return [text or NONE for text in (paper, own.authors, own.venue)]
+    cited = row.record.model.citation or Citation()
+    paper = Linked(cited.title or "link", cited.link) if cited.link else cited.title
+    return [text or NONE for text in (paper, cited.authors, cited.venue)]
 
 
 def _cells(row: Row, metrics: list[str]) -> list[str]:
-    record, training, own = row.record, row.record.training, row.record.metrics
+    record = row.record
+    training = record.training
     low, high = interval(row.score)
     return [
         whole(row.rank) if row.rank else NONE,
         Linked(row.name, row.link) if row.link else row.name,
         optimizer_label(training.recipe) if training else NONE,
         record.model.architecture,
-        *(percent(own[metric].share) for metric in metrics),
+        *(percent(record.metrics[metric].share) for metric in metrics),
         Number(f"{100 * low:.1f}–{100 * high:.1f}", low),
         "leader" if row.rank and row.p_value is None else versus_leader(row.p_value),
         percent(row.best_known),
@@ -221,7 +223,7 @@ def _cells(row: Row, metrics: list[str]) -> list[str]:
 
 
 def idle_columns(board: Board) -> set[str]:
-    """Those of the leaderboard that say nothing about these records."""
+    """The columns of the leaderboard that say nothing about these records."""
     rows = board.rows
     says_something = {
         "Rank": len(rows) > 1 or not rows[0].rank,
@@ -240,7 +242,7 @@ def record_notes(board: Board) -> Iterator[str]:
     rows = board.rows
     newest = max(row.record.protocol.revision for row in rows)
     if older := [row.name for row in rows if row.record.protocol.revision < newest]:
-        yield f"An older revision of the attacks, which may find less, made the records of: {', '.join(older)}."
+        yield f"These rows are from an older revision of the attacks, and may be too high: {', '.join(older)}."
     yield from (f"{row.name}: {warning}" for row in rows for warning in row.record.warnings)
     noted = ((note, row.name) for row in rows for note in row.record.notes if note not in row.record.effort_notes)
     for note, pairs in grouped(noted, lambda pair: pair[0]).items():

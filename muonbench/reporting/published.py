@@ -60,6 +60,20 @@ class ModelInfoEntry(BaseModel):
         return f"{label(norm) if norm in STANDARD_NORMS else 'radius'} {self.eps or 'not given'}"
 
 
+def _cells(method: str, entry: ModelInfoEntry) -> list[str]:
+    title = Linked(entry.name, entry.link) if entry.link and is_web_address(entry.link) else entry.name
+    accuracies = (entry.clean_acc, entry.autoattack_acc, entry.best_known)
+    return [
+        method,
+        title,
+        entry.architecture,
+        *(NONE if accuracy is None else percent(accuracy / 100) for accuracy in accuracies),
+        yes_no(entry.unreliable),
+        yes_no(entry.additional_data),
+        entry.venue,
+    ]
+
+
 def model_info_tables(entries: Mapping[str, ModelInfoEntry]) -> list[Table]:
     columns = [
         "Method",
@@ -73,21 +87,10 @@ def model_info_tables(entries: Mapping[str, ModelInfoEntry]) -> list[Table]:
         "Venue",
     ]
     tables = []
-    for (dataset, threat), own in grouped(
-        entries.items(), lambda item: (item[1].dataset, item[1].threat_label)
-    ).items():
-        rows = [
-            [
-                *(
-                    key.rpartition("/")[2],
-                    Linked(e.name, e.link) if e.link and is_web_address(e.link) else e.name,
-                    e.architecture,
-                ),
-                *(NONE if v is None else percent(v / 100) for v in (e.clean_acc, e.autoattack_acc, e.best_known)),
-                *(yes_no(e.unreliable), yes_no(e.additional_data), e.venue),
-            ]
-            for key, e in sorted(own, key=lambda item: -(item[1].best_known or 0))
-        ]
+    by_setting = grouped(entries, lambda key: (entries[key].dataset, entries[key].threat_label))
+    for (dataset, threat), keys in by_setting.items():
+        keys.sort(key=lambda key: -(entries[key].best_known or 0))
+        rows = [_cells(key.rpartition("/")[2], entries[key]) for key in keys]
         tables.append(Table(f"Reported: {dataset}, {threat}, from RobustBench entries", columns, rows, [_NOT_OURS]))
     return tables
 

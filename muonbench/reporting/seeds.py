@@ -24,13 +24,13 @@ class Method:
     key: str
     recipe: Recipe
     records: dict[str, list[Record]] = field(default_factory=dict)
-    """By checkpoint, one a seed."""
+    """By checkpoint, the record of each seed."""
     seconds: dict[int, float] = field(default_factory=dict)
     """The training time of each seed."""
     competes: bool = True
     """Whether none of its records is unreliable."""
     short_label: str = ""
-    """Without its options, for a table that has columns for those."""
+    """The label without its options, for a table that has columns for those."""
 
     def metrics(self, checkpoint: str, metric: str) -> list[Metric]:
         return [record.metrics[metric] for record in self.records.get(checkpoint, [])]
@@ -45,7 +45,8 @@ class Method:
             records = self.records.get(checkpoint, [])
             return {each.training.seed: each.metrics[metric].share for each in records if each.training}
 
-        best, last = by_seed("best"), by_seed("last")
+        best = by_seed("best")
+        last = by_seed("last")
         lost = [best[seed] - last[seed] for seed in best if seed in last]
         return fmean(lost) if lost else None
 
@@ -80,7 +81,8 @@ def unranked_notes(board: Board) -> list[str]:
 def _gap_cells(gap: Gap | None) -> list[str]:
     if gap is None:
         return [NONE, "one seed", NONE]
-    (low, high), seeds = gap.interval, gap.seeds_to_settle()
+    low, high = gap.interval
+    seeds = gap.seeds_to_settle()
     size = Number(f"{100 * gap.size:.1f} ({100 * low:.1f} to {100 * high:.1f})", gap.size)
     needed = "more images" if seeds is None else f"{seeds} seeds" if seeds <= 100 else "over 100 seeds"
     return [size, "behind", NONE] if gap.is_settled else [size, "tied", needed]
@@ -98,8 +100,8 @@ def seeds_table(board: Board, checkpoint: str, diverged: Iterable[RunInfo] = ())
     rivals.sort(key=lambda method: -fmean(method.shares(checkpoint, board.score)))
     leader = rivals[0].metrics(checkpoint, board.score)
     gaps = [
-        Gap.between(leader, own, len(rivals)) if min(len(own), len(leader)) > 1 else None
-        for own in (method.metrics(checkpoint, board.score) for method in rivals[1:])
+        Gap.between(leader, other, len(rivals)) if min(len(other), len(leader)) > 1 else None
+        for other in (method.metrics(checkpoint, board.score) for method in rivals[1:])
     ]
     tests = [[NONE, "leader" if len(leader) > 1 else "one seed", NONE], *map(_gap_cells, gaps)]
     lost = grouped(diverged, method_key)

@@ -63,7 +63,8 @@ def _json_files(folder: Path) -> Iterator[Path]:
 
 def collect(paths: Iterable[str | Path] = ()) -> Sources:
     """Records, runs and RobustBench entries under `paths`; with none, `results/` and the runs in `checkpoints/`."""
-    given, sources = [Path(path) for path in paths], Sources()
+    given = [Path(path) for path in paths]
+    sources = Sources()
     files = {} if given else {path.resolve(): path for path in sorted(CHECKPOINTS.glob(f"*/{RUN}"))}
     for path in given or ([RESULTS] if RESULTS.is_dir() else []):
         if not path.exists():

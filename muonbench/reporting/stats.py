@@ -104,7 +104,7 @@ def _scores(metric: Metric) -> Any:
 
 @lru_cache(256)
 def _critical(methods: int, freedom: float) -> float:
-    """In standard errors of a difference."""
+    """Half the width of an interval, in standard errors of a difference."""
     from scipy.stats import studentized_range
 
     return float(studentized_range.ppf(1 - ALPHA, methods, freedom)) / sqrt(2)
@@ -127,14 +127,15 @@ class Gap:
 
     @classmethod
     def between(cls, leader: Sequence[Metric], other: Sequence[Metric], methods: int = 2) -> "Gap":
-        """From one metric a seed, and at least two seeds each."""
+        """Each side has one metric for each of its seeds, and at least two seeds."""
         import numpy as np
 
-        runs = [np.array([*map(_scores, own)]) for own in (leader, other)]
-        images, by_image = runs[0].shape[1], runs[0].mean(0) - runs[1].mean(0)
+        runs = [np.array([*map(_scores, seeds)]) for seeds in (leader, other)]
+        images = runs[0].shape[1]
+        by_image = runs[0].mean(0) - runs[1].mean(0)
         # The runs of one method differ on single images too. That noise is in both parts, and counts only once.
-        noise = sum((own - own.mean(1, keepdims=True)).var(0, ddof=1).mean() / len(own) for own in runs)
-        first, second = (float(own.mean(1).var(ddof=1)) for own in runs)
+        noise = sum((each - each.mean(1, keepdims=True)).var(0, ddof=1).mean() / len(each) for each in runs)
+        first, second = (float(each.mean(1).var(ddof=1)) for each in runs)
         by_images = max(0.0, float(by_image.var() - noise)) / images
         return cls(float(by_image.mean()), methods, (len(leader), len(other)), (first, second), by_images)
 
@@ -163,7 +164,7 @@ class Gap:
         return not error or bool(studentized_range.sf(sqrt(2) * self.size / error, self.methods, freedom) < ALPHA)
 
     def seeds_to_settle(self) -> int | None:
-        """For each method, to confirm a gap of this size four times in five. None if more images are needed."""
+        """The seeds of each method that would confirm this gap four times in five. None if it takes more images."""
         least = _critical(self.methods, _MANY) + _NORMAL.inv_cdf(0.8)
         room = (self.size / least) ** 2 - self.by_images
         # Few seeds estimate their own spread badly, which costs about two more.

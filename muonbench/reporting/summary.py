@@ -21,13 +21,10 @@ from muonbench.reporting.table import NONE, Number, Table, percent
 def commonest_share(record: Record) -> float | None:
     """The accuracy of always giving one answer. None unless the classes are imbalanced."""
     counts = Counter(record.data.labels or [0]).values()
+    is_imbalanced = max(counts) >= IMBALANCE * min(counts)
     # Among few images, chance alone makes one class twice as common as another.
-    lead = max(counts) - IMBALANCE * min(counts)
-    return (
-        max(counts) / record.samples
-        if lead >= 0 and max(counts) - min(counts) > 4 * (record.samples / len(counts)) ** 0.5
-        else None
-    )
+    is_beyond_chance = max(counts) - min(counts) > 4 * (record.samples / len(counts)) ** 0.5
+    return max(counts) / record.samples if is_imbalanced and is_beyond_chance else None
 
 
 def shown_metrics(record: Record) -> Iterator[tuple[Metric, int | None]]:

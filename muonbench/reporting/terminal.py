@@ -22,7 +22,8 @@ def print_table(table: Table) -> None:
     plain = not sys.stdout.isatty() or bool(os.environ.get("NO_COLOR"))
     width = None if sys.stdout.isatty() else _WIDER_THAN_ANY_LINE
     console = Console(force_terminal=not plain, color_system=None if plain else "standard", width=width)
-    grid, best = Grid(box=None, pad_edge=False, header_style="dim"), table.best_cells()
+    grid = Grid(box=None, pad_edge=False, header_style="dim")
+    best = table.best_cells()
     for title, numeric in zip(table.columns, table.numeric, strict=True):
         grid.add_column(_text(title), justify="right" if numeric else "left", overflow="fold")
     for number, row in enumerate(table.rows):

@@ -9,7 +9,8 @@ from muonbench.reporting.table import Table, percent
 
 def trials_table(results: Mapping[str, TuningResult]) -> Table:
     """`results` are by the name of their cell of the grid."""
-    rows, notes = [], ["Validation accuracy in percent. “Tied”: within two standard errors of the chosen trial."]
+    rows = []
+    notes = ["Validation accuracy in percent. “Tied”: within two standard errors of the chosen trial."]
     for name, result in results.items():
         tied = result.tied_with_the_best()
         for trial in result.trials:

@@ -219,7 +219,7 @@ def test_a_class_may_be_called_train():
 
 def test_folders_that_can_be_read_in_two_ways_are_refused_with_both_remedies():
     tree("a/cat", "a/dog", "b/cat", "b/dog")
-    with pytest.raises(MuonbenchError, match="--dataset d/a.*--columns label=folder"):
+    with pytest.raises(MuonbenchError, match="--columns label=folder.*--dataset d/a"):
         open_split("d", None, "test", SMALL)
     for settled in ({"columns": {"label": "folder"}}, {"class_names": ["b", "a"]}):
         assert len(open_split("d", None, "test", SMALL, **settled).images) == 4

@@ -11,7 +11,8 @@ SIGNATURE = '"leaderboards": '
 
 def row_fields(row: Row) -> dict[str, Any]:
     """Accuracies are fractions of 1."""
-    record, training = row.record, row.record.training
+    record = row.record
+    training = row.record.training
     accuracies: dict[str, float] = {}
     for name, metric in record.metrics.items():
         low, high = interval(metric)

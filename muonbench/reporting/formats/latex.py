@@ -84,5 +84,5 @@ def render(report: Report) -> str:
     for table in report.tables:
         seen[table.kind] += 1
         titled = replace(table, title=report.title) if report.title and len(report.tables) == 1 else table
-        floats.append(_float(titled, table.kind + f"-{seen[table.kind]}" * (seen[table.kind] > 1)))
+        floats.append(_float(titled, table.kind if seen[table.kind] == 1 else f"{table.kind}-{seen[table.kind]}"))
     return "\n\n".join([*floats, *map(escape, report.remarks)]) + "\n"
