@@ -22,8 +22,19 @@ from tests.toys import RADII, ROOT, exactly_robust, labelled, linear, seeded
 from tools import write_commands
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cl]*/*.md")])
-JOBS = ("compare", "measure", "harden", "reports", "questions", "shipped")
-"""These pages need files of the user's, and have tests of their own."""
+JOBS = {
+    "compare": ["Your own optimizer", "Your own loss", "Studies"],
+    "measure": ["Import and attack", "Gate it in CI"],
+    "reports": ["", "Publishing", "Submitting a model", "Accepting a model"],
+    "shipped": ["From an ONNX file to a gate", "Is the export as robust as its source?", "A predict function"],
+    "harden": None,
+    "questions": None,
+}
+"""These pages need files of the user's, so tests of their own run these sections of them, or with None the whole page.
+
+Every other page runs as it is written. Only a block that is marked `bash` does not run, as it takes hours or a cluster.
+"""
+TORCHRUN_FLAGS = {"--shutdown-timeout"}
 
 
 def title(page):
@@ -43,6 +54,12 @@ def blocks(page, language):
 
 def commands(page):
     return [shlex.split(line) for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
+
+
+def muonbench_commands(page):
+    """The words after `muonbench` in each command of the page's blocks, also under torchrun or sbatch."""
+    lines = "".join([*blocks(page, "sh"), *blocks(page, "bash")]).replace("\\\n", " ")
+    return [shlex.split(words) for words in re.findall(r"\bmuonbench ([^'\n]*(?:'[^'\n]*'[^'\n]*)*)", lines)]
 
 
 def run_page(page, cli, samples="1000"):
@@ -234,6 +251,30 @@ def test_a_pages_commands_run_as_written(page, shared):
             assert subprocess.run(["bash", "-ex", "-c", block], env=os.environ | {"PATH": path}).returncode == 0
 
 
+@pytest.mark.parametrize("name", [name for name, sections in JOBS.items() if sections])
+def test_no_section_of_a_guide_has_commands_that_no_test_runs(name):
+    parts = f"\n{text_of(f'docs/{name}.md')}".split("\n## ")
+    assert [part.partition("\n")[0] for part in parts if "```sh" in part] == JOBS[name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=title)
+def test_no_block_of_commands_hides_from_these_tests(page):
+    for token in MarkdownIt().parse(text_of(page)):
+        if token.type in ("fence", "code_block") and re.search(r"^\s*(muonbench|torchrun) ", token.content, re.M):
+            assert token.info in ("sh", "bash", "yaml")
+
+
+def test_every_flag_that_the_manual_names_exists():
+    options = (option for command in main.commands.values() for option in command.params)
+    known = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    for benchmark in ROOT.glob("benchmarks/*.py"):
+        known.update(re.findall(r'"(--[a-z-]+)', benchmark.read_text("utf-8")))
+    starts = "|".join(["--", "muonbench ", *(f"{name} " for name in main.commands)])
+    for page in PAGES:
+        spans = re.findall(rf"`((?:{starts})[^`\n]*)`", text_of(page))
+        assert {flag for span in spans for flag in re.findall(r"--[a-z][a-z-]*", span)} - known <= TORCHRUN_FLAGS, page
+
+
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_the_workflow_passes_actionlint():
     write_files("docs/measure.md#Gate it in CI")
@@ -271,9 +312,8 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.parametrize("page", PAGES, ids=title)
 def test_every_command_parses_and_every_link_leads_somewhere(page, registries):
     write_files(page)
-    for program, *words in commands(page):
-        if program == "muonbench":
-            assert main.commands[words[0]].make_context(words[0], words[1:]).params
+    for name, *words in muonbench_commands(page):
+        assert main.commands[name].make_context(name, words).params
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
