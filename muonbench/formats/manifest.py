@@ -172,6 +172,8 @@ class Manifest(Document):
     new_head: bool = False
     """Whether the last layer is replaced by one for `classes`, after the network is built."""
     preprocessing: Preprocessing
+    unstated_pixels: bool = False
+    """Whether the model is an ONNX file that gets pixels in [0,1] only because nothing gave its mean and std."""
     dataset: Place | None = None
     columns: dict[str, str] = {}
     """The --columns of `dataset`."""

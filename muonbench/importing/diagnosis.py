@@ -1,11 +1,8 @@
 """Why a model gets so few images right. Plain causes are tried on a few images; one that fits is named, not applied."""
 
-import math
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,29 +10,21 @@ from torch import Tensor, nn
 
 from muonbench.data.catalog import DATASETS, usual_class_names
 from muonbench.data.class_names import numbers_in
-from muonbench.data.images import Images, Split
+from muonbench.data.images import Split
 from muonbench.data.label_checks import advice_to_count_from, doubt_about_labels
 from muonbench.errors import some
 from muonbench.findings import Findings, gives_one_answer
 from muonbench.formats.columns import FIRST
-from muonbench.formats.manifest import Manifest, Preprocessing
+from muonbench.formats.manifest import Manifest
 from muonbench.importing.other_inputs import other_inputs
-from muonbench.models.adapter import Adapter, adapt
+from muonbench.importing.pixel_range import require_fitting_range
+from muonbench.importing.trial import Trial, open_trial
 from muonbench.models.black_box import black_box_in
-from muonbench.models.classifier import Classifier, Normalize
-from muonbench.models.state import state_kept
+from muonbench.models.classifier import Classifier
 from muonbench.runtime.backends import true_fp32
-from muonbench.runtime.memory import default_batch_size
-from muonbench.runtime.randomness import all_forked, generator
+from muonbench.runtime.randomness import all_forked
 
 _LOW_ACCURACY = 0.85
-_SAMPLES = 128
-_OF_EACH_CLASS = 4
-_MOST_SAMPLES = 512
-"""The sample grows to have `_OF_EACH_CLASS` images of every class, if that takes no more than these."""
-_SCREENED = 16
-_LEAST_MENDED = 1 / 4
-"""Another input is first tried on so many misclassified images, and goes on only if it mends this share of them."""
 _LEAST_GAIN = 0.1
 _LEAST_SKILL = 0.45
 """An explanation must take the accuracy this share of the way from chance to 100%."""
@@ -52,74 +41,19 @@ class _Explanation(NamedTuple):
     """For each image of the sample, whether the model gets it right once the cause is mended."""
 
 
-def _sample(labels: Tensor) -> Tensor:
-    """The ids of a few images, with the classes in turn, so that always giving the commonest class gains nothing."""
-    shuffled = torch.randperm(len(labels), generator=generator("diagnosis"))[: 40 * _MOST_SAMPLES]
-    seen = Counter[int]()
-    turns = []
-    for label in labels[shuffled].tolist():
-        turns.append(seen[label])
-        seen[label] += 1
-    for_every_class = _OF_EACH_CLASS * len(seen)
-    count = for_every_class if _SAMPLES < for_every_class <= _MOST_SAMPLES else _SAMPLES
-    return shuffled[torch.tensor(turns).argsort(stable=True)[:count]]
+def _is_convincing(trial: Trial, right: Tensor) -> bool:
+    """Whether these answers are good, and better than the present ones by more than luck."""
+    labels = trial.images.labels.tolist()
+    chance = max(Counter(labels).values()) / len(labels)
+    return (
+        trial.luck(right) <= _SIGNIFICANCE
+        and int(right.sum() - trial.right.sum()) >= _LEAST_GAIN * len(labels)
+        and float(right.float().mean()) >= chance + _LEAST_SKILL * (1 - chance)
+        and not gives_one_answer(right.tolist(), labels)
+    )
 
 
-@dataclass
-class _Trial:
-    """A model, and the sample of images on which explanations are tried."""
-
-    network: Adapter
-    preprocessing: Preprocessing
-    images: Images
-    device: torch.device
-
-    def predictions(self, images: Images, preprocessing: Preprocessing) -> Tensor:
-        prepare = Normalize(preprocessing).to(self.device)
-        batches = torch.arange(len(images)).split(default_batch_size(preprocessing.network_shape, self.device))
-        with state_kept(self.network):  # A model may adapt itself to the size of its input.
-            logits = [self.network(prepare(images.take(ids).to(self.device))) for ids in batches]
-        return torch.cat(logits).argmax(1).cpu()
-
-    @cached_property
-    def predicted(self) -> Tensor:
-        return self.predictions(self.images, self.preprocessing)
-
-    @cached_property
-    def right(self) -> Tensor:
-        return self.predicted == self.images.labels
-
-    def right_with(self, preprocessing: Preprocessing) -> Tensor | None:
-        """None if the model can't take such images, or if they mend too few of its mistakes."""
-        images = self.images.prepared_as(preprocessing)
-        mistakes = images.subset((~self.right).nonzero()[:_SCREENED, 0])
-        try:
-            if (self.predictions(mistakes, preprocessing) == mistakes.labels).float().mean() < _LEAST_MENDED:
-                return None
-            return self.predictions(images, preprocessing) == images.labels
-        except Exception:  # A model may raise anything on an input that it was not made for.
-            return None
-
-    def right_under(self, outputs: dict[int, int]) -> Tensor:
-        """`outputs` has the model's output for each label."""
-        return self.predicted == torch.tensor([outputs.get(label, -1) for label in self.images.labels.tolist()])
-
-    def is_convincing(self, right: Tensor) -> bool:
-        """Whether these answers are good, and better than the present ones by more than luck in a sign test."""
-        labels = self.images.labels.tolist()
-        mended = int((right & ~self.right).sum())
-        broken = int((~right & self.right).sum())
-        luck = sum(math.comb(mended + broken, count) for count in range(broken + 1)) / 2 ** (mended + broken)
-        chance = max(Counter(labels).values()) / len(labels)
-        return (
-            luck <= _SIGNIFICANCE
-            and mended - broken >= _LEAST_GAIN * len(labels)
-            and float(right.float().mean()) >= chance + _LEAST_SKILL * (1 - chance)
-            and not gives_one_answer(right.tolist(), labels)
-        )
-
-
-def _other_numberings(trial: _Trial, data: Split, classes: int) -> Iterator[_Explanation]:
+def _other_numberings(trial: Trial, data: Split, classes: int) -> Iterator[_Explanation]:
     """The numbers that the data gives its classes may be the model's outputs, counted from 0, 1 or −1."""
     numbers = data.class_numbers()
     for first in (0, 1, -1):
@@ -140,7 +74,7 @@ def _other_numberings(trial: _Trial, data: Split, classes: int) -> Iterator[_Exp
         yield _Explanation(cause, remedy, "labels", trial.right_under(outputs))
 
 
-def _usual_outputs(trial: _Trial, present: list[int]) -> dict[int, int] | None:
+def _usual_outputs(trial: Trial, present: list[int]) -> dict[int, int] | None:
     """For each label, the output that most of its images get, if the sample shows another one for each."""
     outputs = {}
     for label in present:
@@ -177,7 +111,7 @@ def _advice_to_reorder(outputs: dict[int, int], data: Split, classes: int, manif
     return f"Import the model with --class-names {shlex.quote(','.join(ordered))}"
 
 
-def _other_orders(trial: _Trial, data: Split, classes: int, manifest: Manifest | None) -> Iterator[_Explanation]:
+def _other_orders(trial: Trial, data: Split, classes: int, manifest: Manifest | None) -> Iterator[_Explanation]:
     """Orders that no number explains: sorted as text, sorted as numbers, and whichever the answers themselves show."""
     present = data.images.labels.unique().tolist()
     numbers = data.class_numbers()
@@ -198,7 +132,7 @@ def _other_orders(trial: _Trial, data: Split, classes: int, manifest: Manifest |
         yield _Explanation(f"The model's outputs seem to be in {order}", remedy, "labels", trial.right_under(outputs))
 
 
-def _explanations(trial: _Trial, data: Split, classes: int, manifest: Manifest | None) -> Iterator[_Explanation]:
+def _explanations(trial: Trial, data: Split, classes: int, manifest: Manifest | None) -> Iterator[_Explanation]:
     """The plainest come first."""
     yield from _other_numberings(trial, data, classes)
     # A predict function has been promised the images as they are, and each query may cost its owner.
@@ -209,26 +143,16 @@ def _explanations(trial: _Trial, data: Split, classes: int, manifest: Manifest |
     yield from _other_orders(trial, data, classes, manifest)
 
 
-def _open_trial(model: nn.Module, data: Split, device: torch.device) -> _Trial:
-    images = data.images.subset(_sample(data.images.labels))
-    if isinstance(model, Classifier):
-        network = Adapter(model.network, model.convention)
-        network.training = False
-        return _Trial(network, model.preprocessing, images, device)
-    network = adapt(model, images.take(torch.arange(1)).to(device)).model
-    return _Trial(network, Preprocessing(shape=images.shape), images, device)
-
-
 @torch.no_grad()
 def explain_low_accuracy(model: nn.Module, data: Split, classes: int, device: torch.device) -> Findings:
     """A warning that names the cause and its remedy, if one fits. `model` is in eval mode, and on `device`."""
     findings = Findings()
     manifest = model.manifest if isinstance(model, Classifier) else None
     with all_forked(device, "diagnosis"), true_fp32(device):
-        trial = _open_trial(model, data, device)
+        trial = open_trial(model, data, device)
         if trial.right.float().mean() > 1 - _LEAST_GAIN:
             return findings
-        fitting = [each for each in _explanations(trial, data, classes, manifest) if trial.is_convincing(each.right)]
+        fitting = [each for each in _explanations(trial, data, classes, manifest) if _is_convincing(trial, each.right)]
     if fitting:
         count = len(trial.images)
         nearly_best = max(int(each.right.sum()) for each in fitting) - count // 40
@@ -242,6 +166,7 @@ def diagnose(
     model: nn.Module, data: Split, classes: int, device: torch.device, accuracy: float | None = None
 ) -> Findings:
     """Whether `model` and the labels of `data` belong together. `accuracy` is the model's there, if that is known."""
+    require_fitting_range(model, data, device)
     is_low = accuracy is None or accuracy < _LOW_ACCURACY
     findings = explain_low_accuracy(model, data, classes, device) if is_low else Findings()
     doubt = doubt_about_labels(data, classes)

@@ -118,6 +118,7 @@ class Import:
             "class_names": self.class_names,
             "new_head": new_head,
             "preprocessing": model.preprocessing,
+            "unstated_pixels": self.source.unstated_pixels,
             "environment": self.runtime.describe(),
         }
         model.manifest = Manifest(**facts | vars(self.findings))

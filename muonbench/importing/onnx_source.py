@@ -12,6 +12,11 @@ from muonbench.importing.source import Shape, Source
 from muonbench.models.onnx.network import OnnxNetwork
 from muonbench.models.user_code import OwnNetwork, listed_code
 
+_UNSTATED_PIXELS = (
+    "The ONNX file does not say what pixels it takes, so it gets them in [0,1]. If it was trained on others, import it"
+    " with --mean and --std."
+)
+
 
 def _require_known_pixels(path: Path, network: OnnxNetwork, options: ImportOptions) -> None:
     dtype = network.ports.dtype
@@ -46,4 +51,7 @@ def onnx_source(path: Path, options: ImportOptions) -> Source:
         source.shape = (channels, height, width)
     inside = {entry.key: entry.value for entry in network.file.model.metadata_props}
     source.take_description(read_description(path, source.findings, inside), path)
+    if not (source.preprocessing or source.takes_bytes or options.mean or options.std):
+        source.unstated_pixels = True
+        source.findings.note(_UNSTATED_PIXELS)
     return source

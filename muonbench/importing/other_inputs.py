@@ -102,6 +102,13 @@ def _remedy(change: dict[str, Any], manifest: Manifest | None) -> str:
     return f"Export the model as a .pt2, and import that with {_as_flags(change)}"
 
 
+def _described(
+    changes: list[tuple[str, dict[str, Any]]], present: Preprocessing, manifest: Manifest | None
+) -> Iterator[OtherInput]:
+    for description, change in changes:
+        yield OtherInput(description, present.model_copy(update=change), _remedy(change, manifest))
+
+
 def other_inputs(present: Preprocessing, data: Split, manifest: Manifest | None) -> Iterator[OtherInput]:
     """The plainest changes come first. `manifest` is None for a caller's own module or function."""
     of_pixels = list(_changes_of_pixels(present, data.source))
@@ -109,5 +116,12 @@ def other_inputs(present: Preprocessing, data: Split, manifest: Manifest | None)
     changes = of_size + of_pixels if data.images.are_files else of_pixels + of_size
     if manifest and manifest.training:  # Its size and normalisation are known, but not the channels of its data.
         changes = [(description, change) for description, change in changes if set(change) == {"bgr"}]
-    for description, change in changes:
-        yield OtherInput(description, present.model_copy(update=change), _remedy(change, manifest))
+    return _described(changes, present, manifest)
+
+
+def other_normalisations(present: Preprocessing, data: Split, manifest: Manifest | None) -> Iterator[OtherInput]:
+    """Those of the other inputs that have another mean and std."""
+    changes = [
+        (description, change) for description, change in _changes_of_pixels(present, data.source) if "mean" in change
+    ]
+    return _described(changes, present, manifest)

@@ -33,6 +33,8 @@ class Source:
     """Whether it takes the data set's usual mean and std, unless others are given."""
     takes_bytes: bool = False
     """Whether the type of its input shows that it takes pixels from 0 to 255."""
+    unstated_pixels: bool = False
+    """Whether it is a shipped file, and neither it nor the user has said what pixels it takes."""
     shape: Shape | None = None
     dataset: str | None = None
     """The one that it is for, unless --dataset names another."""

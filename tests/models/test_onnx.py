@@ -265,10 +265,36 @@ def test_an_output_can_be_chosen():
     assert torch.allclose(model(X), MODEL(X), atol=1e-4)
 
 
-def test_pixels_from_0_to_255_are_named_and_not_guessed():
-    x, y = labelled(MODEL, 100, SHAPE)
-    record = muonbench.evaluate(linear_file(scale=255, shift=0, gain=20), x, y, {"linf": 0.001}).record
-    assert record.unreliable and any("--std 1/255" in warning for warning in record.warnings)
+@pytest.mark.parametrize(
+    ("written", "flags"),
+    [({"scale": 255}, "--mean 0 --std 1/255"), ({"scale": 2, "shift": 1}, "--mean 0.5 --std 0.5")],
+)
+def test_another_range_of_pixels_is_asked_for_and_not_guessed(written, flags, cli, refused):
+    path = linear_file(gain=20, **written)
+    with pytest.raises(MuonbenchError, match=flags):
+        muonbench.evaluate(path, X, Y, {"linf": RADIUS})
+    np.savez("images.npz", x=X.numpy(), y=Y.numpy())
+    refused(flags, "import", path, "--dataset", "images.npz", "--out", "model")
+    cli("import", path, "--out", "unmeasured")
+    refused(flags, "attack", "unmeasured", "--dataset", "images.npz", "--eps", "linf=7/255")
+    cli("import", path, "--dataset", "images.npz", "--std", 1, "--out", "as told")
+
+
+def test_another_range_is_found_even_if_the_accuracy_in_0_to_1_is_high():
+    """In [0,1] the model gets over 90% right, and the radius would count for half."""
+    path = linear_file(scale=2, shift=1)
+    x, y = labelled(MODEL, 400, SHAPE)
+    is_right = muonbench.load_model(path)(x).argmax(1) == y
+    kept = is_right | ((~is_right).cumsum(0) <= 3)
+    assert is_right[kept].float().mean() > 0.9
+    with pytest.raises(MuonbenchError, match="--std 0.5"):
+        muonbench.evaluate(path, x[kept], y[kept], {"linf": RADIUS})
+
+
+def test_a_record_says_that_the_range_of_pixels_was_not_given():
+    for options, is_said in (({}, True), ({"std": 1}, False)):
+        record = muonbench.evaluate(muonbench.load_model(linear_file(), **options), X[:4], Y[:4], {"linf": 0}).record
+        assert any("does not say what pixels" in note for note in record.notes) == is_said
 
 
 def test_a_budget_is_refused_for_a_file_with_gradients():
