@@ -197,7 +197,7 @@ def test_a_stray_class_is_shown_by_its_name(stray, cli, refused):
     cli(*IMPORT, "--image-size", 4, "--out", "nameless")
     cli(*IMPORT, "--dataset", folders("p", names, each=8), "--out", "named")
     save(bright_pixel(1), f"p/{stray}/0.png")
-    refused(f"they are '{stray}' (1), ", *IMPORT, "--dataset", "p", "--out", "m")
+    refused(f"oddest first, are '{stray}' (1), ", *IMPORT, "--dataset", "p", "--out", "m")
     for model in ("nameless", "named"):
         refused(f"'{stray}'", "attack", model, "--dataset", "p", *ATTACK)
         trained = cli(
@@ -210,4 +210,4 @@ def test_a_stray_among_many_classes_comes_first(refused):
     pixel_model(47)
     for name in [*(f"n{number:04}" for number in range(47)), "misc"]:
         save(bright_pixel(0), f"p/{name}/0.png")
-    refused("they are 'misc' (1), 'n0000' (1)", *IMPORT, "--dataset", "p", "--out", "m")
+    refused("oddest first, are 'misc' (1), 'n0000' (1)", *IMPORT, "--dataset", "p", "--out", "m")
