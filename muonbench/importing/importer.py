@@ -69,6 +69,8 @@ class Import:
     """If False, the data says only what size the model takes, as for a model that will be trained on other classes."""
     classifies: bool = True
     """If False, the data is matched to the model and not classified, as for a model that is about to be attacked."""
+    trains: bool = False
+    """If True, the model is about to be trained, so it may be a bare backbone."""
     labels: int | None = None
     """The number of classes in data that the caller holds. Only a black box is told it."""
     findings: Findings = field(default_factory=Findings)
@@ -151,6 +153,11 @@ class Import:
         checkpoint = read_checkpoint(options.weights, options.trust_code) if options.weights else None
         self.source: Source = find_source(self.name, options, given, checkpoint)
         source = self.source
+        if source.missing and not (checkpoint or self.trains):
+            raise MuonbenchError(
+                f"{self.name} is not a trained classifier: it lacks {source.missing[0]}. Fine-tune it with"
+                " `muonbench train --init`, or give the weights of its head with --weights"
+            )
         self.findings.adopt(source.findings)
         if source.pipeline and source.preprocessing:
             require_same_pipeline(source.pipeline, source.preprocessing, source.architecture)

@@ -42,6 +42,8 @@ class Loading:
         elif checkpoint is None:
             if is_function:
                 self._doubt_weights_of_function(built.network)
+            elif self.source.missing:
+                self._complete_backbone(built.network)
         elif entry := self.source.entry:
             self._load_from_zoo(built.network, checkpoint, entry)
         else:
@@ -75,6 +77,19 @@ class Loading:
             )
         else:
             self.findings.note("The model was imported without --weights, so it has those that its function gives it.")
+
+    def _complete_backbone(self, network: nn.Module) -> None:
+        """A bare backbone gets the same random head at every import. It may lack nothing else."""
+        heads = find_heads(network.float(), self.shape)
+        if others := [name for name in self.source.missing if name.rpartition(".")[0] not in heads]:
+            raise MuonbenchError(
+                f"{self.source.architecture} lacks more than its last layer: {some(others)}. Check its --arch-opt"
+            )
+        with all_forked(torch.device("cpu"), "head"):
+            for head in heads.values():
+                head.reset_parameters()
+        note = f"{self.source.architecture} was published without a last layer, so it got a random one."
+        self.findings.adopt(Findings(flags=["untrained"], notes=[note]))
 
     def _load_from_zoo(self, network: nn.Module, checkpoint: Checkpoint, entry: zoo.Entry) -> None:
         content = checkpoint.content

@@ -45,6 +45,8 @@ class Source:
     """Its own, unless --weights names others."""
     backbone: Callable[[], Weights] | None = None
     """Gets its pretrained weights, for a checkpoint that holds only a head."""
+    missing: list[str] = field(default_factory=list)
+    """The weights that it was published without, as a bare backbone lacks those of a head."""
     pipeline: Pipeline | None = None
     """Its library's own way from an image to the network's input, which ours must match."""
     manifest: Manifest | None = None

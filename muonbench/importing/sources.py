@@ -145,11 +145,6 @@ def _exported(path: Path, options: ImportOptions) -> Source:
 
 def _from_hugging_face(name: str, options: ImportOptions) -> Source:
     published = hugging_face.load_published(name, options.arch_opt, needs_processor=not (options.mean and options.std))
-    if published.missing and not options.weights:
-        raise MuonbenchError(
-            f"{name} is not a trained classifier: it lacks {published.missing[0]}. Fine-tune it first, or give the"
-            " weights of its head with --weights"
-        )
     preprocessing = hugging_face.own_preprocessing(published)
     names = published.class_names
     source = Source(
@@ -161,6 +156,7 @@ def _from_hugging_face(name: str, options: ImportOptions) -> Source:
         dataset="imagenet" if names and len(names) == 1000 and names[0].startswith("tench") else None,
         class_names=names,
         backbone=published.weights,
+        missing=published.missing,
         pipeline=published.pixel_values if preprocessing else None,
         other_options="its config.json" + "".join(f", with {key}={value}" for key, value in options.arch_opt.items()),
     )
