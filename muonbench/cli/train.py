@@ -15,13 +15,15 @@ from muonbench.errors import printable
     example="train --recipe cifar10-quick\ntrain --recipe harden --init timm:resnet18.a1_in1k --dataset photos",
     groups={
         "Start from": "recipe init arch arch-opt seed",
+        "Fine-tuning": "anchor smooth-stem fit-head batch-norm-lr",
         "Images": "dataset data-dir columns image-size train-samples balance extra-data extra-share",
         "Augmentation": "augment flip crop-padding crop-area",
         "Optimizer": "optimizer lr opt schedule warmup epochs batch-size accumulate clip-norm decay-vectors ema",
-        "Training attack": "norms eps mask radius-warmup adversary adversary-opt attack-steps apgd-epochs norm-choice",
+        "Threat": "norms eps mask strength radius-warmup",
+        "Training attack": "adversary adversary-opt attack-steps apgd-epochs norm-choice",
         "Loss": "objective objective-opt label-smoothing trades logit-pairing awp gradient-projection",
         "Validation": "select val-norms val-samples val-steps patience diagnostics-every",
-        "Output": "out dry-run checkpoint-seconds tensorboard",
+        "Output": "out dry-run checkpoint-seconds tensorboard compare",
     },
 )
 @click.option(
@@ -32,6 +34,9 @@ from muonbench.errors import printable
 @click.option("--checkpoint-seconds", type=click.FloatRange(min=0), default=600, help="Save the state this often.")
 @click.option("--dry-run", is_flag=True, help="Print the recipe, the parameter split and a time; train nothing.")
 @click.option("--tensorboard", is_flag=True, help="Also write the metrics to RUN/tensorboard.")
+@click.option(
+    "--compare/--no-compare", default=True, help="After --init, measure the model before and after.  [default: on]"
+)
 @shared.trust_code
 @shared.workers
 @shared.runtime

@@ -31,6 +31,11 @@ ADDED_TO_RECIPES: dict[str, Any] = {
     "collapse_guard": True,
     "val_norms": None,
     "mask": None,
+    "strength": 1.0,
+    "batch_norm_lr": None,
+    "anchor": 0.0,
+    "smooth_stem": 0.0,
+    "fit_head": False,
 }
 """Each option that version 1 lacked, with the value that its absence stands for. These never follow a new default."""
 

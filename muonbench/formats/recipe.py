@@ -18,7 +18,11 @@ from muonbench.options import Flag, Options
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_DEPTH = 8
 _TABLES = ("opt", "arch_opt", "objective_opt", "adversary_opt")
-_OPTIONS_OF = {"optimizer": ("lr", "opt"), "objective": ("objective_opt",), "adversary": ("adversary_opt",)}
+_OPTIONS_OF = {
+    "optimizer": ("lr", "batch_norm_lr", "opt"),
+    "objective": ("objective_opt",),
+    "adversary": ("adversary_opt",),
+}
 log = logging.getLogger(__name__)
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 Pairs = Annotated[dict[str, Any], Flag("KEY=VALUE", repeats=True)]
@@ -45,6 +49,8 @@ class Recipe(Options):
     """Give weight decay to biases and the gains of BatchNorm too.  [default: on]"""
     lr: float | None = Field(None, gt=0)
     """The peak learning rate.  [default: the optimizer's]"""
+    batch_norm_lr: float | None = Field(None, gt=0)
+    """The peak learning rate if the model of --init has BatchNorm. --lr overrides a recipe's."""
     schedule: Literal["cosine", "piecewise", "late-drop", "linear", "constant"] = "cosine"
     """How the learning rate falls over the run."""
     warmup: float = Field(0.05, ge=0, lt=1)
@@ -61,6 +67,8 @@ class Recipe(Options):
     """The radius to train at in a norm.  [default: the data set's]"""
     mask: Annotated[str | None, Flag("FILE|FOLDER")] = None
     """Only the pixels that are white in this picture may change. A folder has one for each image, under its name."""
+    strength: float = Field(1.0, gt=0, le=4)
+    """Scales the training attack's changes. Less keeps more clean accuracy, and more trades it for robustness."""
     radius_warmup: float = Field(0.0, ge=0, le=1)
     """The share of the steps over which the attack's changes grow from nothing to the radius."""
     adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step|few-step")] = "apgd"
@@ -121,6 +129,12 @@ class Recipe(Options):
     """Epochs between spectra; 0 for none."""
     init: Annotated[str | None, Flag("MODEL")] = None
     """Fine-tune this model: a model folder, a source that `import` takes, or the weights of --arch."""
+    anchor: float = Field(0.0, ge=0)
+    """The first weight of a loss that holds the features near those of --init. It falls to 0 over the run."""
+    smooth_stem: float = Field(0.0, ge=0)
+    """Before training, filter the first conv of --init against noise of this many radii."""
+    fit_head: bool = False
+    """Before training, fit a new last layer of --init to the features of clean images."""
     seed: int = Field(0, ge=0)
     """The seed of all the run's random numbers."""
     _inherits_arch: bool = PrivateAttr(False)
@@ -247,6 +261,8 @@ def _plain(name: Any) -> str:
 def override(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """Tables merge key by key; all else is replaced."""
     replaced = _replaced(base, top)
+    if "lr" in top:
+        replaced.append("batch_norm_lr")
     base = {name: value for name, value in base.items() if name not in replaced}
     tables = {k: base[k] | v for k, v in top.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return base | top | tables

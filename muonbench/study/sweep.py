@@ -134,6 +134,7 @@ class Sweep:
                 data_dir=self.data_dir,
                 workers=self.workers,
                 trust_code=self.trust_code,
+                compare=False,
                 **self.runtime.keywords(),
                 **options,
             )

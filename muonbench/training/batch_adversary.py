@@ -32,7 +32,7 @@ class BatchAdversary:
     ) -> None:
         """`tally` is (2, threats), and receives the counts of fooled and of attacked images. `key` seeds the noise.
 
-        Each change is shortened to the share `strength` of its length, and keeps to the pixels of `mask`.
+        Each change is scaled to `strength` times its length, and keeps to the pixels of `mask`.
         """
         self._attack = attack
         self._norms = norms
@@ -76,7 +76,9 @@ class BatchAdversary:
         if not self._counted:
             self._tally += torch.stack([found.fooled, found.attacked])
             self._counted = True
-        points = found.points if self._strength == 1 else torch.lerp(request.images, found.points, self._strength)
+        points = found.points
+        if self._strength != 1:
+            points = torch.lerp(request.images, points, self._strength).clamp(0, 1)
         return points, found.losses.argmax(0)
 
     def __call__(

@@ -50,7 +50,7 @@ def imported_init(recipe: dict[str, Any], data_dir: str | Path | None, trust_cod
             given | {"weights": weights, "data_dir": data_dir, "columns": recipe.get("columns", {})}
         )
         options = options.model_copy(update={"arch_opt": pairs, "trust_code": trust_code})
-        work = Import(source, options, Runtime.choose("cpu"), measures=False)
+        work = Import(source, options, Runtime.choose("cpu"), measures=False, trains=True)
         manifest = work.run(folder).manifest
         log.info("Imported %s.", init)
         for line in (*summary(folder, manifest, work.origins), *work.findings.notes):

@@ -55,7 +55,8 @@ def read_for_initial(
         return TrainingData(ordered, needs_new_head=False)
     if split.classes == initial.classes and (is_renumbered or not (theirs and ours)):
         return TrainingData(replace(split, class_names=split.class_names or initial.class_names), needs_new_head=False)
-    _doubt_new_classes(split, theirs, initial.classes)
+    if "untrained" not in initial.flags:
+        _doubt_new_classes(split, theirs, initial.classes)
     return TrainingData(split, needs_new_head=True)
 
 
@@ -93,8 +94,9 @@ def _doubt_new_classes(split: Split, theirs: list[str] | None, classes: int) -> 
 
 
 def check_initial(model: Classifier, data: TrainingData) -> Findings:
-    """What `attack` would say of the initial model and these labels, if its head is kept."""
-    if data.needs_new_head or data.split.images.shape != model.preprocessing.shape:
+    """What `attack` would say of the initial model and these labels, if its head is trained and is kept."""
+    is_untrained = bool(model.manifest and "untrained" in model.manifest.flags)
+    if data.needs_new_head or is_untrained or data.split.images.shape != model.preprocessing.shape:
         return Findings()
     found = diagnose(model, data.split, model.classes, torch.device("cpu"))
     # Training fits the model to the input that it gets, so its figures will be its own.

@@ -25,6 +25,7 @@ from muonbench.runtime.device import Runtime
 from muonbench.runtime.frozen import copy_of, frozen_copy
 from muonbench.runtime.randomness import forked
 from muonbench.training.adversaries.base import Setting, TrainingAttack
+from muonbench.training.anchor import Anchor
 from muonbench.training.batch_adversary import BatchAdversary
 from muonbench.training.plan import Plan
 from muonbench.training.schedule import rate_factor
@@ -60,6 +61,8 @@ class Learner:
                     module.to(memory_format=torch.channels_last)
         averages = plan.recipe.ema or self._is_schedule_free
         self.average: Any = copy_of(self.model).requires_grad_(False) if averages else None
+        self.anchor = Anchor(self.model, example, runtime) if plan.recipe.anchor and self.threats else None
+        self._anchor_weight = plan.recipe.anchor
         self.objective = make_objective(plan.recipe.objective, plan.recipe.objective_opt, plan.recipe.label_smoothing)
 
         steps = [plan.recipe.steps_for(threat.norm) for threat in self.threats]
@@ -119,10 +122,12 @@ class Learner:
                 group["lr"] = rate * factor
         if self._is_schedule_free:
             innermost(self.optimizer).train()
+        self._anchor_weight = self.recipe.anchor * (1 - step / self.total_steps)
         tally = images.new_zeros(2, len(self.threats))
         key = (self.recipe.seed, "step", step, ranks.rank())
         with forked(self.runtime.device, *key):
-            strength = min(1.0, (step + 1) / max(1.0, self.recipe.radius_warmup * self.total_steps))
+            grown = min(1.0, (step + 1) / max(1.0, self.recipe.radius_warmup * self.total_steps))
+            strength = grown * self.recipe.strength
             loss = self._update(self.parts(images, labels, norms, key, tally, strength), key)
         self.ceilings.advance()
         self._share_buffers()
@@ -157,17 +162,23 @@ class Learner:
         with self.runtime.autocast():
             return self.network(images).float()
 
+    def _loss(self, part: Part) -> Tensor:
+        drifts: list[Tensor] = []
+        forward = self.anchor.watching(self._forward, part.images, drifts) if self.anchor else self._forward
+        loss = self.objective(forward, part.images, part.labels, part.adversary.rewind())
+        if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
+            raise MuonbenchError(
+                f"the objective {self.recipe.objective} must return one number, as a tensor with a gradient"
+            )
+        return loss + self._anchor_weight * torch.stack(drifts).mean() if drifts else loss
+
     def backward(self, parts: list[Part]) -> Tensor:
         """The objective's loss. Its gradients take the place of the parameters' earlier ones."""
         self.model.zero_grad()
         total = parts[0].images.new_zeros(())
         for part in parts:
             with self.parallel.no_sync() if self.parallel and part is not parts[-1] else nullcontext():
-                loss = self.objective(self._forward, part.images, part.labels, part.adversary.rewind())
-                if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
-                    raise MuonbenchError(
-                        f"the objective {self.recipe.objective} must return one number, as a tensor with a gradient"
-                    )
+                loss = self._loss(part)
                 (loss / len(parts)).backward()
             total += loss.detach() / len(parts)
         return total

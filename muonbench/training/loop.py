@@ -90,7 +90,7 @@ class Loop:
         takes_apgd = collapsed or len(self.progress.rows) >= recipe.epochs - recipe.apgd_epochs
         learner.attack = learner.attacks["apgd" if takes_apgd else recipe.adversary]
         if fresh and collapsed and self.progress.just_validated:
-            learner.restart_from(self._best_weights())
+            learner.restart_from(self.best_weights())
 
         def normal_epoch() -> None:
             for step, (images, labels) in enumerate(self._batches(), self.progress.step):
@@ -102,7 +102,7 @@ class Loop:
             learner.model.train()  # The epoch's change of the weights is measured in one mode.
             self.progress.projection = try_normal_epoch(learner, normal_epoch)
 
-    def _best_weights(self) -> dict[str, torch.Tensor]:
+    def best_weights(self) -> dict[str, torch.Tensor]:
         """As they are in eval mode."""
         return ranks.on_first(lambda: open_model(self.run.best, trust_code=True)[0].network.state_dict())
 
@@ -238,7 +238,7 @@ class Loop:
     def _rescore_best(self) -> None:
         """No later epoch could beat a score from a weaker validation attack."""
         model, epoch = copy_of(self.learner.published).eval(), self.progress.best_epoch
-        model.network.load_state_dict(self._best_weights())
+        model.network.load_state_dict(self.best_weights())
         score = epoch_score(self._validate(model), self.recipe.select)
         self.progress.scores = [score if row["epoch"] == epoch else NO_SCORE for row in self.progress.rows]
 

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from muonbench.checkpoint import module_digest
 from muonbench.data.catalog import PHOTOS, conventions, dataset_name, open_split, usual_class_names
@@ -61,6 +62,8 @@ class Plan:
     extra: Images | None = None
     training_masks: Masks | None = None
     validation_masks: Masks | None = None
+    has_random_head: bool = False
+    """Whether the model is that of --init, with a last layer that has learnt nothing."""
 
     @cached_property
     def streamed(self) -> Images:
@@ -194,6 +197,11 @@ def complete_recipe(recipe: Recipe) -> Recipe:
     recipe.adversary_opt = resolve_options(attack, recipe.adversary_opt, recipe.adversary, supplied=("setting",))
     if not _is_own_code(recipe.arch):
         architecture_options(recipe.arch, recipe.arch_opt)
+    if not recipe.init and (recipe.anchor or recipe.smooth_stem or recipe.fit_head):
+        log.warning("--anchor, --smooth-stem and --fit-head act on the model of --init, so this run goes without them.")
+        recipe.anchor = 0.0
+        recipe.smooth_stem = 0.0
+        recipe.fit_head = False
     _resolve_threats(recipe, conventions(recipe.dataset).radii)
     _resolve_selection(recipe)
     return recipe
@@ -239,6 +247,10 @@ def identify_run(recipe: Recipe, data: DataFacts, initial: Classifier | None) ->
         recipe.arch_opt = initial.manifest.architecture_options | recipe.arch_opt
     if not _is_own_code(recipe.arch):
         recipe.arch_opt = architecture_options(recipe.arch, recipe.arch_opt)
+    layers = initial.modules() if initial else ()
+    if recipe.batch_norm_lr and any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers):
+        recipe.lr = recipe.batch_norm_lr
+    recipe.batch_norm_lr = None
     _resolve_sizes(recipe, data.images)
     recipe.balance = data.imbalanced if recipe.balance is None else recipe.balance
     return RunInfo(
@@ -376,4 +388,5 @@ def make_plan(recipe: Recipe, data_dir: str | Path | None = None, trust_code: bo
         extra,
         training.masks,
         validation.masks,
+        has_random_head=bool(source and (new_head or "untrained" in source.flags)),
     )

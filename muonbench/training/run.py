@@ -15,13 +15,16 @@ from muonbench.formats import migrate
 from muonbench.formats.manifest import MANIFEST, RUN, Manifest, RunInfo
 from muonbench.formats.recipe import Recipe, gather_options, make_recipe
 from muonbench.formats.threat import label
+from muonbench.models.classifier import Classifier
 from muonbench.models.folder import model_folders
 from muonbench.options import listed
 from muonbench.runtime import ranks
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime
+from muonbench.runtime.frozen import copy_of
 from muonbench.runtime.signals import stop_requests
 from muonbench.store import remove_partials
+from muonbench.training.fitting import fit_initial
 from muonbench.training.folder import LOCK, Run, default_path
 from muonbench.training.initial import imported_init
 from muonbench.training.live_curves import require_tensorboard, tensorboard_callback
@@ -69,12 +72,14 @@ def train(
     trust_code: bool = False,
     tensorboard: bool = False,
     callbacks: Sequence[Callback] = (),
+    compare: bool = True,
     **options: Any,
 ) -> Run:
     """Train a model, resume its run, or find that the run is done. `options` are the fields of a recipe.
 
     A run may resume under other values of the named keywords, except that it keeps the precision that it began with.
     Each of `callbacks` is called on the first rank with each new row of the metrics log, once that epoch is saved.
+    With `compare`, a run that fine-tunes under attack ends by logging the model's accuracy before and after.
     """
     callbacks = listed(callbacks)
     if not all(map(callable, callbacks)):
@@ -95,8 +100,12 @@ def train(
             print(preview(plan, run, runtime))
         else:
             with ranks.exclusive(run.path / LOCK, run.path):
+                compares = compare and plan.recipe.init and plan.threats
+                initial = copy_of(plan.model) if compares else None
                 if loop := _open_loop(plan, run, runtime, workers):
                     _carry_out(loop, checkpoint_seconds, tensorboard, callbacks)
+                    if initial:
+                        _compare(initial, loop)
     return run
 
 
@@ -134,6 +143,7 @@ def _open_loop(plan: Plan, run: Run, runtime: Runtime, workers: int) -> Loop | N
     if stored and (precision := run.precision or runtime.precision) != runtime.precision:
         log.warning("%s began in %s, and goes on in that precision.", run.path, precision)
         runtime = replace(runtime, precision=precision)
+    fit_initial(plan, runtime)
     learner = proven_learner(plan, runtime, keeps_precision=bool(stored))
     plan.identity = plan.identity.model_copy(update={"precision": learner.runtime.precision})
     loop = Loop(plan, run, learner, workers)
@@ -153,3 +163,10 @@ def _carry_out(loop: Loop, checkpoint_seconds: float, tensorboard: bool, callbac
                 *callbacks,
             ]
         loop.train(checkpoint_seconds, stack.enter_context(stop_requests()), callbacks)
+
+
+def _compare(initial: Classifier, loop: Loop) -> None:
+    from muonbench.training.comparison import log_comparison  # Few runs need all of the attacks.
+
+    best_weights = loop.best_weights()
+    ranks.on_first(lambda: log_comparison(initial, best_weights, loop.plan, loop.runtime))
