@@ -6,6 +6,7 @@ It needs `pip install --no-deps torchattacks`, whose own pins would downgrade ot
 import time
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import torch
@@ -19,8 +20,15 @@ from muonbench.formats.threat import parse_threats
 _BATCH = 128
 
 
-def trial(ours: bool, name: str, threat: Threat, steps: int, batches: int) -> tuple[float, float]:
-    """The seconds for a batch, after one that warms up, and the mean loss at the attacked images."""
+class Outcome(NamedTuple):
+    loss: float
+    """The mean at the attacked images."""
+    processor_seconds: float
+    """For a batch, over all threads. Other programs on the machine change it less than they change the clock."""
+
+
+def trial(ours: bool, name: str, threat: Threat, steps: int, batches: int) -> tuple[float, Outcome]:
+    """The seconds for a batch, after one that warms up, and what else was measured."""
     import torchattacks
 
     model = reference_models.load(name)
@@ -35,10 +43,12 @@ def trial(ours: bool, name: str, threat: Threat, steps: int, batches: int) -> tu
     attack(x[:_BATCH], y[:_BATCH])
     x, y = x[_BATCH:], y[_BATCH:]
     start = time.perf_counter()
+    processor_start = time.process_time()
     attacked = torch.cat([attack(*batch) for batch in zip(x.split(_BATCH), y.split(_BATCH), strict=True)])
     seconds = (time.perf_counter() - start) / batches
+    processor_seconds = (time.process_time() - processor_start) / batches
     with torch.no_grad():
-        return seconds, float(F.cross_entropy(model(attacked), y))
+        return seconds, Outcome(float(F.cross_entropy(model(attacked), y)), processor_seconds)
 
 
 @click.command(help=__doc__)
@@ -54,11 +64,12 @@ def main(model: str, eps: str, counts: list[int], batches: int, repeats: int) ->
             task = (model, threat, steps, batches)
             trials = {"theirs": partial(trial, False, *task), "ours": partial(trial, True, *task)}
             theirs, ours = side_by_side(trials, repeats).values()
-            losses = f"{theirs.result:.4f} / {ours.result:.4f}"
+            losses = f"{theirs.result.loss:.4f} / {ours.result.loss:.4f}"
             seconds = f"{theirs.seconds:.2f} / {ours.seconds:.2f}"
-            rows.append([threat, steps, losses, seconds, f"{theirs.seconds / ours.seconds:.2f}×"])
+            ratios = (theirs.seconds / ours.seconds, theirs.result.processor_seconds / ours.result.processor_seconds)
+            rows.append([threat, steps, losses, seconds, *(f"{ratio:.2f}×" for ratio in ratios)])
     print(f"{model}, batches of {_BATCH}; each pair is torchattacks / ours\n")
-    show(["Threat", "Steps", "Loss", "Seconds a batch", "Faster"], rows)
+    show(["Threat", "Steps", "Loss", "Seconds a batch", "Faster", "In processor time"], rows)
 
 
 if __name__ == "__main__":

@@ -213,7 +213,9 @@ class Adversary:
             if cause := search_mismatch(fast, eager, images.flatten(1), labels[: len(images)]):
                 log.warning("%s", fallback_notice(runtime, cause))
                 runtime = simpler(runtime)
-        return method(Setting(model, frozen, self.threats, self._steps, runtime), **self._options)
+        needs_scores = len(self.threats) > 1 and self._choices.norm_choice != "uniform"
+        setting = Setting(model, frozen, self.threats, self._steps, runtime, needs_scores)
+        return method(setting, **self._options)
 
     def _attacked(
         self,

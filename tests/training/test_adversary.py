@@ -72,6 +72,16 @@ def test_it_reaches_at_least_the_loss_of_pgd(norm, steps, toy_run):
     assert F.cross_entropy(model(ours), y) >= 0.999 * F.cross_entropy(model(theirs), y)
 
 
+def test_in_one_norm_a_call_costs_one_pass_for_each_step():
+    model = network().eval()
+    x, y = batch()
+    sizes = []
+    model[0].register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    adversary = Adversary({"linf": 0.1}, 3, precision="fp32")
+    adversary(model, x, y)
+    assert sizes.count(len(x)) == 3
+
+
 @methods
 @pytest.mark.parametrize("can_be_copied", [True, False])
 def test_the_model_stays_as_it_was_even_in_the_middle_of_a_step(method, can_be_copied):
@@ -114,9 +124,12 @@ def test_norms_are_drawn_by_the_batch_or_the_worst_is_taken():
     model = linear()
     x, y = labelled(model)
     alone = [Adversary({norm: radius}, 3)(model, x, y) for norm, radius in RADII.items()]
-    drawing = Adversary(RADII, 3)
-    drawn = seeded(lambda: [drawing(model, x, y) for _ in range(12)])
+    evenly = Adversary(RADII, 3, norm_choice="uniform")
+    drawn = seeded(lambda: [evenly(model, x, y) for _ in range(12)])
     assert {tuple(torch.equal(each, one) for one in alone).index(True) for each in drawn} == {0, 1, 2}
+    by_error = Adversary(RADII, 3)  # It scores its last step, and so may keep an earlier point.
+    drawn = seeded(lambda: [by_error(model, x, y) for _ in range(12)])
+    assert {int((torch.stack(alone) - each).flatten(1).norm(dim=1).argmin()) for each in drawn} == {0, 1, 2}
     worst = Adversary(RADII, 3, norm_choice="max")(model, x, y)
     losses = torch.stack([F.cross_entropy(model(each), y, reduction="none") for each in (worst, *alone)])
     torch.testing.assert_close(losses[0], losses[1:].amax(0), atol=0.02, rtol=0)

@@ -31,10 +31,14 @@ class FixedAscent:
         rule: Stepper | Climber,
         runtime: Runtime,
         loss: losses.Loss = losses.cross_entropy,
+        scores_last_step: bool = True,
     ) -> None:
+        """A last step that is not scored is taken for the best, which saves a pass."""
         self.model = model
         self.rule: Any = rule
-        self.runtime, self.loss = runtime, loss
+        self.runtime = runtime
+        self.loss = loss
+        self.scores_last_step = scores_last_step
 
     @torch.no_grad()
     def __call__(
@@ -44,6 +48,8 @@ class FixedAscent:
         fooled = torch.zeros_like(labels, dtype=torch.bool)
 
         def look(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
+            if step == self.rule.steps and not self.scores_last_step:
+                return images.new_full((len(images),), torch.inf), images.new_empty(0)
             wanted = self.rule.wants_gradient(step)
             points = (points.view(images.shape) if step else start).detach().requires_grad_(wanted)
             with torch.set_grad_enabled(wanted):
@@ -79,7 +85,7 @@ class APGDInTraining(TrainingAttack):
         runtime = self.setting.runtime
         threat = self.setting.threats[index]
         rule = self.rule(get_norm(threat.norm), float(threat.radius), self.setting.steps[index])
-        driver = FixedAscent(self._model, rule, runtime, loss)
+        driver = FixedAscent(self._model, rule, runtime, loss, self.setting.needs_scores)
         if not (runtime.compile and runtime.device.type == "cuda" and isinstance(loss, FunctionType)):
             return driver
         if loss.__closure__ or loss.__defaults__ or loss.__kwdefaults__:

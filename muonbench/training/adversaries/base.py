@@ -20,6 +20,8 @@ class Setting(NamedTuple):
     steps: list[int]
     """The recipe's attack steps for each threat."""
     runtime: Runtime
+    needs_scores: bool = True
+    """If False, nobody reads the losses or the count of fooled images, so an attack need not score its last step."""
 
 
 class Request(NamedTuple):
