@@ -15,13 +15,12 @@ from muonbench.arena.attacked_model import Context
 from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import targeted_margin
 from muonbench.attacks.ascent import Best, StepRule, ascend, choose
+from muonbench.attacks.dormancy import softness_factor
 from muonbench.attacks.pairs import Pairs
 from muonbench.attacks.projected import dense_step, sparse_unit
 from muonbench.threats.l2 import L2
 from muonbench.threats.norm import Norm, Radius
 
-_SMOOTHED_SHARE = 0.65
-"""The share of the steps over which the smoothing fades."""
 _MOMENTUM = 0.4
 
 
@@ -38,6 +37,8 @@ class Anneal:
     """The first gradients are taken at random points so many radii away."""
     reach: float = 1.0
     """The first ball, in radii. In a sparse norm, a larger one lets other pixels win."""
+    fade: float = 0.65
+    """The share of the steps over which those three fade."""
     undone: float | None = None
     """If set, it starts from the best point with this share of its changes undone, and not from a random one."""
 
@@ -61,7 +62,8 @@ class Anneal:
         start = self._start(arena, pairs, salt)
         nothing = torch.full_like(pairs.loss, -torch.inf)
         state = _State(arena.x[rows], start, torch.zeros_like(start), self._shift(arena, rows, salt), start, nothing)
-        rule = _Steps(self, arena.norm, arena.radii(rows), steps)
+        radii = arena.radii(rows)
+        rule = _Steps(self, arena.norm, radii, steps, self.softness * softness_factor(arena, radii))
         end = ascend(arena, rule, state, rows, targeted_margin, pairs.targets)
         return Best(end.best_loss, end.best)
 
@@ -81,16 +83,17 @@ class _Steps(StepRule[_State]):
     norm: Norm
     radius: Radius
     steps: int
+    softness: Radius
 
     def _strength(self, step: int) -> float:
         """The strength of the smoothing."""
-        return max(0.0, 1 - step / (_SMOOTHED_SHARE * self.steps))
+        return max(0.0, 1 - step / (self.search.fade * self.steps))
 
     def is_inside(self, step: int) -> bool:
         return not self._strength(step) or (not self.search.jitter and self.search.reach == 1)
 
     def smoothing(self, step: int) -> Context | None:
-        return fading_soft_relu(self.search.softness, step / self.steps, _SMOOTHED_SHARE)
+        return fading_soft_relu(self.softness, step / self.steps, self.search.fade) if self.search.softness else None
 
     def query(self, state: _State, step: int) -> Tensor:
         if not (jitter := self.search.jitter and self._strength(step)):

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
-from muonbench.arena.losses import Loss
+from muonbench.arena.losses import Loss, targeted_margin
 from muonbench.attacks.ascent import Best, StepRule, ascend, choose
+from muonbench.attacks.pairs import Pairs
 from muonbench.threats.norm import Norm, Radius
 
 
@@ -139,3 +140,8 @@ def restart_apgd(
         state = ascend(arena, rule, rule.begin(x, arena.norm.project(x, point, rule.radius)), rows, loss, targets)
         point = state.best
     return Best(state.best_loss[:, 0], point)
+
+
+def apgd_search(arena: Arena, pairs: Pairs, steps: int, salt: Tensor) -> Best:
+    """`restart_apgd` as a `Search`."""
+    return restart_apgd(arena, pairs.rows, targeted_margin, pairs.targets, steps, "race", salt=salt)

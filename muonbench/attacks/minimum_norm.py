@@ -7,7 +7,7 @@ Each point is submitted, so every distance is that of a verified counterexample.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -19,11 +19,13 @@ from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import rivals, targeted_margin
 from muonbench.attacks.ascent import StepRule, ascend
 from muonbench.attacks.base import Attack, Count
+from muonbench.attacks.dormancy import softness_factor
+from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.fast.race import Race
 from muonbench.attacks.projected import dense_step, sparse_unit
 from muonbench.runtime.randomness import derive_seed
 from muonbench.threats.l2 import L2
-from muonbench.threats.norm import Norm
+from muonbench.threats.norm import Norm, Radius
 
 _INSIDE = 0.99
 """The share of a known distance within which the race searches."""
@@ -95,7 +97,7 @@ class _ShrinkingBall(StepRule[_Descent]):
     largest: float
     steps: int
     slack: float
-    soft: bool
+    softness: Radius | None
 
     def _fading(self, step: int) -> float:
         return (1 + math.cos(math.pi * step / (self.steps + 1))) / 2
@@ -104,7 +106,9 @@ class _ShrinkingBall(StepRule[_Descent]):
         return False
 
     def smoothing(self, step: int) -> Context | None:
-        return fading_soft_relu(_SOFT_WIDTH, step / (self.steps + 1), _SOFT_SHARE) if self.soft else None
+        if self.softness is None:
+            return None
+        return fading_soft_relu(self.softness, step / (self.steps + 1), _SOFT_SHARE)
 
     def accept(self, state: _Descent, step: int, loss: Tensor, gradient: Tensor) -> _Descent:
         size, adversarial = self.norm.size(state.point - state.x)[:, None], (loss > self.slack)[:, None]
@@ -133,12 +137,21 @@ class _ShrinkingBall(StepRule[_Descent]):
 def _descend(arena: Arena, pairs: _Pairs, steps: int, soft: bool) -> None:
     """Submits the nearest adversarial point that each pair meets."""
     rows, targets, clean_loss, radius, point = pairs
-    rule = _ShrinkingBall(arena.norm, arena.radius, steps - 1, arena.model.slack, soft)
+    softness = _SOFT_WIDTH * softness_factor(arena, radius) if soft else None
+    rule = _ShrinkingBall(arena.norm, arena.radius, steps - 1, arena.model.slack, softness)
     unknown = torch.full_like(radius, torch.inf)
     start = _Descent(arena.x[rows], clean_loss, point, torch.zeros_like(point), radius, point, unknown)
     end = ascend(arena, rule, start, rows, targeted_margin, targets, shrink=False)
     found = end.best_radius.isfinite()
     arena.submit(rows[found[:, 0]], end.best[found[:, 0]], nearer=True)
+
+
+class _RaceForNearer(Race):
+    """Every sample is close to falling here, so the later rounds are kept for those with a rugged network."""
+
+    def course(self, arena: Arena) -> Course:
+        course = super().course(arena)
+        return course if arena.norm.sparse else replace(course, only_if_rugged=course.searches[1:])
 
 
 class MinimumNorm(Attack):
@@ -166,7 +179,7 @@ class MinimumNorm(Attack):
         known = arena.ledger.distance[rows]
         inner = arena.narrowed(rows, (_INSIDE * known).clamp_max(arena.radius))
         inner.seed = derive_seed(arena.seed, "curve", attempt)
-        Race(rounds=_SPARSE_ROUNDS if arena.norm.sparse else _ROUNDS).run(inner)
+        _RaceForNearer(rounds=_SPARSE_ROUNDS if arena.norm.sparse else _ROUNDS).run(inner)
         arena.errored[rows] |= inner.errored
         fallen = inner.fooled.nonzero()[:, 0]
         for places in fallen.split(arena.model.batch_size) if len(fallen) else ():

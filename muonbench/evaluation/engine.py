@@ -54,7 +54,7 @@ from muonbench.store import digest
 from muonbench.threats.lookup import threat_model
 from muonbench.threats.masked import require_maskable
 
-REVISION = 7
+REVISION = 8
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
 
 

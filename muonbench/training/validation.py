@@ -31,7 +31,7 @@ _BATCHES_IN_A_BLOCK = 4
 def validation_attack(recipe: Recipe) -> Race:
     """The same for every model. The later rounds are narrow, and find what a model hides from the first."""
     rounds = min(recipe.val_steps + 2, Race().rounds)
-    return Race(caution=recipe.val_steps / 20, rounds=rounds, rough_rounds=rounds)
+    return Race(caution=recipe.val_steps / 16, rounds=rounds, rough_rounds=rounds)
 
 
 def validation_name(recipe: Recipe) -> str:

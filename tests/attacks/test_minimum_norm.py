@@ -111,7 +111,7 @@ def test_a_nan_that_only_the_curves_race_meets_leaves_no_image_robust(monkeypatc
     def proposes_nan(arena):
         arena.submit(arena.rows, torch.full_like(arena.x, torch.nan))
 
-    monkeypatch.setattr("muonbench.attacks.minimum_norm.Race", lambda **_: SimpleNamespace(run=proposes_nan))
+    monkeypatch.setattr("muonbench.attacks.minimum_norm._RaceForNearer", lambda **_: SimpleNamespace(run=proposes_nan))
     folder = str(ROOT / "checkpoints/reference")
     record = evaluate(folder, *reference_models.images(folder, 8), {"l2": None}, attacks=["race"], curve=True).record
     (entry,) = record.outcomes

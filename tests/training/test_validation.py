@@ -83,7 +83,7 @@ def test_an_older_run_goes_on_in_all_norms_says_so_and_is_the_method_that_asks_f
 
 
 def test_a_run_records_its_validation(toy_run):
-    assert load_model(toy_run).manifest.training.validation == "short race:caution=0.1"
+    assert load_model(toy_run).manifest.training.validation == "short race:caution=0.125"
 
 
 def test_validation_images_are_held_out(plan):

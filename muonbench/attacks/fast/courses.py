@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from muonbench.attacks.admitted_steps import AdmittedSteps
 from muonbench.attacks.anneal import Anneal
+from muonbench.attacks.apgd_step import apgd_search
 from muonbench.attacks.frank_wolfe import frank_wolfe
 from muonbench.attacks.pairs import Search, in_turn
 from muonbench.attacks.sparse.corners import Corners
@@ -21,12 +22,14 @@ class Course:
     opening: Search
     """For every pair in reach, from the optimum of the linear model."""
     scout: Search
-    """For the likeliest class of every image, however safe. It finds what the gradient at the image does not show."""
+    """Finds what the gradient at the image does not show. The likeliest class gets it, however safe it looks."""
     searches: Sequence[Search]
     longest: int
     """The most steps of one search. Where there are many local optima, more starts gain more than more steps."""
     untargeted: Sequence[Search] = ()
     """Those of the searches that aim at every class at once, and so serve only an image's closest pair."""
+    only_if_rugged: Sequence[Search] = ()
+    """Those of the searches that gain nothing where gradients can be trusted."""
     scale: float = 1.0
     """Multiplies the schedule's `doubt`: the opening leaves far more to find under some threats than under others."""
     patience: float = 1.25
@@ -37,6 +40,8 @@ class Course:
     """Multiplies the schedule's `screen`."""
     rivals: int | None = None
     """If set, only so many pairs of an image enter a round."""
+    scouting: float = 0.0
+    """Every class whose margin ratio is under this gets the scout, however little of the network is dormant."""
     opening_steps: int = 2
     scout_steps: int = 4
 
@@ -45,22 +50,26 @@ _POLISHED_SQUARE = in_turn(square_search, Anneal(length=0.5, undone=0))
 
 DENSE = Course(
     opening=frank_wolfe,
-    scout=Anneal(length=3, softness=0.3, jitter=1),
+    scout=Anneal(length=3, softness=0.6, jitter=1),
     searches=(
-        Anneal(length=2, softness=0.6, jitter=1),
+        Anneal(length=1.5, softness=0.6),
         Anneal(length=3, softness=0.3, jitter=6),
-        Anneal(length=2, softness=0.1, jitter=1),
+        Anneal(length=1, softness=0.4, jitter=0.3),
         Anneal(length=3, reach=4),
-        Anneal(length=0.5, softness=0.1, undone=0.3),
+        Anneal(length=0.5, softness=0.3, undone=0.3),
         _POLISHED_SQUARE,
-        Anneal(length=2, softness=0.3, jitter=1),
+        Anneal(length=1, softness=0.3, undone=0.6),
         Anneal(length=3, softness=0.3, jitter=3),
         _POLISHED_SQUARE,
-        Anneal(length=3, reach=4),
-        Anneal(length=2, softness=0.1, jitter=1),
+        Anneal(length=1, softness=0.5),
+        Anneal(length=1, softness=0.1, jitter=1, undone=0.15),
         _POLISHED_SQUARE,
+        Anneal(length=0.3, softness=0.2, undone=0),
+        Anneal(length=1, softness=0.3, undone=0.6),
+        Anneal(length=0.3, softness=0.05, undone=0.05),
     ),
     untargeted=[_POLISHED_SQUARE],
+    only_if_rugged=[_POLISHED_SQUARE],
     longest=50,
     patience=1,
     fading=0.1,
@@ -69,18 +78,22 @@ DENSE = Course(
 
 SPARSE = Course(
     opening=frank_wolfe,
-    scout=Anneal(length=15, softness=0.6, reach=3),
+    scout=Anneal(length=15, softness=0.5, reach=4),
     searches=(
         Anneal(length=8, softness=0.6, reach=3),
         Anneal(length=15, softness=0.1, reach=6),
-        Anneal(length=6, reach=6),
-        Anneal(length=4, softness=0.1, reach=1.5, undone=0.5),
-        Anneal(length=10, softness=0.3, reach=3),
-        Anneal(length=2, reach=1.2, undone=0.2),
+        Anneal(length=8, reach=2, fade=0.4, undone=0.7),
+        apgd_search,
+        Anneal(length=5, softness=0.1, reach=1.5, fade=0.4, undone=0.4),
+        Anneal(length=18, softness=0.3, reach=3, fade=0.4),
+        Anneal(length=3, softness=0.15, reach=1.3, undone=0.3),
     ),
     longest=30,
-    scale=4.6,
-    screen=1.8,
+    scale=3,
+    patience=1.85,
+    screen=1.25,
+    scouting=3.5,
+    scout_steps=9,
 )
 """For L1, where a few pixels move far and no path from the image leads to some of the best optima."""
 
@@ -90,8 +103,8 @@ PIXELS = Course(
     searches=(Corners(reach=3, restarts=False), Corners(reach=2, soft=True), mutate, Corners(reach=4), mutate),
     longest=30,
     untargeted=[mutate],
-    scale=5,
-    screen=5,
+    scale=9,
+    screen=1.7,
     rivals=3,
     opening_steps=3,
 )
@@ -109,8 +122,8 @@ PATCH = Course(
     ),
     longest=40,
     untargeted=[mutate],
-    scale=18,
-    screen=20,
+    scale=32,
+    screen=2.2,
     rivals=3,
     opening_steps=3,
 )
@@ -121,7 +134,7 @@ ANY_THREAT = Course(
     searches=(AdmittedSteps(by_sign=True, restarts=True), AdmittedSteps(by_sign=False, restarts=True), square_search),
     longest=60,
     untargeted=[square_search],
-    scale=1.5,
+    scale=2.7,
     screen=math.inf,
 )
 """Only what such a threat admits is known, so its linear optimum is a guess, and no class is screened out."""

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
-from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import targeted_margin
@@ -14,10 +13,11 @@ from muonbench.attacks.ascent import joined, select
 from muonbench.attacks.base import EVERY_THREAT, Attack, Count
 from muonbench.attacks.fast import courses
 from muonbench.attacks.fast.courses import Course
-from muonbench.attacks.fast.schedule import Schedule
+from muonbench.attacks.fast.opening import Opening
+from muonbench.attacks.fast.schedule import Evidence, Schedule
 from muonbench.attacks.pairs import Pairs, ranks, searched
 from muonbench.attacks.saddle import saddle_search
-from muonbench.attacks.screening import forecast_error, likeliest_forecasts, other_pairs_in_reach
+from muonbench.attacks.screening import likeliest_forecasts
 from muonbench.plugins import register_attack
 
 _RESOLUTION = 8
@@ -57,37 +57,15 @@ class Race(Schedule, Attack):
             chosen = chosen & ~arena.fooled
             if chosen.any():
                 with precision:
-                    pairs, surprises = self._opening(arena, course, select(likeliest, chosen), turn[chosen])
-                    self._rounds(arena, course, pairs, surprises)
+                    opening = Opening(arena, self, course, select(likeliest, chosen), turn[chosen])
+                    pairs = opening.pairs(self.targets, self.caution)
+                    self._rounds(arena, course, pairs, opening.evidence)
         arena.ledger.unforeseen &= arena.fooled
 
-    def _opening(self, arena: Arena, course: Course, forecast: Pairs, turn: Tensor) -> tuple[Pairs, Tensor]:
-        """Every pair in reach after its first steps, and each sample's surprise so far."""
-        nothing = torch.zeros_like(arena.lowest_margin)
-        surprises = [nothing.scatter(0, forecast.rows, self.surprise_of_a_turn(forecast, turn))]
-
-        def opened(forecast: Pairs) -> Pairs:
-            found = searched(arena, forecast, course.opening, course.opening_steps, number=0)
-            pairs = forecast._replace(loss=found.loss.maximum(forecast.clean_loss), point=found.point)
-            halfway = torch.lerp(pairs.loss, forecast.loss, 0.5)  # A forecast is off by more than a search is.
-            surprises.append(self.with_results(nothing, 0, forecast._replace(loss=halfway), pairs.loss, course))
-            arena.ledger.unforeseen[pairs.rows[pairs.margin_ratio < self.doubt * course.scale]] = False
-            return pairs
-
-        arena.ledger.unforeseen[forecast.rows] = True
-        likeliest = opened(forecast)
-        scouted = searched(arena, likeliest, course.scout, course.scout_steps, number=1)
-        surprises.append(self.with_results(nothing, 0, likeliest, scouted.loss, course))
-        likeliest = likeliest.improved_by(scouted)
-        screen = max(1.0, self.screen * course.screen * self.caution**0.5)
-        limits = nothing.scatter(0, likeliest.rows, screen * forecast_error(forecast, likeliest, turn) - 1)
-        others = other_pairs_in_reach(arena, likeliest, self.targets - 1, limits)
-        return joined([likeliest, *map(opened, others)]), torch.stack(surprises).amax(0)
-
-    def _rounds(self, arena: Arena, course: Course, pairs: Pairs, surprises: Tensor) -> None:
+    def _rounds(self, arena: Arena, course: Course, pairs: Pairs, evidence: Evidence) -> None:
         in_bf16 = arena.model.in_bf16
         for this in self.plan(course.longest):
-            allowed = self.caution * self.allowance(this.spent, pairs, surprises, course)
+            allowed = self.caution * self.allowance(this.spent, pairs, evidence, course)
             if in_bf16 and this.number <= self.rough_rounds:
                 allowed += arena.model.close_call
             in_doubt = (-pairs.loss < allowed) & ~arena.fooled[pairs.rows]
@@ -98,15 +76,18 @@ class Race(Schedule, Attack):
                 this = this._replace(steps=this.steps * this.starts, starts=1)
             most = 1 if search in course.untargeted else course.rivals or self.targets
             enters = in_doubt & (ranks(pairs.rows, pairs.loss.where(in_doubt, -torch.inf)) < most)
+            if search in course.only_if_rugged:
+                enters &= evidence.is_rugged(pairs)
             # A pair that sits out may return after a surprise. An image with no pair in doubt is done.
-            waiting = select(pairs, ~enters & torch.isin(pairs.rows, pairs.rows[enters]))
+            waiting = select(pairs, ~enters & torch.isin(pairs.rows, pairs.rows[in_doubt]))
             entrants = select(pairs, enters)
             with arena.model.in_fp32() if this.number >= self.rough_rounds else nullcontext():
                 if in_bf16 and this.number == self.rough_rounds:
                     entrants = _rescored(arena, entrants)
                 found = searched(arena, entrants, search, this.steps, 2 + this.number, this.starts)
             results = found.loss.maximum(entrants.loss) if search in course.untargeted else found.loss
-            surprises = self.with_results(surprises, this.spent, entrants, results, course)
+            surprise = self.surprise_of(results, entrants, this.spent, evidence, course)
+            evidence = evidence._replace(surprise=self.memory * evidence.surprise + surprise)
             pairs = joined([entrants.improved_by(found), waiting])
 
 

@@ -12,9 +12,14 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from muonbench.arena.arena import Arena
 from muonbench.attacks.base import Count
+from muonbench.attacks.dormancy import UNKNOWN
 from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.pairs import Pairs
+
+_RUGGED = 0.35
+"""On smooth networks, the dormancy and the surprise over the removed margin sum to less."""
 
 
 class Round(NamedTuple):
@@ -25,17 +30,37 @@ class Round(NamedTuple):
     """The steps of the earlier rounds, in units of the first round's."""
 
 
+class Evidence(NamedTuple):
+    """What is known of how rugged the network is around each sample of an arena."""
+
+    dormancy: Tensor
+    surprise: Tensor
+    """What the recent searches gained over those before them, as a margin."""
+
+    @classmethod
+    def none(cls, arena: Arena) -> "Evidence":
+        nothing = torch.zeros_like(arena.lowest_margin)
+        return cls(nothing + UNKNOWN, nothing)
+
+    def is_rugged(self, pairs: Pairs) -> Tensor:
+        return self.dormancy[pairs.rows] + self.surprise[pairs.rows] / pairs.removed.clamp_min(1e-30) > _RUGGED
+
+
 class Schedule(BaseModel):
     """The parameters that every threat shares. A record holds them as `protocol.search`."""
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
-    screen: float = Field(3.0, gt=0)
-    """A class is searched at all if its margin is under so many times what a linear model of the network can remove."""
-    doubt: float = Field(0.9, gt=0)
-    """The margin ratio under which a pair enters the first round."""
+    screen: float = Field(1.6, gt=0)
+    """A class is searched at all if it would enter the first round with so many times the gain of its linear model."""
+    doubt: float = Field(0.5, gt=0)
+    """The margin ratio under which a pair enters the first round, if none of the network is dormant."""
+    wariness: float = Field(1.3, ge=0)
+    """That limit rises by so many times the image's dormancy."""
+    waking: float = Field(7.0, ge=0)
+    """A further class is scouted if its margin ratio is under so many times the square of that dormancy."""
     decay: float = Field(1.6, ge=0)
-    """That limit falls with this power of the steps that the pair has had."""
+    """The limit of a round falls with this power of the steps that the pair has had."""
     surprise: float = Field(1.9, ge=0)
     """The limit rises by so many times the image's recent surprises: what searches gained over those before them."""
     shortfall: float = Field(0.7, ge=0)
@@ -62,21 +87,32 @@ class Schedule(BaseModel):
             yield Round(number, round(self.first_steps * work / starts), starts, spent)
             spent += work
 
-    def _usual_doubt(self, spent: float, pairs: Pairs, course: Course) -> Tensor:
-        return course.scale * self.doubt / (1 + spent) ** (self.decay / course.patience) * pairs.removed
+    def first_limit(self, dormancy: Tensor, course: Course) -> Tensor:
+        """The margin ratio under which a pair enters the first round without a surprise."""
+        return (self.doubt + self.wariness * dormancy).clamp_min(course.scale * self.doubt)
 
-    def allowance(self, spent: float, pairs: Pairs, surprises: Tensor, course: Course) -> Tensor:
-        """The margin under which each pair gets another search. `surprises` has an entry for each sample."""
+    def scouting_limit(self, dormancy: Tensor, course: Course) -> Tensor:
+        """The margin ratio under which a class that is not the likeliest gets the scout."""
+        if course.scout in course.untargeted:
+            return torch.zeros_like(dormancy)
+        return (self.waking * dormancy**2).clamp_min(course.scouting)
+
+    def _usual_doubt(self, spent: float, pairs: Pairs, evidence: Evidence, course: Course) -> Tensor:
+        limit = self.first_limit(evidence.dormancy, course)[pairs.rows]
+        return limit / (1 + spent) ** (self.decay / course.patience) * pairs.removed
+
+    def allowance(self, spent: float, pairs: Pairs, evidence: Evidence, course: Course) -> Tensor:
+        """The margin under which each pair gets another search."""
         weight = self.surprise / (1 + spent) ** course.fading
-        return self._usual_doubt(spent, pairs, course) + weight * surprises[pairs.rows]
+        return self._usual_doubt(spent, pairs, evidence, course) + weight * evidence.surprise[pairs.rows]
 
     def surprise_of_a_turn(self, pairs: Pairs, turn: Tensor) -> Tensor:
         """A smooth model's gradient turns by up to a third, which the fourth power makes negligible."""
         return self.distrust * turn**4 * -pairs.clean_loss.nan_to_num(0.0, 0.0, 0.0)
 
-    def with_results(self, surprises: Tensor, spent: float, before: Pairs, results: Tensor, course: Course) -> Tensor:
-        """The `surprises` after a search of the pairs `before` has reached the losses `results`."""
+    def surprise_of(self, results: Tensor, before: Pairs, spent: float, evidence: Evidence, course: Course) -> Tensor:
+        """Each sample's surprise at a search of the pairs `before` that has reached the losses `results`."""
         change = (results - before.loss).nan_to_num(0.0, 0.0, 0.0)
-        expected = self.expected_gain * self._usual_doubt(spent, before, course)
+        expected = self.expected_gain * self._usual_doubt(spent, before, evidence, course)
         unexpected = change.maximum(-self.shortfall * change) - expected
-        return self.memory * surprises + torch.zeros_like(surprises).scatter_reduce_(0, before.rows, unexpected, "amax")
+        return torch.zeros_like(evidence.surprise).scatter_reduce_(0, before.rows, unexpected, "amax")

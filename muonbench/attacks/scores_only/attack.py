@@ -15,6 +15,7 @@ from muonbench.attacks.ascent import Best, joined, select
 from muonbench.attacks.base import EVERY_THREAT, Count
 from muonbench.attacks.fast.courses import Course
 from muonbench.attacks.fast.race import Race
+from muonbench.attacks.fast.schedule import Evidence
 from muonbench.attacks.labels_only.attack import search_by_labels
 from muonbench.attacks.pairs import Pairs, searched
 from muonbench.attacks.scores_only.sweep import Sweep
@@ -34,7 +35,7 @@ _SWEEP_ROUNDS = 3
 _STEEPEST = 64
 _LARGE_IMAGE = 3 * 64 * 64
 """In numbers that may change."""
-_DOUBT = 12
+_DOUBT = 22
 """The `scale` of the course. An estimate leaves far more to find than a gradient does."""
 
 
@@ -128,4 +129,4 @@ class ScoresOnly(Race):
         if len(swept.rows):
             opened = swept.improved_by(searched(arena, swept, course.opening, 0, number=1))
             searches.by_labels(arena, opened.rows[opened.removed <= 0])
-            self._rounds(arena, course, opened, torch.zeros_like(clean_loss))
+            self._rounds(arena, course, opened, Evidence.none(arena))
