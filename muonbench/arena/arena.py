@@ -218,7 +218,7 @@ class Arena:
             self._note_lowest(rows, points, look)
             suspect |= look.margin <= self.model.slack
         if len(places := suspect.nonzero()[:, 0]):  # A step's one wait for the device.
-            self._verifier.verify(rows[places], points[places], clearly=True)
+            self._verify(rows[places], points[places], clearly=True)
         return look.loss.nan_to_num(-torch.inf, torch.inf, -torch.inf), slope
 
     def _usable(self, rows: Tensor, loss: Tensor, slope: Tensor) -> Tensor:
@@ -266,7 +266,14 @@ class Arena:
         counterexample is wanted.
         """
         self.proposed = True
-        return self._verifier.verify(rows, points, nearer)
+        return self._verify(rows, points, nearer)
+
+    def _verify(self, rows: Tensor, points: Tensor, nearer: bool = False, clearly: bool = False) -> Tensor:
+        return self._verifier.verify(rows, points, nearer, clearly)
+
+    def affordable(self, rows: Tensor, wanted: int) -> int:
+        """How many of these queries each of `rows` can still have. Only a black box has a limit."""
+        return wanted
 
     def finish(self) -> None:
         """After the attack, take a second look at the point where each survivor's margin seemed lowest.

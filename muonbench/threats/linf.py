@@ -9,6 +9,7 @@ class Linf(Norm):
     """No pixel moves by more than the radius."""
 
     reference_name = "Linf"
+    by_signs = True
     radius_by_row = True
 
     def size(self, delta: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ class Norm(ABC):
     """What pyautoattack calls it."""
     sparse: ClassVar[bool] = False
     """Whether good perturbations touch few pixels, so that steps should too."""
+    by_signs: ClassVar[bool] = False
+    """Whether each pixel has a limit of its own, so that `vertex` reads only the signs of a gradient."""
     radius_by_row: ClassVar[bool] = False
     """Whether `project` and `vertex` also take a (batch, 1) tensor of radii in place of a float. Curves need that."""
 
