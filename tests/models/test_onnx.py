@@ -28,7 +28,7 @@ RADIUS = 7 / 255
 EXACT = exactly_robust(MODEL, X, Y, "linf", RADIUS)
 
 
-def save(path, nodes, weights, input_type, sides, outputs=("scores",), **options):
+def save(path, nodes, weights, input_type, sides, outputs=("scores",), opset=17, **options):
     helper = onnx.helper
     graph = helper.make_graph(
         nodes,
@@ -37,7 +37,7 @@ def save(path, nodes, weights, input_type, sides, outputs=("scores",), **options
         [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
         [onnx.numpy_helper.from_array(values, name) for name, values in weights.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
     onnx.save(model, path, **options)
     return str(path)
 
@@ -119,8 +119,7 @@ def network():
     return nn.Sequential(*layers, nn.Linear(48, 4)).eval()
 
 
-@pytest.fixture(scope="module")
-def float_file(tmp_path_factory):
+def convolutional_file(folder):
     model = seeded(network)
     with torch.no_grad():
         model[-1].weight *= 30
@@ -137,7 +136,12 @@ def float_file(tmp_path_factory):
         node("Gemm", ["f", "6.weight", "6.bias"], ["logits"], transB=1),
         node("Softmax", ["logits"], ["scores"]),
     ]
-    return model, Path(save(tmp_path_factory.mktemp("onnx") / "net.onnx", nodes, weights, "float32", ["n", *SHAPE]))
+    return model, Path(save(folder / "net.onnx", nodes, weights, "float32", ["n", *SHAPE]))
+
+
+@pytest.fixture(scope="module")
+def float_file(tmp_path_factory):
+    return convolutional_file(tmp_path_factory.mktemp("onnx"))
 
 
 @pytest.mark.parametrize("form", INT8_FORMS)
@@ -157,6 +161,33 @@ def test_int8_is_judged_by_the_file_and_leaves_no_more_than_the_counterexamples_
     for norm in threats:
         assert result.robust[norm].any() and torch.equal(result.robust[norm], right(result.adversarial[norm]))
         assert result.robust[norm].sum() <= (right(X) & right(original.adversarial[norm])).sum()
+
+
+@pytest.mark.parametrize("opset", [9, 11, 17])
+def test_a_batch_norm_that_was_not_fused_and_reshaped_weights_keep_the_gradients(opset):
+    """A DenseNet or a pre-activation ResNet has the first, and a file that was converted from Caffe has both."""
+    node = onnx.helper.make_node
+    weight, bias = (each.detach().numpy() for each in MODEL[1].parameters())
+    weights = {"weight": weight, "bias": bias, "axes": np.array([1, 2])}
+    weights |= {
+        name: np.full(3, value, np.float32) for name, value in (("zero", 0), ("one", 1), ("two", 2), ("four", 4))
+    }
+    is_recent = opset >= 14
+    nodes = [
+        node("BatchNormalization", ["pixels", "one", "zero", "zero", "four"], ["halved"], epsilon=1e-12),
+        node("Unsqueeze", ["two", "axes"], ["gain"])
+        if is_recent
+        else node("Unsqueeze", ["two"], ["gain"], axes=[1, 2]),
+        node("Mul", ["halved", "gain"], ["again"]),
+        node("Flatten", ["again"], ["flat"]),
+        node("Gemm", ["flat", "weight", "bias"], ["scores"], transB=1),
+    ]
+    if is_recent:
+        nodes[0].attribute.append(onnx.helper.make_attribute("training_mode", 0))
+    result = muonbench.evaluate(
+        save("m.onnx", nodes, weights, "float32", [1, *SHAPE], opset=opset), X, Y, {"linf": RADIUS}
+    )
+    assert result.record.protocol.access == "gradients" and torch.equal(result.robust["linf"], EXACT)
 
 
 def test_a_file_that_rounding_takes_far_from_its_twin_is_flagged():

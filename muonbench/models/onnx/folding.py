@@ -196,9 +196,16 @@ class _Folding:
 
     def _compute(self, node: Any) -> None:
         """The converter takes a layer's weights only if they are constants, and not results of other nodes."""
-        versions = {each.domain: each.version for each in self.model.opset_import}
-        evaluator = onnx_library("onnx.reference").ReferenceEvaluator(node, opsets=versions)
-        results = evaluator.run(None, {name: self.constants[name] for name in node.input})
+        helper = self.onnx.helper
+        given = {name: self.constants[name] for name in node.input}
+        inputs, outputs = (
+            [helper.make_empty_tensor_value_info(name) for name in each] for each in (given, node.output)
+        )
+        # Only a whole model is evaluated by the rules of its own operator set.
+        model = helper.make_model(
+            helper.make_graph([node], "part", inputs, outputs), opset_imports=self.model.opset_import
+        )
+        results = onnx_library("onnx.reference").ReferenceEvaluator(model).run(None, given)
         self.constants.update(zip(node.output, map(np.asarray, results), strict=True))
 
     def _fold_plain(self, node: Any) -> None:
@@ -211,6 +218,8 @@ class _Folding:
             self._alias(node.input[0], output)
         elif node.input and all(name in self.constants for name in node.input):
             self._compute(node)
+        elif node.op_type == "BatchNormalization" and not options.pop("training_mode", 0):
+            self._add(node.op_type, node.input, output, **options)  # The converter stops at that option.
         elif node.op_type == "Cast" and options["to"] in (kinds.FLOAT16, kinds.DOUBLE):
             self._add("Cast", node.input, output, to=kinds.FLOAT)
         else:
