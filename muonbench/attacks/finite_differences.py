@@ -31,16 +31,23 @@ class FiniteDifferences(Attack):
     """The number of wrong classes, of those with the highest logits, that are aimed at."""
 
     def run(self, arena: Arena) -> None:
-        cell_of_pixel = self._cell_of_pixel(arena.shape).to(arena.x.device)
         for row, targets in zip(arena.rows[:, None], arena.likely_targets(self.targets), strict=True):
-            self._attack(arena, row, targets, cell_of_pixel)
+            may_change = arena.masked(row, torch.ones_like(arena.x[row]))[0].bool()
+            if may_change.any():
+                self._attack(arena, row, targets, self._cell_of_pixel(arena.shape, may_change))
 
-    def _cell_of_pixel(self, shape: tuple[int, int, int]) -> Tensor:
+    def _cell_of_pixel(self, shape: tuple[int, int, int], may_change: Tensor) -> Tensor:
+        """The finest cells that the queries allow, counted from 0. A pixel that may not change is in none, at −1."""
         channels, height, width = shape
-        shrink = min(1.0, math.sqrt(self.cells / math.prod(shape)))
-        grid = (channels, max(1, int(height * shrink)), max(1, int(width * shrink)))
-        numbers = torch.arange(math.prod(grid), dtype=torch.float32).view(1, *grid)
-        return F.interpolate(numbers, (height, width)).flatten().long()
+        shrink = min(1.0, math.sqrt(self.cells / int(may_change.sum())))
+        while True:
+            grid = (channels, max(1, int(height * shrink)), max(1, int(width * shrink)))
+            numbers = torch.arange(math.prod(grid), dtype=torch.float32, device=may_change.device).view(1, *grid)
+            numbers = F.interpolate(numbers, (height, width)).flatten().long()
+            used, cells = numbers[may_change].unique(return_inverse=True)
+            if len(used) <= max(self.cells, channels):
+                return torch.full_like(numbers, -1).masked_scatter(may_change, cells)
+            shrink *= 0.9
 
     def _attack(self, arena: Arena, row: Tensor, targets: Tensor, cell_of_pixel: Tensor) -> None:
         rows = row.repeat(len(targets))
@@ -67,4 +74,4 @@ class FiniteDifferences(Attack):
             for batch in cells.split(arena.model.batch_size)
         ]
         slopes = (torch.cat(moved) - leads(centre)).nan_to_num(0.0, 0.0, 0.0)
-        return slopes.T[:, cell_of_pixel]
+        return slopes.T[:, cell_of_pixel] * (cell_of_pixel >= 0)

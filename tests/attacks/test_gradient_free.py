@@ -5,7 +5,7 @@ import torch
 
 from muonbench import ThreatModel, evaluate, register_threat
 from tests.evaluation.helpers import Backward
-from tests.toys import Wrapped, labelled, linear
+from tests.toys import Wrapped, exactly_robust, labelled, linear
 
 SHAPE = (1, 6, 6)
 MODEL = linear(5, SHAPE)
@@ -58,3 +58,20 @@ def test_finite_differences_move_the_pixels_of_a_large_image_in_blocks():
     result = evaluate(model, x, y, {"linf": 0.04}, attacks=["finite-differences:cells=9,jacobians=1"])
     assert torch.equal(result.robust["linf"], exact.robust["linf"])
     assert result.record.outcomes[0].stages[0].forwards <= 20 * (1 + 10 + 2 * 4)
+
+
+@pytest.mark.parametrize(("cells", "most_queries"), [(3072, 16), (4, 4)])
+def test_finite_differences_spend_no_query_outside_a_mask(cells, most_queries):
+    """The model of the other tests is scattered over a large image, a pixel in every square of ten."""
+    small = linear()
+    model = torch.nn.Sequential(torch.nn.AvgPool2d(1, 10), small)
+    x, y = labelled(small, 8)
+    mask = torch.zeros(40, 40, dtype=torch.bool)
+    mask[::10, ::10] = True
+    attack = f"finite-differences:cells={cells},jacobians=1"
+    result = evaluate(
+        model, x.repeat_interleave(10, 2).repeat_interleave(10, 3), y, {"linf": 0.06}, mask=mask, attacks=[attack]
+    )
+    assert result.record.outcomes[0].stages[0].forwards <= len(x) * (most_queries + 10)
+    if cells > 16:
+        assert torch.equal(result.robust["linf"], exactly_robust(small, x, y, "linf", 0.06))
