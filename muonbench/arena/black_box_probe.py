@@ -17,12 +17,27 @@ _ROUNDING = 0.01
 """A share of the range of an image's scores. It is more than another place in another batch changes them."""
 _SUM_TOLERANCE = 0.05
 """Probabilities that were rounded to eight bits add up to nearly the same sum."""
+_LOWEST_ZERO_POINT = -128
+_MASKED = -1e30
+"""The adapter puts the lowest float in the place of −∞."""
 
 
 def _are_probabilities(scores: Tensor) -> bool:
     """On any scale, such as percent or 0 to 255."""
     sums = scores.sum(1)
     return bool((scores >= 0).all() and sums.min() > 0 and sums.max() <= (1 + _SUM_TOLERANCE) * sums.min())
+
+
+def _as_the_search_reads(model: AttackedModel, scores: Tensor) -> AttackedModel:
+    """Probabilities also come as logarithms with −∞ for 0, and with a zero point, as from an int8 output."""
+    if _are_probabilities(scores):
+        return replace(model, probabilities=True)
+    lowest = float(scores.min())
+    if lowest < _MASKED and _are_probabilities(scores.exp()):
+        return replace(model, probabilities=True, stand_in=lambda images: model.model(images).exp())
+    if lowest >= _LOWEST_ZERO_POINT and (scores == lowest).sum() > len(scores) and _are_probabilities(scores - lowest):
+        return replace(model, probabilities=True, stand_in=lambda images: model.model(images) - lowest)
+    return replace(model, masks_classes=lowest < _MASKED)
 
 
 def probe_black_box(
@@ -45,4 +60,4 @@ def probe_black_box(
             "The model gave two answers to one input: it is randomised, keeps state, or looks at the other images of"
             " its batch. The figures are not to be trusted, and the model is not ranked.",
         )
-    return Probed(replace(model, probabilities=_are_probabilities(scores)), classes, findings)
+    return Probed(_as_the_search_reads(model, scores), classes, findings)

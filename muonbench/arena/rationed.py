@@ -1,8 +1,5 @@
 """An arena that holds any attack to a number of queries for each sample."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -21,7 +18,6 @@ class RationedArena(Arena):
         super().__init__(plain.model, plain.threat, *samples, plain.seed, plain.surrogates, plain.interior, mask)
         self.left = torch.full_like(self.labels, ration)
         self._searches_a_twin = searches_a_twin
-        self._verifier.verify = self._paying(self._verifier.verify)  # type: ignore[method-assign]
 
     def _pay(self, rows: Tensor) -> Tensor:
         """Takes a query for each of `rows`, in which a sample may be many times. Returns which of them got one."""
@@ -29,14 +25,14 @@ class RationedArena(Arena):
         self.left -= rows[is_paid].bincount(minlength=len(self.left))
         return is_paid
 
-    def _paying(self, verify: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def paid_verify(rows: Tensor, points: Tensor, *args: Any, **options: Any) -> Tensor:
-            is_paid = self._pay(rows)
-            counted = torch.zeros_like(is_paid)
-            counted[is_paid] = verify(rows[is_paid], points[is_paid], *args, **options)
-            return counted
+    def affordable(self, rows: Tensor, wanted: int) -> int:
+        return min(wanted, int(self.left[rows].min())) if len(rows) else wanted
 
-        return paid_verify
+    def _verify(self, rows: Tensor, points: Tensor, nearer: bool = False, clearly: bool = False) -> Tensor:
+        is_paid = self._pay(rows)
+        counted = torch.zeros_like(is_paid)
+        counted[is_paid] = super()._verify(rows[is_paid], points.to(rows.device)[is_paid], nearer, clearly)
+        return counted
 
     def logits(self, rows: Tensor, points: Tensor) -> Tensor:
         if self._searches_a_twin:
@@ -76,8 +72,3 @@ class RationedArena(Arena):
             paid_extra = None if extra is None else extra[is_paid]
             values[is_paid] = super().look(rows[is_paid], points[is_paid], loss, paid_extra, False, inside)[0]
         return values, torch.zeros_like(points) if gradient else points.new_empty(0)
-
-
-def affordable(arena: Arena, rows: Tensor, wanted: int) -> int:
-    """How many of these queries each of `rows` can still have."""
-    return min(wanted, int(arena.left[rows].min())) if isinstance(arena, RationedArena) and len(rows) else wanted

@@ -57,12 +57,26 @@ class BlackBox(nn.Module):
             found = f"{answer.dtype} of shape {answer.shape}" if answer.ndim else f"a {type(returned).__name__}"
             raise MuonbenchError(f"the predict function must return {_WANTED}, not {found} for {len(images)} images")
         answer = answer.reshape(len(images), -1)
-        access: Any = "labels" if answer.shape[1] == 1 and answer.dtype.kind != "f" else "scores"
+        access = self._kind_of(answer)
         if (self.access or access) != access:
             raise MuonbenchError(f"the predict function first returned {self.access}, and then {access}")
         self.access = access
         values = self._one_hot(answer[:, 0]) if access == "labels" else torch.from_numpy(answer.astype(np.float64))
         return _in_float32(values).to(images.device)
+
+    def _kind_of(self, answer: np.ndarray) -> Literal["scores", "labels"]:
+        """One number for each image is a label, or the score of the second of two classes."""
+        if answer.shape[1] > 1:
+            return "scores"
+        named_classes = (self.classes or 0) - self.last_is_any_other
+        if answer.dtype.kind == "f":
+            return "labels" if named_classes > 2 and (answer == answer.round()).all() else "scores"
+        if answer.dtype.itemsize == 1 and named_classes <= 2 and ((answer < 0) | (answer > 1)).any():
+            raise MuonbenchError(
+                f"the predict function gives one {answer.dtype} for each image, which could be a label or a quantised"
+                " score. Return a score as a float from 0 to 1, or a label as an int64"
+            )
+        return "labels"
 
     def _one_hot(self, answer: np.ndarray) -> Tensor:
         if not self.classes:

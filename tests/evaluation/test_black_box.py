@@ -24,6 +24,10 @@ def probabilities(x):
     return powers / powers.sum(1, keepdims=True)
 
 
+def with_masked_classes(x):
+    return np.pad(logits(x), ((0, 0), (0, 2)), constant_values=-np.inf)
+
+
 def labels(x):
     return logits(x).argmax(1)
 
@@ -47,7 +51,9 @@ class Counting:
 
 
 @pytest.mark.parametrize("norm", RADII)
-@pytest.mark.parametrize("predict", [logits, probabilities, lambda x: (100 * probabilities(x)).tolist()])
+@pytest.mark.parametrize(
+    "predict", [logits, probabilities, lambda x: (100 * probabilities(x)).tolist(), with_masked_classes]
+)
 def test_scores_give_the_exact_figure_of_a_linear_model(predict, norm):
     result = evaluate(BlackBox(predict), X, Y, {norm: RADII[norm]}, queries=200)
     assert torch.equal(result.robust[norm], exactly_robust(MODEL, X, Y, norm, RADII[norm]))
@@ -73,11 +79,51 @@ def rounded(x):
     return (255 * powers / powers.sum(1, keepdims=True)).round().astype(np.uint8)
 
 
-def test_probabilities_that_are_rounded_to_0_do_not_hide_the_nearest_error():
+def rounded_logarithms(x):
+    with np.errstate(divide="ignore"):
+        return np.log(rounded(x) / 255)
+
+
+@pytest.mark.parametrize(
+    "predict",
+    [
+        rounded,
+        lambda x: (rounded(x) - 128.0).astype(np.int8),
+        rounded_logarithms,
+        lambda x: np.round(rounded(x) / 255, 2),
+        lambda x: np.clip(20 * (logits(x) - logits(x).max(1, keepdims=True)), -4, 0),
+    ],
+    ids=["uint8", "int8", "logarithms", "two decimals", "clipped logits"],
+)
+def test_scores_that_hide_the_wrong_classes_do_not_hide_the_nearest_error(predict):
     hidden = torch.tensor(np.sort(rounded(X.numpy()))[:, -2] == 0)
     exact = exactly_robust(MODEL, X, Y, "linf", 0.1)
     assert (hidden & ~exact).sum() >= 3
-    assert (evaluate(BlackBox(rounded), X, Y, {"linf": 0.1}, queries=800).robust["linf"] & ~exact).sum() <= 1
+    assert (evaluate(BlackBox(predict), X, Y, {"linf": 0.1}, queries=800).robust["linf"] & ~exact).sum() <= 1
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("end", ["logits", "probabilities"])
+def test_the_noise_of_an_int8_model_is_averaged_out(end, norm):
+    """A linear model of 8-bit pixels, whose noise is fixed for each image and larger than the slope of any one pixel.
+    The images need from half to four fifths of the radius."""
+    slope = np.random.default_rng(0).normal(size=(3, 12, 12)) * 60
+    mixer = np.random.default_rng(1).integers(2**20, size=slope.size)
+    x = torch.randint(20, 235, (6, *slope.shape), generator=torch.Generator().manual_seed(0)) / 255
+    radius = {"linf": 1 / 255, "l2": 0.1}[norm]
+    reach = radius * (np.abs(slope).sum() if norm == "linf" else np.linalg.norm(slope))
+
+    def predict(images):
+        levels = np.round(255 * images).reshape(len(images), 1, -1)
+        changes = levels / 255 - x.flatten(1).numpy()
+        nearest = np.abs(changes).sum(2).argmin(1)
+        leads = changes[np.arange(len(images)), nearest] @ slope.flatten() - reach * (0.5 + 0.06 * nearest)
+        leads += (levels[:, 0].astype(int) @ mixer % 1009 / 1009 - 0.5) * reach / 20
+        logits = np.stack([0 * leads, leads], 1).clip(-200, 200) * 12 / reach
+        return np.round(8 * logits) if end == "logits" else np.round(255 * torch.tensor(logits).softmax(1).numpy())
+
+    result = evaluate(BlackBox(predict), x, [0] * len(x), {norm: radius}, queries=3000)
+    assert result.clean_accuracy == 1 and result.robust_accuracy[norm] == 0
 
 
 @pytest.mark.parametrize(
@@ -85,6 +131,8 @@ def test_probabilities_that_are_rounded_to_0_do_not_hide_the_nearest_error():
     [
         (logits, {"linf": [1e-4, 2e-4], "l2": 1e-4, "l1": 1e-4}, {}),
         (lambda x: np.round(logits(x), 1), {"linf": 1e-4}, {}),
+        (rounded, {"linf": 1e-4}, {}),
+        (rounded, {"l0": 0}, {}),
         (lambda x: np.ones((len(x), 1)), {"linf": 0.1}, {}),
         (lambda x: np.zeros((len(x), 5)), {"l0": 1, "patch": 1, "spatial": {"pixels": 1}}, {}),
         (lambda x: np.zeros((len(x), 5)), {"linf": 0.1}, {"attacks": ["square", "finite-differences"]}),
@@ -225,6 +273,16 @@ def test_a_label_that_the_data_lacks_is_a_mistake():
         ).robust_accuracy["linf"]
         == 0
     )
+
+
+def test_labels_may_come_as_floats():
+    result = evaluate(BlackBox(lambda x: labels(x).astype(np.float32)), X, Y, {"linf": 0}, queries=50)
+    assert result.clean_accuracy == 1 and result.record.protocol.access == "labels"
+
+
+def test_a_quantised_score_of_two_classes_is_not_taken_for_a_label():
+    with pytest.raises(MuonbenchError, match="a label or a quantised score"):
+        evaluate(BlackBox(lambda x: np.full((len(x), 1), 200, np.uint8)), X, Y % 2, {"linf": 0.06})
 
 
 def test_two_answers_to_one_input_are_flagged():

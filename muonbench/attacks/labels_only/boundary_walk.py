@@ -133,8 +133,11 @@ class _Walk:
         self.change = self.change[standing]
 
 
-def walk_boundary(arena: Arena, rows: Tensor, queries: int) -> None:
-    """Spend at most so many queries on each of `rows`."""
+def walk_boundary(arena: Arena, rows: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    """Spend at most so many queries on each of `rows`.
+
+    Returns the rows that stand, and for each the shortest change that made the model err, or zeros.
+    """
     walk = _Walk(arena, rows, queries, torch.zeros_like(arena.x[rows]))
     number = 0
     while walk.queries_left and len(walk.rows):
@@ -146,3 +149,4 @@ def walk_boundary(arena: Arena, rows: Tensor, queries: int) -> None:
             walk.bisect_arc(walk.normal(number))
         walk.propose()
         number += 1
+    return walk.rows, walk.change

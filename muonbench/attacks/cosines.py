@@ -5,11 +5,13 @@ sample of each band is measured first, and the rest follow in the order of what 
 """
 
 import math
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from muonbench.arena.arena import Arena
 from muonbench.attacks.pairs import ranks
 
 _RING_EDGES = (0.04, 0.08, 0.12, 0.17, 0.24, 0.34, 0.48, 0.7)
@@ -44,6 +46,12 @@ class CosineBasis:
         self.peak = float(math.prod(each.abs().max() for each in (self.colours, self.down, self.across)))
         """The most that a pattern of length 1 moves a pixel."""
 
+    @classmethod
+    def within_the_mask(cls, arena: Arena, row: Tensor, most: int) -> Self:
+        """For the one sample in `row`."""
+        mask = arena.mask_of(row)
+        return cls(arena.shape, None if mask is None else mask[0, 0], max(1, most), row.device)
+
     @staticmethod
     def _along(length: int, used: Tensor | None, device: torch.device) -> Tensor:
         if used is None or not used.any():
@@ -54,21 +62,33 @@ class CosineBasis:
     def __len__(self) -> int:
         return self.most
 
+    def _by_band(self, values: Tensor, reduction: str) -> Tensor:
+        """`values` belong to the first patterns."""
+        result = values.new_zeros(int(self.bands.max()) + 1)
+        return result.scatter_reduce_(0, self.bands[self.order[: len(values)]], values, reduction, include_self=False)
+
+    def band_means(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """For each pattern, the mean of `values` over its band, and the number of patterns in that band."""
+        bands = self.bands[self.order[: len(values)]]
+        return self._by_band(values, "mean")[bands], self._by_band(torch.ones_like(values), "sum")[bands]
+
     def reorder(self, energies: Tensor) -> None:
         """`energies` are the squared slopes of the first patterns, which stay where they are."""
         measured = len(energies)
         if measured < self.samples:
             return
-        means = energies.new_zeros(int(self.bands.max()) + 1)
-        means.scatter_reduce_(0, self.bands[self.order[:measured]], energies, "mean", include_self=False)
+        means = self._by_band(energies, "mean")
         rest = self.order[measured:]
         self.order[measured:] = rest[means[self.bands[rest]].argsort(descending=True, stable=True)]
 
-    def patterns(self, numbers: Tensor) -> Tensor:
-        """Flat images of length 1."""
-        colour, down, across = torch.unravel_index(self.order[numbers], self.sizes)
+    def moves(self, numbers: Tensor, step: float) -> Tensor:
+        """These patterns as flat changes of one length, which move no pixel by more than `step`."""
+        places = self.order[numbers]
+        across = places % len(self.across)
+        down = places // len(self.across) % len(self.down)
+        colour = places // (len(self.across) * len(self.down))
         planes = self.down[down, :, None] * self.across[across, None, :]
-        return (self.colours[colour, :, None, None] * planes[:, None]).flatten(1)
+        return (step / self.peak * self.colours[colour, :, None, None] * planes[:, None]).flatten(1)
 
     def images(self, weights: Tensor) -> Tensor:
         """For each row of weights, the flat sum of the patterns."""
