@@ -4,32 +4,40 @@ The attacks by queries, ours and the rivals', get only the images that the white
 as standing for all alike, which saves most of the queries.
 """
 
+import json
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
-import foolbox
 import numpy as np
 import torch
-from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
 import muonbench
 from benchmarks import reference_models
 from benchmarks.measure import TEST_DATA, show
-from benchmarks.onnx_files import quantised
+from benchmarks.onnx_files import INT8_FORMS, quantised
+from benchmarks.query_rivals import hop_skip_jump, square
 from muonbench.evaluation.result import Result
 from muonbench.formats.threat import Threat
 from muonbench.importing.exporting import export
 from muonbench.importing.importer import Import
 from muonbench.importing.options import ImportOptions
 from muonbench.runtime.device import Runtime, keep_freed_memory
+from muonbench.store import write_atomic
 
 PHOTOS = TEST_DATA / "data" / "imagenet-sample" / "labels.csv"
 KERAS = TEST_DATA / "models" / "cifar10_resnet8"
+PARTS = ("exports", "scores", "labels", "large", "keras")
 _CALIBRATION = 64
+_RIVALS = {"scores": square, "labels": hop_skip_jump}
+
+Predict = Callable[[np.ndarray], np.ndarray]
+Row = list[object]
 
 
 class Case(NamedTuple):
@@ -43,19 +51,23 @@ class Case(NamedTuple):
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.radius)
 
-    def load(self, samples: int) -> tuple[nn.Module, Tensor, Tensor]:
-        if not self.model.startswith("timm:"):
-            return reference_models.load(self.model), *reference_models.images(self.model, samples)
-        model = muonbench.load_model(self.model)
-        images, _ = muonbench.load_dataset(PHOTOS, model=model, samples=min(samples, 40))
-        with torch.no_grad():  # With its own answers as labels, every one of these few photos is attacked.
-            return model, images, model(images).argmax(1)
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model.startswith("timm:")
 
     def run(self, model: object, x: Tensor, y: Tensor, **options: object) -> Result:
         return muonbench.evaluate(model, x, y, {self.norm: self.radius}, precision="fp32", **options)
 
-    def stand(self, result: Result) -> Tensor:
-        return result.robust[self.norm]
+    def standing(self, model: object, x: Tensor, y: Tensor, **options: object) -> list[bool]:
+        return self.run(model, x, y, **options).robust[self.norm].tolist()
+
+    def exported(self, folder: Path) -> Path:
+        source = Path(self.model)
+        if self.is_pretrained:
+            source = folder / "imported"
+            Import(self.model, ImportOptions(), Runtime.choose("cpu"), measures=False).run(source)
+        export(source, folder / "model.onnx")
+        return folder / "model.onnx"
 
 
 EXPORTS = [
@@ -73,100 +85,11 @@ SMALL = [
     Case("checkpoints/reference", "linf", "0.1"),
     Case("checkpoints/reference", "l2", "1"),
 ]
-LARGE = [Case("timm:resnet18.a1_in1k", "linf", "1/255")]
+LARGE = [Case("timm:mobilenetv3_small_100.lamb_in1k", "linf", "1/255")]
+KERAS_FILES = [Case(KERAS.name + ending, "linf", "1/255") for ending in (".tflite", "_int8.tflite")]
 
 
-def _passes(result: Result) -> int:
-    return result.record.cost.forwards + result.record.cost.backwards
-
-
-def _exported(case: Case, folder: Path) -> Path:
-    source = Path(case.model)
-    if case.model.startswith("timm:"):
-        source = folder / "imported"
-        Import(case.model, ImportOptions(), Runtime.choose("cpu"), measures=False).run(source)
-    export(source, folder / "model.onnx")
-    return folder / "model.onnx"
-
-
-def _left_by_transfer(file: nn.Module, x: Tensor, y: Tensor, counterexamples: Tensor) -> int:
-    return int(((file(x).argmax(1) == y) & (file(counterexamples).argmax(1) == y)).sum())
-
-
-def export_rows(case: Case, samples: int, forms: tuple[str, ...]) -> Iterator[list[object]]:
-    model, x, y = case.load(samples)
-    source = case.run(model, x, y)
-    with tempfile.TemporaryDirectory() as folder:
-        exported = _exported(case, Path(folder))
-        for form in ("float", *(case.int8 or forms)):
-            file = muonbench.load_model(exported if form == "float" else quantised(exported, form, x[:_CALIBRATION]))
-            result = case.run(file, x, y)
-            counts = [int(case.stand(each).sum()) for each in (source, result)]
-            left = _left_by_transfer(file, x, y, source.adversarial[case.norm])
-            share = f"{_passes(result) / _passes(source):.2f}×"
-            yield [form, len(x), counts[0], left, counts[1], share, " ".join(result.record.flags)]
-
-
-def _as_black_box(model: nn.Module, access: str) -> muonbench.BlackBox:
-    def predict(images: np.ndarray) -> np.ndarray:
-        scores = model(torch.from_numpy(images)).detach().numpy()
-        return scores if access == "scores" else scores.argmax(1)
-
-    return muonbench.BlackBox(predict)
-
-
-@torch.no_grad()
-def square(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, queries: int) -> int:
-    """The number of images that pyautoattack's Square leaves standing."""
-    norm = {"linf": "Linf", "l2": "L2"}[threat.norm]
-    attack = SquareAttack(model, norm, queries, float(threat.radius), device="cpu", resc_schedule=True)
-    return int((model(attack.perturb(x.clone(), y)).argmax(1) == y).sum())
-
-
-class _OutOfQueries(Exception):
-    pass
-
-
-def hop_skip_jump(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, queries: int) -> int:
-    """The same for foolbox's HopSkipJump. Every point that it asks about counts, once projected onto the ball."""
-    distance = {"linf": foolbox.distances.linf, "l2": foolbox.distances.l2}[threat.norm]
-    standing = torch.ones(len(x), dtype=torch.bool)
-    asked = 0
-
-    class Counted(nn.Module):
-        def forward(self, points: Tensor) -> Tensor:
-            nonlocal asked
-            if asked >= queries:
-                raise _OutOfQueries
-            asked += 1
-            logits = model(points)
-            standing[(logits.argmax(1) != y) & (distance(x, points) <= float(threat.radius) + 1e-6)] = False
-            return logits
-
-    torch.manual_seed(0)
-    attack = foolbox.attacks.HopSkipJumpAttack(constraint=threat.norm, steps=1000)
-    try:
-        with torch.no_grad():
-            attack.run(foolbox.PyTorchModel(Counted().eval(), (0, 1), "cpu"), x, y)
-    except _OutOfQueries:
-        pass
-    return int(standing.sum())
-
-
-def query_rows(case: Case, samples: int, queries: int, accesses: tuple[str, ...]) -> Iterator[list[object]]:
-    model, x, y = case.load(samples)
-    stand = case.stand(case.run(model, x, y))
-    with torch.no_grad():
-        broken = ~stand & (model(x).argmax(1) == y)
-    white_box = int(stand.sum())
-    for access in accesses:
-        ours = case.stand(case.run(_as_black_box(model, access), x[broken], y[broken], queries=queries))
-        name, rival = ("Square", square) if access == "scores" else ("HopSkipJump", hop_skip_jump)
-        theirs = rival(model, x[broken], y[broken], case.threat, queries)
-        yield [access, len(x), f"{queries:,}", white_box, white_box + int(ours.sum()), f"{white_box + theirs} ({name})"]
-
-
-def tflite(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+def tflite(path: Path) -> Predict:
     """The predict function of a file that takes one image, channels last, from 0 to 255 (less 128 in int8)."""
     from ai_edge_litert.interpreter import Interpreter
 
@@ -184,57 +107,156 @@ def tflite(path: Path) -> Callable[[np.ndarray], np.ndarray]:
     return lambda images: np.stack([one(image) for image in images])
 
 
-def keras_rows(files: tuple[Path, ...], samples: int, queries: int) -> Iterator[list[object]]:
-    """`files` are the Keras network as ONNX. The first gives the white-box figure, and serves as a twin."""
-    case = Case("cifar10_resnet2b", "linf", "1/255")  # The model names only the data set here.
-    x, y = reference_models.images(case.model, samples)
-    models = [muonbench.load_model(file, std="1/255", mean="128/255" if "int8" in file.name else 0) for file in files]
-    results = [case.run(model, x, y) for model in models]
-    for file, result in zip(files, results, strict=True):
-        yield [file.name, "gradients", len(x), result.record.correct.bit_count(), int(case.stand(result).sum())]
-    stand = case.stand(results[0])
-    for file in (KERAS.with_suffix(".tflite"), KERAS.with_name(f"{KERAS.name}_int8.tflite")):
-        predict = tflite(file)
-        correct = torch.from_numpy(predict(x.numpy()).argmax(1)) == y
-        for access, twin in (("scores", None), ("scores and a twin", models[0])):
-            result = case.run(muonbench.BlackBox(predict), x[~stand], y[~stand], queries=queries, gradients_from=twin)
-            robust = int((stand & correct).sum() + case.stand(result).sum())
-            yield [file.name, access, len(x), int(correct.sum()), robust]
+def _predict_function(model: nn.Module) -> Predict:
+    return lambda images: model(torch.from_numpy(images)).detach().numpy()
 
 
-def _table(columns: list[str], cases: list[Case], only: str, rows: Callable[[Case], Iterator[list[object]]]) -> None:
-    found = []
-    for case in (case for case in cases if only in case.model):
-        for row in rows(case):
-            found.append([f"`{case.model}`", str(case.threat), *row])
-            click.echo(" ".join(map(str, found[-1])), err=True)
-    show(["Model", "Threat", *columns], found)
+class _AsModule(nn.Module):
+    """For the rivals. They get the logarithms of probabilities, which serve them better."""
+
+    def __init__(self, predict: Predict, gives_probabilities: bool) -> None:
+        super().__init__()
+        self.predict = predict
+        self.gives_probabilities = gives_probabilities
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = torch.from_numpy(self.predict(images.contiguous().numpy()))
+        return scores.clamp_min(1e-37).log() if self.gives_probabilities else scores
+
+
+class _Target(NamedTuple):
+    """What an attack by queries is measured on."""
+
+    model: _AsModule
+    white_box: nn.Module
+    x: Tensor
+    y: Tensor
+
+
+def _passes(result: Result) -> int:
+    return result.record.cost.forwards + result.record.cost.backwards
+
+
+@dataclass
+class Benchmark:
+    samples: int
+    photos: int
+    queries: int
+    forms: tuple[str, ...]
+    keras_onnx: tuple[Path, Path] | None
+    kept_file: Path | None
+
+    def kept(self, key: list[object], measure: Callable[[], Any]) -> Any:
+        """What `measure` returns. With a file, it is measured only once."""
+        if self.kept_file is None:
+            return measure()
+        name = " ".join(map(str, key))
+        figures = json.loads(self.kept_file.read_text()) if self.kept_file.exists() else {}
+        if name not in figures:
+            figures[name] = measure()
+            write_atomic(self.kept_file, json.dumps(figures))
+        return figures[name]
+
+    def load(self, case: Case) -> tuple[nn.Module, Tensor, Tensor]:
+        if not case.is_pretrained:
+            return reference_models.load(case.model), *reference_models.images(case.model, self.samples)
+        model = muonbench.load_model(case.model)
+        images, _ = muonbench.load_dataset(PHOTOS, model=model, samples=self.photos)
+        with torch.no_grad():  # With its own answers as labels, every one of these few photos is attacked.
+            return model, images, model(images).argmax(1)
+
+    def export_rows(self, case: Case, folder: Path) -> Iterator[Row]:
+        model, x, y = self.load(case)
+        source = cache(lambda: case.run(model, x, y))
+        exported = cache(lambda: case.exported(folder))
+
+        def row(form: str) -> Row:
+            file = muonbench.load_model(
+                exported() if form == "float" else quantised(exported(), form, x[:_CALIBRATION])
+            )
+            result = case.run(file, x, y)
+            is_left = (file(x).argmax(1) == y) & (file(source().adversarial[case.norm]).argmax(1) == y)
+            counts = [int(each.sum()) for each in (source().robust[case.norm], is_left, result.robust[case.norm])]
+            return [*counts, f"{_passes(result) / _passes(source()):.2f}×", " ".join(result.record.flags)]
+
+        for form in ("float", *(case.int8 or self.forms)):
+            yield [form, len(x), *self.kept([*case[:3], len(x), form], lambda form=form: row(form))]
+
+    def by_queries(self, case: Case, target: _Target, access: str, twin: nn.Module | None = None) -> list[int]:
+        """The images that stand against gradients, against our attack by queries, and against its rival.
+
+        With a `twin` for its gradients, our attack has no rival.
+        """
+        model, white_box, x, y = target
+        key = [*case[:3], len(x)]
+        stands = torch.tensor(self.kept([*key, "white box"], lambda: case.standing(white_box, x, y)))
+        is_correct = model(x).argmax(1) == y
+        broken = x[is_correct & ~stands], y[is_correct & ~stands]
+        box = muonbench.BlackBox(
+            model.predict if access == "scores" else lambda images: model.predict(images).argmax(1)
+        )
+        options = {"queries": self.queries, "gradients_from": twin}
+        key += [self.queries, access]
+        left = [self.kept([*key, "twin" if twin else "ours"], lambda: sum(case.standing(box, *broken, **options)))]
+        if not twin:
+            left.append(self.kept([*key, "rival"], lambda: _RIVALS[access](model, *broken, case.threat, self.queries)))
+        return [int(stands.sum()), *(int((stands & is_correct).sum()) + count for count in left)]
+
+    def query_rows(self, case: Case, folder: Path, access: str) -> Iterator[Row]:
+        """A pretrained model answers through its export, which onnxruntime runs faster."""
+        model, x, y = self.load(case)
+        predict = _predict_function(muonbench.load_model(case.exported(folder)) if case.is_pretrained else model)
+        target = _Target(_AsModule(predict, gives_probabilities=False), model, x, y)
+        yield [len(x), f"{self.queries:,}", *self.by_queries(case, target, access)]
+
+    def keras_rows(self, case: Case) -> Iterator[Row]:
+        if self.keras_onnx is None:
+            raise click.UsageError("give the Keras network to --keras-onnx: docs/shipped.md says how to convert it")
+        float_file = muonbench.load_model(self.keras_onnx[0], std="1/255")
+        int8_file = muonbench.load_model(self.keras_onnx[1], mean="128/255", std="1/255")
+        x, y = reference_models.images("cifar10_resnet2b", self.samples)
+        model = _AsModule(tflite(KERAS.with_name(case.model)), gives_probabilities=True)
+        target = _Target(model, (float_file, int8_file)[KERAS_FILES.index(case)], x, y)
+        as_onnx, with_twin = self.by_queries(case, target, "scores", twin=float_file)
+        _, *by_scores = self.by_queries(case, target, "scores")
+        yield [len(x), f"{self.queries:,}", int((model(x).argmax(1) == y).sum()), as_onnx, with_twin, *by_scores]
+
+    def table(self, part: str) -> tuple[list[str], list[Case], Callable[[Case, Path], Iterator[Row]]]:
+        """Its columns after the model and the threat, its cases, and what makes a case's rows in a scratch folder."""
+        if part == "exports":
+            columns = ["File", "Images", "Source", "Left by its counterexamples", "File's own", "Passes", "Flags"]
+            return columns, EXPORTS, self.export_rows
+        if part == "keras":
+            columns = ["Images", "Queries", "Clean", "As ONNX", "Scores and a twin", "Scores", "Square"]
+            return columns, KERAS_FILES, lambda case, _: self.keras_rows(case)
+        access = "labels" if part == "labels" else "scores"
+        columns = ["Images", "Queries", "Gradients", access.title(), "HopSkipJump" if part == "labels" else "Square"]
+        return columns, LARGE if part == "large" else SMALL, lambda case, folder: self.query_rows(case, folder, access)
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["exports", "scores", "labels", "large", "keras"]))
-@click.option("--samples", default=200, show_default=True, help="Of a timm model, at most the 40 photos.")
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option("--samples", default=200, show_default=True)
+@click.option("--photos", default=40, type=click.IntRange(1, 40), show_default=True, help="For a timm model.")
 @click.option("--queries", default=10_000, show_default=True)
 @click.option("--model", "only", default="", help="Only the models whose name has this text.")
-@click.option("--int8", "forms", multiple=True, default=["qdq", "qoperator"], show_default=True)
-@click.option("--keras-onnx", "files", multiple=True, type=click.Path(exists=True, path_type=Path))
-def main(
-    parts: tuple[str, ...], samples: int, queries: int, only: str, forms: tuple[str, ...], files: tuple[Path, ...]
-) -> None:
+@click.option(
+    "--int8", "forms", multiple=True, type=click.Choice(INT8_FORMS), default=INT8_FORMS[:2], show_default=True
+)
+@click.option("--keras-onnx", nargs=2, type=click.Path(exists=True, path_type=Path), metavar="FLOAT INT8")
+@click.option("--keep", "kept_file", type=Path, help="A file for finished figures, which are not measured again.")
+def main(parts: tuple[str, ...], only: str, **options: Any) -> None:
     keep_freed_memory()
-    parts = parts or ("exports", "scores", "labels", "large", *["keras"] * bool(files))
-    by_queries = ["Access", "Images", "Queries", "White box", "Ours", "Rival"]
-    if "exports" in parts:
-        columns = ["File", "Images", "Source", "Left by its counterexamples", "File's own", "Passes", "Flags"]
-        _table(columns, EXPORTS, only, lambda case: export_rows(case, samples, forms))
-    if accesses := tuple(each for each in ("scores", "labels") if each in parts):
-        _table(by_queries, SMALL, only, lambda case: query_rows(case, samples, queries, accesses))
-    if "large" in parts:
-        _table(by_queries, LARGE, only, lambda case: query_rows(case, samples, queries, ("scores",)))
-    if "keras" in parts:
-        if not files:
-            raise click.UsageError("give the Keras network as --keras-onnx FILE: docs/shipped.md says how to make it")
-        show(["File", "Access", "Images", "Clean", "Robust at L∞ 1/255"], list(keras_rows(files, samples, queries)))
+    benchmark = Benchmark(**options)
+    for part in parts or [each for each in PARTS if each != "keras" or benchmark.keras_onnx]:
+        columns, cases, rows_of = benchmark.table(part)
+        rows = []
+        for case in (case for case in cases if only in case.model):
+            with tempfile.TemporaryDirectory() as folder:
+                for row in rows_of(case, Path(folder)):
+                    rows.append([f"`{case.model}`", str(case.threat), *row])
+                    click.echo(" ".join(map(str, rows[-1])), err=True)
+        show(["Model", "Threat", *columns], rows)
 
 
 if __name__ == "__main__":
