@@ -7,7 +7,7 @@ import pytest
 from tests.toys import ROOT, finish, start
 
 QUICK = [
-    ("cuda", "accelerator launches"),
+    ("cuda", "accelerator launches shipped"),
     ("cuda", "commands"),
     ("cuda", "certifiers defaults everything recovery"),
     ("mps", "certifiers everything"),
