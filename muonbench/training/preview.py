@@ -11,6 +11,7 @@ from muonbench.runtime import ranks
 from muonbench.runtime.backends import set_for_training
 from muonbench.runtime.device import Runtime
 from muonbench.runtime.progress_bar import clock
+from muonbench.threats.norm import get_norm
 from muonbench.training.folder import Run
 from muonbench.training.learner import Learner
 from muonbench.training.plan import Plan
@@ -18,6 +19,15 @@ from muonbench.training.proven import proven_learner
 from muonbench.training.sampler import NormSampler
 
 _TIMED_SECONDS = 1.0
+_DENSE_PASSES = 2.25
+_SPARSE_PASSES = 7.5
+"""For each of --val-steps, the passes forward and backward that validation spends on an image, in L∞ or L2 and in L1."""
+
+
+def validation_passes(plan: Plan) -> float:
+    """The passes forward and backward that one validation typically takes."""
+    rates = [_SPARSE_PASSES if get_norm(each.norm).sparse else _DENSE_PASSES for each in plan.validation_threats]
+    return len(plan.validation) * (0.5 + plan.recipe.val_steps * sum(rates))
 
 
 def estimate_seconds(plan: Plan, learner: Learner) -> float:
@@ -45,19 +55,17 @@ def estimate_seconds(plan: Plan, learner: Learner) -> float:
         times = [round_of_steps()]
         while sum(times) < _TIMED_SECONDS and len(times) < 10:
             times.append(round_of_steps())
-    # A validation pass costs about what an attack step does, and an update about two.
+    # A step's cost, in passes forward and backward: one for each step of the attack, and about two for the update.
     steps = sum(recipe.steps_for(recipe.norms[norm]) for norms in choices for norm in norms) / len(choices)
     passes = 2 + (1 if learner.attack.splits_batches else steps)
-    validation = len(plan.validation) / recipe.batch_size * len(plan.validation_threats) * 2 * recipe.val_steps / passes
-    normal = recipe.epochs * 2 / passes * bool(recipe.gradient_projection)
-    apgd = (
-        min(recipe.apgd_epochs, recipe.epochs)
-        * (steps / max(len(drawn), 1) - 1)
-        / passes
-        * learner.attack.splits_batches
-    )
+    epochs = float(recipe.epochs)
+    if recipe.gradient_projection:
+        epochs += recipe.epochs * 2 / passes
+    if learner.attack.splits_batches:
+        epochs += min(recipe.apgd_epochs, recipe.epochs) * (steps / max(len(drawn), 1) - 1) / passes
     validations = math.ceil(recipe.epochs / recipe.val_every)
-    return min(times) * (plan.steps_per_epoch * (recipe.epochs + normal + apgd) + validation * validations)
+    steps_of_a_validation = validation_passes(plan) / recipe.batch_size / passes
+    return min(times) * (plan.steps_per_epoch * epochs + validations * steps_of_a_validation)
 
 
 def preview(plan: Plan, run: Run, runtime: Runtime) -> str:
