@@ -65,6 +65,10 @@ class Figures(NamedTuple):
     """The robust accuracy of each."""
 
 
+def most_robust(trials: dict[float, Figures]) -> float:
+    return max(trials, key=lambda rate: trials[rate].robust)
+
+
 def write_images(dataset: str) -> None:
     for split, number in (("train", TRAINING_IMAGES + VALIDATION_IMAGES), ("test", TEST_IMAGES)):
         images = open_split(dataset, TEST_DATA / "data", split).images
@@ -215,23 +219,28 @@ class Task:
 
         return Figures(*remembered(self.path(run, "test.json"), work))
 
-    def tuned_rate(self) -> float:
-        """The rate with the highest robust accuracy on the validation images. The search goes on past an edge."""
+    def loop_trials(self) -> dict[float, Figures]:
+        """The plain loop at each rate that was tried. The search goes on while the best rate is at an edge."""
         first = BACKBONES[self.backbone].loop_rate
         rates = [first / RATE_FACTOR, first, first * RATE_FACTOR]
         while True:
-            best = max(rates, key=lambda rate: self.validated(self.looped(0, rate)).robust)
+            trials = {rate: self.validated(self.looped(0, rate)) for rate in sorted(rates)}
+            best = most_robust(trials)
             if min(rates) < best < max(rates) or len(rates) == MOST_RATES:
-                return best
+                return trials
             rates.append(best / RATE_FACTOR if best == min(rates) else best * RATE_FACTOR)
 
-    def methods(self, seeds: int, strengths: tuple[float, ...]) -> Iterator[tuple[str, list[str]]]:
-        """The title of each, with its runs."""
-        rate = self.tuned_rate()
-        yield f"PGD loop at {rate:g}", [self.looped(seed, rate) for seed in range(seeds)]
-        yield "`harden`", [self.hardened(seed) for seed in range(seeds)]
-        for strength in strengths:
-            yield f"`--strength {strength:g}`", [self.hardened(0, strength)]
+    def validation_rows(self, strengths: tuple[float, ...]) -> Iterator[list[object]]:
+        trials = {f"PGD loop at {rate:g}": figures for rate, figures in self.loop_trials().items()}
+        for strength in sorted({1.0, *strengths}):
+            trials[f"`harden` at strength {strength:g}"] = self.validated(self.hardened(0, strength))
+        for title, figures in trials.items():
+            yield [self.backbone, self.dataset, title, f"{100 * figures.clean:.1f}", f"{100 * figures.robust:.1f}"]
+
+    def test_rows(self, seeds: int) -> Iterator[list[object]]:
+        rate = most_robust(self.loop_trials())
+        yield self.row(f"PGD loop at {rate:g}", [self.looped(seed, rate) for seed in range(seeds)])
+        yield self.row("`harden`", [self.hardened(seed) for seed in range(seeds)])
 
     def row(self, title: str, runs: list[str]) -> list[object]:
         def with_range(shares: list[float]) -> str:
@@ -248,7 +257,7 @@ class Task:
 @click.option("--backbone", "backbones", multiple=True, type=click.Choice(list(BACKBONES)), default=list(BACKBONES))
 @click.option("--dataset", "datasets", multiple=True, type=click.Choice(list(RADII)), default=list(RADII))
 @click.option("--seeds", default=3, show_default=True)
-@click.option("--strength", "strengths", multiple=True, type=float, help="Also harden at this strength, with one seed.")
+@click.option("--strength", "strengths", multiple=True, type=float, help="Also harden and validate at this strength.")
 def main(work: Path, backbones: list[str], datasets: list[str], seeds: int, strengths: tuple[float, ...]) -> None:
     keep_freed_memory()
     torch.set_num_threads(1)
@@ -257,8 +266,12 @@ def main(work: Path, backbones: list[str], datasets: list[str], seeds: int, stre
         for dataset in datasets:
             write_images(dataset)
         tasks = [Task(*names) for names in product(backbones, datasets)]
-        rows = [task.row(*method) for task in tasks for method in task.methods(seeds, strengths)]
-    show(["Model", "Images", "Training", "Seeds", "Seconds", "Clean", "Robust", "Least robust class"], rows)
+        trials = [row for task in tasks for row in task.validation_rows(strengths)]
+        print(f"On {VALIDATION_IMAGES} validation images, under {PGD_STEPS} steps of APGD, with one seed\n")
+        show(["Model", "Images", "Training", "Clean", "Robust"], trials)
+        rows = [row for task in tasks for row in task.test_rows(seeds)]
+        print(f"On {TEST_IMAGES} test images, under the suite fast\n")
+        show(["Model", "Images", "Training", "Seeds", "Seconds", "Clean", "Robust", "Least robust class"], rows)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from muonbench.training.sampler import NormSampler
 _TIMED_SECONDS = 1.0
 _DENSE_PASSES = 2.25
 _SPARSE_PASSES = 7.5
-"""For each of --val-steps, the passes forward and backward that validation spends on an image, in L∞ or L2 and in L1."""
+"""The passes forward and backward for an image and each of --val-steps, in L∞ or L2 and in L1."""
 
 
 def validation_passes(plan: Plan) -> float:
