@@ -195,6 +195,23 @@ def test_on_a_large_image_more_fall_than_to_square(norm):
     assert ours.robust[norm].sum() < square.robust[norm].sum()
 
 
+@pytest.mark.parametrize(
+    ("side", "prepare"), [(72, np.asarray), (72, lambda x: np.round(255 * x) / 255), (24, np.asarray)]
+)
+def test_a_model_that_is_curved_is_not_taken_for_a_noisy_one(side, prepare, monkeypatch):
+    """Every change of the whole image moves its score more by curvature than by slope."""
+    slope = np.random.default_rng(0).normal(size=3 * side * side)
+
+    def predict(images):
+        change = prepare(images).reshape(len(images), -1) - np.float32(128 / 255)
+        leads = change @ slope - np.abs(change).sum(1) ** 4
+        return np.stack([0 * leads, leads - 9], 1)
+
+    monkeypatch.setattr("muonbench.attacks.scores_only.attack.RoughSweep", None)
+    x = torch.full((1, 3, side, side), 128 / 255)
+    assert evaluate(BlackBox(predict), x, [0], {"linf": 1e-5}, queries=500).record.complete
+
+
 @pytest.mark.parametrize("error", [ConnectionError, KeyboardInterrupt])
 def test_a_function_that_fails_or_is_killed_loses_no_finished_block(error):
     x, y = labelled(MODEL, 48)

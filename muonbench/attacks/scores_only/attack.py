@@ -138,16 +138,18 @@ def _share_out(arena: Arena, scouted: Pairs, queries: int) -> list[_Searches[Any
     rough = _RoughSearches(plan if plan.mutates else ROUGH, queries, pixels, {})
     for row in scouted.rows[~arena.fooled[scouted.rows], None]:
         leads = Leads(arena, row)
-        basis = CosineBasis.within_the_mask(arena, row, exact.sweeping)
-        step = leads.straightest_step(basis, may_ask)
         is_large = arena.masked(row, torch.ones_like(arena.x[row])).sum() > max(_LARGE_IMAGE, queries)
-        if step is None:
+        suits_tiles = plan.by_signs and is_large
+        if suits_tiles and (not may_ask or leads.are_noiseless()):
+            flip_tiles(leads, queries)
+            continue
+        basis = CosineBasis.within_the_mask(arena, row, exact.sweeping)
+        step = None if suits_tiles else leads.straightest_step(basis, may_ask)
+        if step:
+            exact.sweeps[int(row)] = Sweep(leads, basis, step, jitters=plan.by_signs)
+        else:
             basis = CosineBasis.within_the_mask(arena, row, max(rough.sweeping, _ROUGH_PATTERNS))
             rough.sweeps[int(row)] = RoughSweep(leads, basis)
-        elif plan.by_signs and is_large:
-            flip_tiles(leads, queries)
-        else:
-            exact.sweeps[int(row)] = Sweep(leads, basis, step, jitters=plan.by_signs)
     searches: list[_Searches[Any]] = [exact, rough]
     return [each for each in searches if each.sweeps]
 

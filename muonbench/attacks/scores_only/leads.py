@@ -18,8 +18,12 @@ _STEPS = (0.001, 0.004, 0.016, 0.06)
 LONG_STEP = _STEPS[2]
 """From here on, a step keeps its pattern when the model rounds its pixels to eight bits."""
 _TRIALS = 4
-STEP_QUERIES = len(_STEPS) * (1 + 2 * _TRIALS)
+STEP_QUERIES = (len(_STEPS) + 1) * (1 + 2 * _TRIALS)
 """What it takes to choose a step."""
+_FEW_PIXELS = 8
+"""On a large image, it is a thousandth of them."""
+_NOISY_BEND = 0.4
+"""Noise alone gives a bend near √3."""
 _NO_BEND = 0.05
 _MOST_BEND = 0.15
 
@@ -66,6 +70,15 @@ class Leads:
         rise = float((forth - back).norm())
         return float((forth + back).norm()) / rise if rise else torch.inf
 
+    def are_noiseless(self) -> bool:
+        """Whether the leads follow one level's change of a few pixels, which is too small for any curvature."""
+        x = self.arena.x[self.row]
+        dice = self.arena.noise(self.row, _TRIALS * x.shape[1], "few pixels").view(_TRIALS, -1)
+        count = min(max(_FEW_PIXELS, x.shape[1] // 1000), x.shape[1] // 2 + 1)
+        pixels = self.arena.masked(self.row, dice).topk(count).indices
+        moves = torch.zeros_like(dice).scatter_(1, pixels, 1 / 255)
+        return bool(self.is_shown.any()) and self._bend(rounded(x).clamp(1 / 255, 254 / 255), moves) <= _NOISY_BEND
+
     def straightest_step(self, basis: CosineBasis, may_ask: bool) -> float | None:
         """The step that shows slopes best, or None if rounding or noise spoils every step."""
         if not self.is_shown.any():
@@ -79,6 +92,6 @@ class Leads:
             bends = {step: bend for step, bend in bends.items() if step >= LONG_STEP}
         least = min(bends.values())
         if least > _MOST_BEND:
-            return None
+            return _STEPS[0] if _STEPS[0] in bends and self.are_noiseless() else None
         # Of steps that are equally straight, the longest is the least moved by rounding.
         return max(step for step, bend in bends.items() if bend <= max(least, _NO_BEND))
