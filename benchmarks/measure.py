@@ -5,7 +5,7 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -56,3 +56,12 @@ def side_by_side(trials: Mapping[str, Trial], repeats: int, patience: float = fl
 def show(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     machine = f"{platform.machine()}, {os.cpu_count()} cores, torch {version('torch')}"
     print(tabulate(rows, columns, "pipe", disable_numparse=True), f"\n{machine}\n", sep="\n", flush=True)
+
+
+def show_as_it_comes(rows: Iterable[Sequence[object]]) -> None:
+    """The first row names the columns. Each goes to standard error at once, as a whole table can take long."""
+    table = []
+    for row in rows:
+        table.append(list(map(str, row)))
+        print(*row, file=sys.stderr, flush=True)
+    show(table[0], table[1:])

@@ -1,4 +1,4 @@
-"""What the scheduler of `fast` does beyond the strength table: one table for each part that is named, or for all."""
+"""The strength and the cost of `fast`: one table for each part that is named, or for all."""
 
 import logging
 import time
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks import reference_models
-from benchmarks.measure import TEST_DATA, show, side_by_side
+from benchmarks import strength as strength_table
+from benchmarks import threats as threat_table
+from benchmarks.measure import TEST_DATA, show_as_it_comes, side_by_side
+from benchmarks.threat_times import large_times, small_times
 from muonbench import Record, evaluate, load_dataset, load_model
 from muonbench.data.npz import read_npz
 from muonbench.runtime.device import keep_freed_memory
@@ -21,8 +24,8 @@ Rows = Iterator[list[object]]
 RESNET18 = "timm:resnet18.a1_in1k"
 PRETRAINED = [
     (RESNET18, "1/2550", 16),
-    ("hf:microsoft/resnet-50", "1/2550", 8),
-    ("hf:google/vit-base-patch16-224", "1/1020", 4),
+    ("hf:microsoft/resnet-50", "1/2550", 6),
+    ("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", "1/2550", 6),
 ]
 """The source, a radius in L∞ at which about half of the images survive, and the number of images."""
 MARABOU_IMAGES = [1500, 2007, 2170, 2467, 4935, 5047, 7129, 7234, 9108]
@@ -43,6 +46,16 @@ def imagenet(source: str, count: int, **options: Any) -> tuple[nn.Module, Tensor
     return model, x[:count], y[:count]
 
 
+def strength(seeds: int) -> Rows:
+    """`fast` against the best known attack"""
+    return strength_table.rows(strength_table.CASES, seeds, "fp32")
+
+
+def threats(seeds: int) -> Rows:
+    """Threats that are no balls; each pair is the rival / ours"""
+    return threat_table.rows(["cifar10_resnet4b"], threat_table.CASES)
+
+
 def company(seeds: int) -> Rows:
     """Robust images of 200 on fashion_mmr at L2 1.15, by the company that they are attacked in"""
     model = reference_models.load("fashion_mmr")
@@ -51,11 +64,12 @@ def company(seeds: int) -> Rows:
     def survivors(ids: Tensor, seed: int) -> Tensor:
         return ids[evaluate(model, x[ids], y[ids], {"l2": 1.15}, seed=seed, precision="fp32").robust["l2"]]
 
-    yield ["Seed", "Together", "In tenths", "The survivors again"]
+    yield ["Seed", "Together", "In tenths", "The survivors again", "Those, each alone"]
     for seed in range(seeds):
         together = survivors(torch.arange(200), seed)
         tenths = sum(len(survivors(ids, seed)) for ids in torch.arange(200).chunk(10))
-        yield [seed, len(together), tenths, len(survivors(together, seed))]
+        alone = sum(len(survivors(image, seed)) for image in together[:, None])
+        yield [seed, len(together), tenths, len(survivors(together, seed)), alone]
 
 
 def solver(seeds: int) -> Rows:
@@ -75,10 +89,10 @@ def solver(seeds: int) -> Rows:
 
 def pretrained(seeds: int) -> Rows:
     """Pretrained models at 224 pixels: robust images (passes)"""
-    yield ["Model", "L∞", "Images", "Correct", "`apgd`", "`fast` in fp32", "`fast` in bf16"]
+    yield ["Model", "L∞", "Images", "Correct", "`fast` in fp32", "`fast` in bf16", "`apgd`"]
     for source, radius, count in PRETRAINED:
         attack = partial(evaluate, *imagenet(source, count), {"linf": radius})
-        records = [attack(suite="apgd").record, attack(precision="fp32").record, attack(precision="bf16").record]
+        records = [attack(precision="fp32").record, attack(precision="bf16").record, attack(suite="apgd").record]
         cells = [f"{robust(record)} ({passes(record):,})" for record in records]
         yield [f"`{source}`", radius, count, records[0].correct.bit_count(), *cells]
 
@@ -91,37 +105,6 @@ def curve(seeds: int) -> Rows:
     for norm in ("linf", "l2"):
         result = evaluate(model, x, y, {norm: None}, curve=True, precision="fp32")
         yield [norm, f"{result.distance[norm].median():.4g}", passes(result.record) // len(x)]
-
-
-def _seconds_a_pass(model: nn.Module, x: Tensor) -> tuple[float, float]:
-    """Of one image forwards and backwards, in a plain loop over a full batch: the best of three."""
-    forward_times, backward_times = [], []
-    for _ in range(3):
-        start = time.process_time()
-        logits = model(points := x.clone().requires_grad_())
-        middle = time.process_time()
-        torch.autograd.grad(logits[:, 0].sum(), points)
-        forward_times.append(middle - start)
-        backward_times.append(time.process_time() - middle)
-    return min(forward_times) / len(x), min(backward_times) / len(x)
-
-
-def overhead(seeds: int) -> Rows:
-    """The processor time of a whole evaluation, over that of its passes in a plain fp32 loop"""
-    two_convs = (reference_models.load("cifar10_mmr"), *reference_models.images("cifar10_mmr", 500))
-    cases = [
-        ("Two convs, 500 images", two_convs, {"linf": "2/255", "l2": 0.1, "l1": 2, "l0": 2, "patch": 2}),
-        ("ResNet-18, 8 images", imagenet(RESNET18, 8), {"linf": "1/2550", "l2": 0.1, "l1": 20, "l0": 50, "patch": 32}),
-    ]
-    yield ["Model", "Threat", "Robust", "Passes", "Seconds", "Over the model's own"]
-    for title, (model, x, y), sizes in cases:
-        forward, backward = _seconds_a_pass(model.requires_grad_(False), x[:128])
-        for name, size in sizes.items():
-            start = time.process_time()
-            record = evaluate(model, x, y, {name: size}, precision="fp32").record
-            seconds = time.process_time() - start
-            ratio = seconds / (forward * record.cost.forwards + backward * record.cost.backwards)
-            yield [title, record.threats[0], robust(record), f"{passes(record):,}", f"{seconds:.1f}", f"{ratio:.1f}×"]
 
 
 def _attack_large_images() -> tuple[float, int]:
@@ -142,22 +125,19 @@ def memory(seeds: int) -> Rows:
     yield [timing.result, f"{timing.megabytes:,.0f}"]
 
 
-PARTS = {part.__name__: part for part in (company, solver, pretrained, curve, overhead, memory)}
+_ALL = (strength, threats, company, solver, pretrained, curve, small_times, large_times, memory)
+PARTS = {part.__name__.replace("_", "-"): part for part in _ALL}
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-@click.option("--seeds", default=3, show_default=True, help="For company and solver.")
+@click.option("--seeds", default=3, show_default=True, help="For strength, company and solver.")
 def main(parts: tuple[str, ...], seeds: int) -> None:
     keep_freed_memory()
     logging.disable(logging.WARNING)
     for name in parts or PARTS:
-        rows = []
-        for row in PARTS[name](seeds):
-            click.echo(" ".join(map(str, row)), err=True)
-            rows.append(row)
         print(PARTS[name].__doc__, end="\n\n")
-        show(list(map(str, rows[0])), rows[1:])
+        show_as_it_comes(PARTS[name](seeds))
 
 
 if __name__ == "__main__":

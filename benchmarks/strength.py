@@ -1,11 +1,12 @@
 """`fast` against the best known attack: robust images and passes, from fresh runs."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import click
 
 from benchmarks import reference_models
-from benchmarks.measure import show
+from benchmarks.measure import show_as_it_comes
 from muonbench import Record, evaluate
 from muonbench.runtime.device import keep_freed_memory
 
@@ -56,39 +57,34 @@ CASES = [
 ]
 
 
+def rows(cases: list[Case], seeds: int, precision: str) -> Iterator[list[object]]:
+    costs = ["Most passes", "A correct image", "Fewer than AutoAttack's"]
+    yield ["Model", "Threat", "Images", "Best other attack", "`fast`, by seed", *costs, "Flags"]
+    for case in cases:
+        records = [case.run(seed, precision) for seed in range(seeds)]
+        first = records[0]
+        passes = max(record.cost.forwards + record.cost.backwards for record in records)
+        autoattack = AUTOATTACK_PASSES * sum(entry.survived.bit_count() for entry in first.outcomes)
+        yield [
+            f"`{case.model}`",
+            ", ".join(map(str, first.threats)),
+            f"{case.samples:,}",
+            case.best_other,
+            ", ".join(str(record.score.mask.bit_count()) for record in records),
+            f"{passes:,}",
+            f"{passes / first.correct.bit_count() / len(first.threats):.0f}",
+            f"{autoattack / passes:.0f}×",
+            " ".join(sorted({flag for record in records for flag in record.flags})),
+        ]
+
+
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1)
 @click.option("--seeds", default=3, show_default=True)
 @click.option("--precision", default="fp32", show_default=True)
 def main(models: tuple[str, ...], seeds: int, precision: str) -> None:
     keep_freed_memory()
-    rows = []
-    for case in (case for case in CASES if not models or case.model in models):
-        records = [case.run(seed, precision) for seed in range(seeds)]
-        passes = max(record.cost.forwards + record.cost.backwards for record in records)
-        autoattack = AUTOATTACK_PASSES * sum(entry.survived.bit_count() for entry in records[0].outcomes)
-        counts = ", ".join(str(record.score.mask.bit_count()) for record in records)
-        each = passes / records[0].correct.bit_count() / len(records[0].threats)
-        flags = " ".join(sorted({flag for record in records for flag in record.flags}))
-        cells = [
-            f"{case.samples:,}",
-            case.best_other,
-            counts,
-            f"{passes:,}",
-            f"{each:.0f}",
-            f"{autoattack / passes:.0f}×",
-        ]
-        rows.append([f"`{case.model}`", ", ".join(map(str, records[0].threats)), *cells, flags])
-        click.echo(" ".join(map(str, rows[-1])), err=True)
-    columns = [
-        "Images",
-        "Best other attack",
-        "`fast`, by seed",
-        "Most passes",
-        "A correct image",
-        "Fewer than AutoAttack's",
-    ]
-    show(["Model", "Threat", *columns, "Flags"], rows)
+    show_as_it_comes(rows([case for case in CASES if not models or case.model in models], seeds, precision))
 
 
 if __name__ == "__main__":

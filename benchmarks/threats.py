@@ -1,7 +1,8 @@
 """The attacks under l0, patch and spatial beside independent ones: robust images, and passes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import click
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import reference_models
-from benchmarks.measure import show
+from benchmarks.measure import show_as_it_comes
 from muonbench import evaluate
 from muonbench.arena.losses import margin
 
@@ -56,11 +57,27 @@ def foolbox_grid(model: Counted, x: Tensor, y: Tensor, options: dict[str, Any], 
 
 
 Rival = Callable[[Counted, Tensor, Tensor, dict[str, Any], int], Tensor]
-CASES: list[tuple[str, dict[str, Any], int, str, Rival]] = [
+Case = tuple[str, dict[str, Any], int, str, Rival]
+CASES: list[Case] = [
     *(("l0", {"pixels": pixels}, 200, "foolbox's FMN", fmn) for pixels in (2, 5, 10, 20)),
     *(("patch", {"side": side}, 50, "Every place in turn", every_place) for side in (3, 5)),
     ("spatial", {"degrees": 30, "pixels": 3}, 200, "foolbox's grid", foolbox_grid),
 ]
+
+
+def rows(models: Sequence[str], cases: Sequence[Case]) -> Iterator[list[object]]:
+    yield ["Model", "Threat", "Images", "Rival", "Robust", "Broken only by the rival", "Passes"]
+    for name, (threat, options, samples, title, rival) in product(models, cases):
+        model = Counted(reference_models.load(name)).eval()
+        x, y = reference_models.images(name, samples)
+        ours = evaluate(model.model, x, y, {threat: options}, precision="fp32")
+        passes = ours.record.cost.forwards + ours.record.cost.backwards
+        right = model.model(x).argmax(1) == y
+        theirs = right.clone()
+        theirs[right] = rival(model, x[right], y[right], options, passes)
+        counts = f"{int(theirs.sum())} / {int(ours.robust[threat].sum())}"
+        missed = int((ours.robust[threat] & ~theirs).sum())
+        yield [name, ours.record.threats[0], samples, title, counts, missed, f"{model.passes:,} / {passes:,}"]
 
 
 @click.command(help=__doc__)
@@ -68,21 +85,8 @@ CASES: list[tuple[str, dict[str, Any], int, str, Rival]] = [
 @click.option("--only", multiple=True, help="A threat.")
 def main(models: list[str], only: list[str]) -> None:
     logging.disable(logging.WARNING)
-    rows = []
-    for name in models or ["cifar10_resnet4b"]:
-        for threat, options, samples, title, rival in (case for case in CASES if case[0] in only or not only):
-            model, (x, y) = Counted(reference_models.load(name)).eval(), reference_models.images(name, samples)
-            ours = evaluate(model.model, x, y, {threat: options}, precision="fp32")
-            passes, right = ours.record.cost.forwards + ours.record.cost.backwards, model.model(x).argmax(1) == y
-            theirs = right.clone()
-            theirs[right] = rival(model, x[right], y[right], options, passes)
-            counts = f"{int(theirs.sum())} / {int(ours.robust[threat].sum())}"
-            missed = int((ours.robust[threat] & ~theirs).sum())
-            rows.append(
-                [name, ours.record.threats[0], samples, title, counts, missed, f"{model.passes:,} / {passes:,}"]
-            )
     print("Each pair is the rival / ours\n")
-    show(["Model", "Threat", "Images", "Rival", "Robust", "Broken only by the rival", "Passes"], rows)
+    show_as_it_comes(rows(models or ["cifar10_resnet4b"], [case for case in CASES if case[0] in only or not only]))
 
 
 if __name__ == "__main__":

@@ -31,8 +31,7 @@ _INSIDE = 0.99
 """The share of a known distance within which the race searches."""
 _ROUNDS = 3
 _SPARSE_ROUNDS = 6
-"""The caution of that race. Every sample is close to falling there, so its limits alone would let each into every
-round."""
+"""The most rounds of that race. Its limits alone would let each sample into every round."""
 _BISECTIONS = 14
 _SMALLEST = 1e-6
 """As a share of the radius: the lower end of the bisection."""

@@ -21,8 +21,8 @@ def flag_surprise(campaign: Campaign, fallen: Tensor) -> None:
     if breaks >= max(_FEWEST_BREAKS, expected + _DEVIATIONS * math.sqrt(expected)):
         campaign.findings.warn(
             "masking",
-            f"Gradient masking under {campaign.threat}: a longer search broke {breaks} of the {correct} correctly"
-            " classified images that had seemed safe after a short one. On a sound model it breaks only a few, so the"
+            f"Gradient masking under {campaign.threat}: of {correct} correctly classified images, a longer search"
+            f" broke {breaks} that had seemed safe after a short one. On a sound model it breaks only a few, so the"
             " true robustness may be lower still. Look for a step in the model that hides its gradients, and give a"
             " version without it to --gradients-from.",
         )

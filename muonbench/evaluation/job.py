@@ -86,7 +86,9 @@ def _attack(evaluation: Evaluation, folder: Path, out: Path) -> tuple[Path, Reco
         if done := ranks.on_first(lambda: _finished(path, evaluation)):
             log.info("%s is already done.", path)
             if done.protocol.revision < REVISION:
-                log.warning("An older revision of the attacks made it. Pass --overwrite to attack again.")
+                log.warning(
+                    "An older revision of the attacks made it, so it may be too high. --overwrite attacks again."
+                )
             return path, done
         ranks.on_first(lambda: mark_superseded(path))
         ranks.on_first(lambda: prepare_shards(evaluation, shards))

@@ -55,8 +55,8 @@ class Narrowed:
             given = len(self.given.images)
             notes.append(
                 f"Only the listed mistakes count, on clean images too. {given - len(self.kept):,} of the {given:,}"
-                " images were left out, as no pair starts from their class. With every mistake counted, the model"
-                f" gets {plain_accuracy:.1%} of the {given:,} clean images right."
+                " images were left out, as --errors lists no mistake for their class. With every mistake counted,"
+                f" the model gets {plain_accuracy:.1%} of the {given:,} clean images right."
             )
         return notes
 

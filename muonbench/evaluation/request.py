@@ -132,21 +132,23 @@ class Request:
 
     def _sizes(self, radii: Mapping[str, str], has_surrogates: bool, sight: Sight) -> dict[str, Any]:
         """By the name of each threat, the size that was given for it, or None."""
-        options, given = self.options, dict[str, list[Any]]()
+        options = self.options
+        given: dict[str, list[Any]] = {}
         for threat in parse_threats(options.eps):
             given.setdefault(threat_name(threat.name), []).append(threat.radius)
         named = {threat_name(name): size for name, size in options.threats.items()}
         if options.norms is not None:
             norms = [threat_name(name) for name in parse_norms(options.norms)]
-            for name in set(given) - {*norms, *named}:
-                raise MuonbenchError(f"a radius was given for {name}, which is not among the norms {','.join(norms)}")
+            if stray := [name for name in given if name not in {*norms, *named}]:
+                listed = ",".join(norms)
+                raise MuonbenchError(f"a radius was given for {stray[0]}, which is not among the norms {listed}")
         elif named:
             norms = []
         else:
             suite = build_suite(options, has_surrogates, sight=sight)
             norms = [*(norm for norm in radii if suite.covers(Threat(norm))), *given] or list(STANDARD_NORMS)
-        for name in (name for name in given if named.get(name) is not None):
-            raise MuonbenchError(f"the size of {name} is given twice, by --threat and by --eps")
+        if twice := [name for name in given if named.get(name) is not None]:
+            raise MuonbenchError(f"the size of {twice[0]} is given twice, by --threat and by --eps")
         return dict.fromkeys(norms) | named | given
 
     def resolve(

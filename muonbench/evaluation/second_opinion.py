@@ -175,8 +175,9 @@ class SecondOpinion:
         if unexplained.any():
             self._follow_up(check, int(unexplained.sum()))
         elif not self.is_named_suite:
-            self.findings.note_effort(
-                f"Under {ledger.threat}, some survivors of these attacks fall to the suite fast. They count as robust."
+            self.findings.note(
+                f"Under {ledger.threat}, the suite fast breaks some images that the chosen attacks left standing."
+                " The figure is that of the chosen attacks alone, so it is too high."
             )
 
     def _follow_up(self, check: _SpotCheck, breaks: int) -> None:

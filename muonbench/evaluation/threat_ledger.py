@@ -191,7 +191,7 @@ class ThreatLedger:
             return
         if shard.error:
             summary.status = "errored"
-            self.findings.warn("errors", f"{title} failed ({shard.error}). Its samples do not count as robust.")
+            self.findings.warn("errors", f"{title} crashed ({shard.error}). Its samples do not count as robust.")
         elif (found.errored & ~found.fooled).any():
             self.findings.warn("errors", f"{title} met NaN images or logits. Those samples do not count as robust.")
         summary.attacked += len(shard.ids)

@@ -106,7 +106,7 @@ def test_a_weak_attack_on_a_sound_model_keeps_its_own_figure_and_gets_no_flag():
     result = evaluate(MODEL, X, Y, {"linf": 0.06}, attacks=["pgd:steps=1,step_size=0.01"])
     (own,) = result.record.outcomes[0].attacks.values()
     assert own == result.record.masks["linf"] and not result.record.flags
-    assert any("fall to the suite fast" in note for note in result.record.notes)
+    assert any("the suite fast breaks some images" in note for note in result.record.notes)
 
 
 def test_the_rounding_of_a_quantised_model_with_a_twin_is_no_jump():
