@@ -111,7 +111,8 @@ def _attack_large_images() -> tuple[float, int]:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 32 * 32, 10)).eval()
     x = torch.randint(256, (260, 3, 512, 512), dtype=torch.uint8)
-    y = torch.cat([model(part / 255).argmax(1) for part in x.split(10)])
+    with torch.no_grad():
+        y = torch.tensor([int(model(image[None] / 255).argmax()) for image in x])
     batches = DataLoader(range(len(x)), 10, collate_fn=lambda ids: (x[ids] / 255, y[ids]))
     start = time.perf_counter()
     record = evaluate(model, batches, threats={"linf": 0.0002}).record

@@ -4,10 +4,14 @@ import torch
 
 _DIVISORS = (1, 2, 4, 16, 64)
 
+_LARGEST_USUAL = 3 * 300 * 300
+
 
 def default_batch_size(shape: tuple[int, int, int], device: torch.device) -> int:
-    """256 CIFAR images or 16 ImageNet ones on a CPU, and four times that on an accelerator."""
-    return max(16, min(256, 256 * 3072 // (shape[0] * shape[1] * shape[2]))) * (1 if device.type == "cpu" else 4)
+    """256 CIFAR images or 16 ImageNet ones on a CPU, fewer of larger ones, and four times that on an accelerator."""
+    values = shape[0] * shape[1] * shape[2]
+    fewest = max(4, min(16, 16 * _LARGEST_USUAL // values))
+    return max(fewest, min(256, 256 * 3072 // values)) * (1 if device.type == "cpu" else 4)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
