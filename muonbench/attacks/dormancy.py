@@ -43,12 +43,12 @@ def dormancy(arena: Arena, rows: Tensor) -> Tensor:
     for batch in arena.batches(rows):
         samples = rows[batch]
         look = partial(arena.look, samples, arena.x[samples], _mean_lead, inside=False)
-        _, true = look()
         softening = SoftReLU(_WIDTH * softness_factor(arena, arena.radii(samples)) ** 2)
         with arena.model.within(softening.as_context):
             _, soft = look()
         if not softening.has_met_a_relu:
             break
+        _, true = look()
         length = true.norm(dim=1, keepdim=True).clamp_min(1e-30)
         true /= length
         soft /= length

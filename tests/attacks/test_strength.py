@@ -103,7 +103,7 @@ def test_the_nearest_class_may_rank_last_of_hundreds(attack, norm):
 def test_classes_out_of_reach_cost_one_backward_pass_each():
     few, many = (evaluate(model, *labelled(model, 40), {"linf": 1e-4}).record for model in (linear(2), linear(10)))
     assert few.score.share == many.score.share == 1
-    assert few.cost.forwards + few.cost.backwards <= 40 * 20
+    assert few.cost.forwards + few.cost.backwards <= 40 * 21
     assert many.cost.backwards - few.cost.backwards == 40 * 8
     assert many.cost.forwards - few.cost.forwards <= 40
 

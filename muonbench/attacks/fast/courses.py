@@ -76,12 +76,15 @@ DENSE = Course(
 )
 """For L∞, L2 and any other norm that moves every pixel."""
 
+_FROM_AFAR = Anneal(length=15, softness=0.5, reach=6)
+"""A start in a much larger ball most often finds the optima to which no path from the image leads."""
+
 SPARSE = Course(
     opening=frank_wolfe,
-    scout=Anneal(length=15, softness=0.5, reach=4),
+    scout=_FROM_AFAR,
     searches=(
+        _FROM_AFAR,
         Anneal(length=8, softness=0.6, reach=3),
-        Anneal(length=15, softness=0.1, reach=6),
         Anneal(length=8, reach=2, fade=0.4, undone=0.7),
         apgd_search,
         Anneal(length=5, softness=0.1, reach=1.5, fade=0.4, undone=0.4),
@@ -93,9 +96,9 @@ SPARSE = Course(
     patience=1.85,
     screen=1.25,
     scouting=3.5,
-    scout_steps=9,
+    scout_steps=10,
 )
-"""For L1, where a few pixels move far and no path from the image leads to some of the best optima."""
+"""For L1, where a few pixels move far."""
 
 PIXELS = Course(
     opening=Corners(restarts=False),

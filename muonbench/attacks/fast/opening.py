@@ -11,6 +11,9 @@ from muonbench.attacks.fast.schedule import Evidence, Schedule
 from muonbench.attacks.pairs import Pairs, searched
 from muonbench.attacks.screening import forecast_error, other_pairs_in_reach
 
+_OUT_OF_REACH = 100
+"""No dormancy brings a margin ratio this high under any limit, so it is not measured there."""
+
 
 class Opening:
     """`forecast` has the likeliest class of some samples of the arena, and `turn` how far their gradients turn."""
@@ -22,11 +25,8 @@ class Opening:
         arena.ledger.unforeseen[forecast.rows] = True
         found = self._open(forecast)
         surprise = self._by_sample(forecast, schedule.surprise_of_a_turn(forecast, turn))
-        self.evidence = Evidence(dormancy(arena, forecast.rows), surprise)
-        opened = self._after_forecast(forecast, found)
-        scouted = self._scout(opened)
-        self._take_note(opened, scouted.loss)
-        self._likeliest = opened.improved_by(scouted)
+        self.evidence = Evidence(dormancy(arena, forecast.rows[~(forecast.margin_ratio > _OUT_OF_REACH)]), surprise)
+        self._likeliest = self._scouted(self._after_forecast(forecast, found))
         self._forecast_error = self._by_sample(forecast, forecast_error(forecast, self._likeliest, turn))
 
     def pairs(self, targets: int, caution: float) -> Pairs:
@@ -36,14 +36,20 @@ class Opening:
         screen = caution**0.5 * schedule.screen * course.screen * (1 + first_limit)
         opening_limit = screen.clamp_min(1) * self._forecast_error - 1
         scouting_limit = caution**0.5 * schedule.scouting_limit(self.evidence.dormancy, course)
+
+        def split(pairs: Pairs) -> tuple[Pairs, Pairs]:
+            """Those that only the scout can bring into the first round, and the rest."""
+            ratios = pairs.margin_ratio
+            needs_scout = (ratios > first_limit[pairs.rows]) & (ratios < scouting_limit[pairs.rows])
+            return select(pairs, needs_scout), select(pairs, ~needs_scout)
+
         parts = [self._likeliest]
         limit = opening_limit.maximum(scouting_limit)
-        for others in other_pairs_in_reach(self.arena, self._likeliest, targets - 1, limit):
-            ratios = others.margin_ratio
-            needs_scout = (ratios > first_limit[others.rows]) & (ratios < scouting_limit[others.rows])
-            for chosen, search in ((~needs_scout, self._open), (needs_scout, self._scout)):
-                forecast = select(others, chosen)
-                parts.append(self._after_forecast(forecast, search(forecast)))
+        for forecast in other_pairs_in_reach(self.arena, self._likeliest, targets - 1, limit):
+            far, others = split(forecast)
+            parts.append(self._after_forecast(far, self._scout(far)))
+            further_than_forecast, opened = split(self._after_forecast(others, self._open(others)))
+            parts += [opened, self._scouted(further_than_forecast)]
         return joined(parts)
 
     def _open(self, pairs: Pairs) -> Best:
@@ -51,6 +57,11 @@ class Opening:
 
     def _scout(self, pairs: Pairs) -> Best:
         return searched(self.arena, pairs, self.course.scout, self.course.scout_steps, number=1)
+
+    def _scouted(self, opened: Pairs) -> Pairs:
+        found = self._scout(opened)
+        self._take_note(opened, found.loss)
+        return opened.improved_by(found)
 
     def _by_sample(self, pairs: Pairs, values: Tensor) -> Tensor:
         return torch.zeros_like(self.arena.lowest_margin).scatter(0, pairs.rows, values)
