@@ -21,9 +21,10 @@ _TRIALS = 4
 STEP_QUERIES = (len(_STEPS) + 1) * (1 + 2 * _TRIALS)
 """What it takes to choose a step."""
 _FEW_PIXELS = 8
-"""On a large image, it is a thousandth of them."""
 _NOISY_BEND = 0.4
 """Noise alone gives a bend near √3."""
+_NO_NOISE = 1e-3
+"""A share of the leads. Kinks make the bend of so small a change large, if the slope is small too."""
 _NO_BEND = 0.05
 _MOST_BEND = 0.15
 
@@ -63,21 +64,27 @@ class Leads:
         self.queries += len(points)
         return self._of(self.arena.logits(self.row.expand(len(points)), points))
 
-    def _bend(self, centre: Tensor, moves: Tensor) -> float:
-        """How unlike a straight line the leads are, both ways along the moves. It is infinite if they do not move."""
+    def _curve_and_rise(self, centre: Tensor, moves: Tensor) -> tuple[float, float]:
+        """The sizes of the even and the odd part of what the moves do to the leads, when they are made both ways."""
         leads = self.at(torch.cat([centre, centre + moves, centre - moves]).clamp(0, 1))[:, self.is_shown]
         forth, back = (leads[1:] - leads[:1]).chunk(2)
-        rise = float((forth - back).norm())
-        return float((forth + back).norm()) / rise if rise else torch.inf
+        return float((forth + back).norm()), float((forth - back).norm())
+
+    def _bend(self, centre: Tensor, moves: Tensor) -> float:
+        """How unlike a straight line the leads are along the moves. It is infinite if they do not move."""
+        curve, rise = self._curve_and_rise(centre, moves)
+        return curve / rise if rise else torch.inf
 
     def are_noiseless(self) -> bool:
         """Whether the leads follow one level's change of a few pixels, which is too small for any curvature."""
         x = self.arena.x[self.row]
         dice = self.arena.noise(self.row, _TRIALS * x.shape[1], "few pixels").view(_TRIALS, -1)
-        count = min(max(_FEW_PIXELS, x.shape[1] // 1000), x.shape[1] // 2 + 1)
+        count = min(_FEW_PIXELS, x.shape[1] // 2 + 1)
         pixels = self.arena.masked(self.row, dice).topk(count).indices
         moves = torch.zeros_like(dice).scatter_(1, pixels, 1 / 255)
-        return bool(self.is_shown.any()) and self._bend(rounded(x).clamp(1 / 255, 254 / 255), moves) <= _NOISY_BEND
+        curve, rise = self._curve_and_rise(rounded(x).clamp(1 / 255, 254 / 255), moves)
+        negligible = _NO_NOISE * float(self.at_the_image[self.is_shown].norm())
+        return rise > 0 and curve <= max(_NOISY_BEND * rise, negligible)
 
     def straightest_step(self, basis: CosineBasis, may_ask: bool) -> float | None:
         """The step that shows slopes best, or None if rounding or noise spoils every step."""
