@@ -68,7 +68,7 @@ class Recipe(Options):
     mask: Annotated[str | None, Flag("FILE|FOLDER")] = None
     """Only the pixels that are white in this picture may change. A folder has one for each image, under its name."""
     strength: float = Field(1.0, gt=0, le=4)
-    """Scales the training attack's changes. Less keeps more clean accuracy, and more trades it for robustness."""
+    """Scales the training attack's changes. Under 1, the model keeps more clean accuracy and gains less robustness."""
     radius_warmup: float = Field(0.0, ge=0, le=1)
     """The share of the steps over which the attack's changes grow from nothing to the radius."""
     adversary: Annotated[str, Flag("apgd|apgd-dense-l1|single-step|few-step")] = "apgd"

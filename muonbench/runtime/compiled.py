@@ -46,6 +46,8 @@ class Compiled:
         with ExitStack() as stack:
             limits = {"recompile_limit": _SHARED_LIMIT, "accumulated_recompile_limit": _SHARED_LIMIT}
             stack.enter_context(dynamo.config.patch(limits))
+            # Else a model with hooks would get the graph of an earlier one like it, which had none.
+            stack.enter_context(dynamo.config.patch(skip_nnmodule_hook_guards=False))
             if self._compilations >= _MOST_COMPILATIONS:
                 stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
             logits = self._run(images)

@@ -118,6 +118,31 @@ def test_a_run_ends_with_what_fast_finds_before_and_after(train, plan, toy_run, 
         assert printed == (f"{100 * record.clean_accuracy:.1f}", f"{100 * record.score.share:.1f}")
 
 
+def test_a_new_head_is_measured_as_fitted_and_inside_the_mask(train, toy_run, other_classes, caplog):
+    """In one pixel, this radius breaks few images. Without the mask it would break all."""
+    caplog.set_level(logging.INFO, "muonbench")
+    corner = np.zeros((8, 8), np.uint8)
+    corner[0, 0] = 255
+    Image.fromarray(corner).save("mask.png")
+    options = {"norms": "linf", "eps": {"linf": 0.45}, "mask": "mask.png", "epochs": 1, "train_samples": 64}
+    train("run", init=toy_run.last, dataset=other_classes, precision="fp32", **options)
+    clean, robust = map(float, re.search(r"Before +([\d.]+) +([\d.]+)", caplog.text).groups())
+    assert clean > 90 and robust > 50
+
+
+@pytest.mark.slow
+def test_a_compiled_model_keeps_its_anchor(plan, toy_run, images, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile(model, backend="aot_eager"))
+
+    def losses(runtime, anchor):
+        learner = Learner(plan(init=toy_run.last, norms="linf", adversary="few-step", anchor=anchor), runtime)
+        return [float(learner.step(step, *images, [0])[0]) for step in range(2)]
+
+    compiled = Runtime(CPU.device, compile=True)
+    assert losses(compiled, 0) != losses(compiled, 3) == pytest.approx(losses(CPU, 3), rel=1e-3)
+
+
 def test_a_stopped_run_finds_its_anchor_again(train, toy_run, other_classes):
     options = {"init": toy_run.last, "dataset": other_classes, "norms": "linf", "train_samples": 64, "compare": False}
     options |= {"anchor": 3, "smooth_stem": 4, "fit_head": True, "precision": "fp32"}
