@@ -51,7 +51,8 @@ def render(name: str, tracks: dict[str, Track]) -> str:
         equal_time=tracks["certified-equal-time"],
         other_threats=other_threats(),
         single_models=single_models.table(paper_tables()["1"]),
-        survivors=survivors.counts(),
+        revision={name: single_models.load(f"fast-{name}").protocol.revision for name in (2000, 10000)},
+        survivors=survivors.attacked(),
         published_models=published_models.table(),
     )
 

@@ -18,8 +18,8 @@ BLOCK_SIZE = 15
 
 
 def blocks() -> list[list[int]]:
-    """The survivors' places in the test set."""
-    survivors = members(single_models.load("fast-2000").masks["union"])
+    """The places in the test set of those among its first 2,000 images that survive in the record of the whole set."""
+    survivors = members(single_models.standing([single_models.load("fast-10000")], 2000)["union"])
     return [survivors[start : start + BLOCK_SIZE] for start in range(0, len(survivors), BLOCK_SIZE)]
 
 
@@ -27,13 +27,9 @@ def path(block: int) -> Path:
     return RECORDS / f"{block:02}.json"
 
 
-def counts() -> dict[str, int]:
-    """How many images have a record here, and how many of those still stand in all three norms."""
-    records = [Record.load(file) for file in RECORDS.glob("*.json")]
-    return {
-        "attacked": sum(record.samples for record in records),
-        "standing": sum(record.masks["union"].bit_count() for record in records),
-    }
+def attacked() -> int:
+    """How many images have a record here."""
+    return sum(Record.load(file).samples for file in RECORDS.glob("*.json"))
 
 
 def attack(images: list[int]) -> Record:

@@ -9,6 +9,7 @@ import pytest
 from leaderboard import page, published_models, single_models, survivors
 from muonbench import Record, load_model
 from muonbench.checkpoint import module_digest
+from muonbench.formats.masks import members
 from muonbench.reporting.formats.markdown import grid
 from muonbench.reporting.seeds import seeds_table
 from tests.toys import ROOT
@@ -56,8 +57,18 @@ def test_the_committed_model_is_the_one_that_its_record_and_the_readme_describe(
     record = single_models.load("fast-10000")
     weights = {Record.load(path).model.weights_sha256 for path in single_models.RECORDS.rglob("*.json")}
     assert weights == {module_digest(load_model(ROOT / "checkpoints" / "cifar10-quick"))}
-    union, clean = (100 * record.masks[name].bit_count() / record.samples for name in ("union", "clean"))
+    known = single_models.best_known(record.samples)
+    union, clean = (100 * known[name].bit_count() / record.samples for name in ("union", "clean"))
     assert f"{union:.2f}% union at {clean:.2f}% clean" in (ROOT / "README.md").read_text("utf-8") and not record.flags
+
+
+def test_the_best_known_figure_counts_every_counterexample_of_every_record_and_no_other():
+    known = single_models.best_known(10_000)
+    records = [Record.load(path) for path in single_models.RECORDS.glob("*.json")]
+    for norm in ("linf", "l2", "l1"):
+        broken = {sample for each in records if norm in each.headline for sample in members(each.headline[norm].fooled)}
+        assert set(members(known[norm])) == set(members(known["clean"])) - broken
+    assert known["union"] == known["linf"] & known["l2"] & known["l1"]
 
 
 @pytest.mark.parametrize("entry", published_models.MODELS, ids=lambda entry: entry.model)
