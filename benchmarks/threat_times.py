@@ -93,4 +93,7 @@ def large_times(seeds: int) -> Iterator[list]:
     model = load_model(source)
     x, y = load_dataset(str(photos), model=model)
     yield _COLUMNS
-    yield from _rows(model, x[:8], y[:8], [source, "--dataset", photos], _questions("1/2550", 0.1, 20, 50, 32))
+    with tempfile.TemporaryDirectory() as folder:
+        imported = Path(folder, "model")
+        timed("import", source, "--out", imported, repeats=1)
+        yield from _rows(model, x[:8], y[:8], [imported, "--dataset", photos], _questions("1/2550", 0.1, 20, 50, 32))
