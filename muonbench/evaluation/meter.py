@@ -12,7 +12,7 @@ from muonbench.attacks.scores_only.attack import ScoresOnly
 from muonbench.formats.threat import Threat
 from muonbench.threats.norm import get_norm
 
-_CURVE_PASSES = {False: 400, True: 1500}
+_CURVE_PASSES = {False: 600, True: 1800}
 """In a dense norm, and in a sparse one."""
 
 
