@@ -19,7 +19,7 @@ UNKNOWN = 0.36
 """For a network in which the search sees no ReLU: a little more than the dormancy of smooth networks."""
 _MOST = 2.0
 _USUAL_CHANGE = 2 / 255
-"""The root mean square of a perturbation's pixels, from which on a ReLU is softened in full."""
+"""A perturbation that moves the pixels by this much or more, in root mean square, gets the full softening."""
 
 
 def softness_factor(arena: Arena, radii: Radius) -> Radius:

@@ -16,7 +16,10 @@ _OUT_OF_REACH = 100
 
 
 class Opening:
-    """`forecast` has the likeliest class of some samples of the arena, and `turn` how far their gradients turn."""
+    """Making one searches each sample's likeliest class. `pairs` then searches its other classes.
+
+    `forecast` has those likeliest classes, and `turn` says how far their gradients turn across the threat.
+    """
 
     def __init__(self, arena: Arena, schedule: Schedule, course: Course, forecast: Pairs, turn: Tensor) -> None:
         self.arena = arena
@@ -25,13 +28,15 @@ class Opening:
         arena.ledger.unforeseen[forecast.rows] = True
         found = self._open(forecast)
         surprise = self._by_sample(forecast, schedule.surprise_of_a_turn(forecast, turn))
-        self.evidence = Evidence(dormancy(arena, forecast.rows[~(forecast.margin_ratio > _OUT_OF_REACH)]), surprise)
+        is_out_of_reach = forecast.margin_ratio > _OUT_OF_REACH
+        self.evidence = Evidence(dormancy(arena, forecast.rows[~is_out_of_reach]), surprise)
         self._likeliest = self._scouted(self._after_forecast(forecast, found))
         self._forecast_error = self._by_sample(forecast, forecast_error(forecast, self._likeliest, turn))
 
     def pairs(self, targets: int, caution: float) -> Pairs:
         """At most so many pairs of each sample, after their first steps. This adds to `evidence`."""
-        schedule, course = self.schedule, self.course
+        schedule = self.schedule
+        course = self.course
         first_limit = schedule.first_limit(self.evidence.dormancy, course)
         screen = caution**0.5 * schedule.screen * course.screen * (1 + first_limit)
         opening_limit = screen.clamp_min(1) * self._forecast_error - 1
