@@ -192,3 +192,20 @@ def finish(process, code=0, seconds=600):
         process.kill()
     assert process.returncode == code, output
     return output
+
+
+SPELLINGS_OF_RELU = {
+    "relu": torch.relu,
+    "in place": torch.relu_,
+    "clamp": lambda x: x.clamp(min=0),
+    "clamp_min": lambda x: x.clamp_min(0),
+    "relu6": nn.functional.relu6,
+    "clamp to 6": lambda x: x.clamp(0, 6),
+    "leaky": lambda x: nn.functional.leaky_relu(x, 0.0),
+    "threshold": lambda x: nn.functional.threshold(x, 0, 0),
+    "maximum": lambda x: torch.maximum(x.new_zeros(()), x),
+    "where": lambda x: torch.where(x < 0, 0, x),
+    "masked_fill": lambda x: x.masked_fill(x < 0, 0),
+    "mask": lambda x: (x > 0) * x,
+    "mask in place": lambda x: x.mul_(x > 0),
+}

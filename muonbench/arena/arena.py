@@ -83,6 +83,13 @@ class Arena:
         """With `radius`, for a ball."""
         return get_norm(self.threat.norm)
 
+    @cached_property
+    def change_of_a_pixel(self) -> float:
+        """In a ball: the root mean square of a usual perturbation of the whole radius."""
+        grey = torch.full((1, self.x.shape[1]), 0.5)
+        change = self.norm.vertex(grey, torch.linspace(1, 2, grey.shape[1])[None], self.radius) - grey
+        return float(change.square().mean().sqrt())
+
     def radii(self, rows: Tensor) -> Radius:
         """`radius`, or a column of radii in a narrowed arena."""
         return self.radius if self.own_radii is None else self.own_radii[rows]

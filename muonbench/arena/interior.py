@@ -89,7 +89,6 @@ def _recorded_pass(
     source = model.twin or model
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.jit.optimized_execution(False))
         for context in contexts:
             stack.enter_context(context())
         with recorder:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from muonbench.arena.operations import OperationMode, arguments_of, name_of
 
 SCORES = "scores"
 _MOST_GROUPS = 8
@@ -28,17 +29,8 @@ class Place(NamedTuple):
     occurrence: int
 
 
-def _arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By name, with the defaults filled in."""
-    parameters = func._schema.arguments
-    defaults = {each.name: each.default_value for each in parameters}
-    return defaults | {each.name: value for each, value in zip(parameters, args, strict=False)} | kwargs
-
-
-class Recorder(TorchDispatchMode):
-    """It works under autograd, so it also sees into TorchScript and exported programs.
-
-    Each value has the shape (batch, groups, options) and keeps its graph. Scores have the classes as their options.
+class Recorder(OperationMode):
+    """Each value has the shape (batch, groups, options) and keeps its graph. Scores have the classes as their options.
     For a choice, the highest option is the one taken. A value for only a part of the batch is not recorded.
     """
 
@@ -50,10 +42,6 @@ class Recorder(TorchDispatchMode):
         self._shapes = None if wanted is None else {(place.operation, place.shape) for place in wanted}
         self._occurrences: Counter[tuple[str, tuple[int, ...]]] = Counter()
         self._seen: dict[tuple[int, int], Tensor] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Else the first operation would spend seconds on importing Dynamo.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -88,10 +76,10 @@ class Recorder(TorchDispatchMode):
             self._record(SCORES, tensor, axes)
 
     def _record_choice(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        name = func.overloadpacket.__name__.removesuffix("_")
+        name = name_of(func)
         tensor = args[0]
         if name in _CHOICES and tensor.ndim:
-            arguments = _arguments(func, args, kwargs)
+            arguments = arguments_of(func, args, kwargs)
             takes_lowest = name in ("argmin", "min") or arguments.get("largest") is False
             if arguments.get("dim") is not None and tensor.shape[arguments["dim"]] > 1:
                 self._record(name, -tensor if takes_lowest else tensor, [arguments["dim"] % tensor.ndim])

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
-from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import targeted_margin
+from muonbench.arena.soft_relu import fading_soft_relu
 from muonbench.attacks.ascent import Best, StepRule, ascend, choose
 from muonbench.attacks.dormancy import softness_factor
 from muonbench.attacks.pairs import Pairs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from muonbench.arena.arena import Arena
-from muonbench.arena.backward_passes import SoftReLU
+from muonbench.arena.soft_relu import SoftReLU
 from muonbench.threats.norm import Radius
 
 _WIDTH = 2.0
@@ -26,9 +26,7 @@ def softness_factor(arena: Arena, radii: Radius) -> Radius:
     """Multiplies the width of a softened ReLU. A very small ball can switch on only the units that are barely off."""
     if not arena.threat.is_ball:
         return 1.0
-    grey = torch.full((1, arena.x.shape[1]), 0.5)
-    change = arena.norm.vertex(grey, torch.linspace(1, 2, grey.shape[1])[None], arena.radius) - grey
-    factor = radii / arena.radius * float(change.square().mean().sqrt()) / _USUAL_CHANGE
+    factor = radii / arena.radius * arena.change_of_a_pixel / _USUAL_CHANGE
     return factor.clamp_max(1) if isinstance(factor, Tensor) else min(factor, 1.0)
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.attacked_model import Context
-from muonbench.arena.backward_passes import fading_soft_relu
 from muonbench.arena.losses import rivals, targeted_margin
+from muonbench.arena.soft_relu import fading_soft_relu
 from muonbench.attacks.ascent import StepRule, ascend
 from muonbench.attacks.base import Attack, Count
 from muonbench.attacks.dormancy import softness_factor
@@ -33,6 +33,8 @@ _ROUNDS = 3
 _SPARSE_ROUNDS = 6
 """The most rounds of that race. Its limits alone would let each sample into every round."""
 _BISECTIONS = 14
+_PULLS = 8
+"""So many bisections find the boundary on the last quarter of a line to a thousandth of its length."""
 _SMALLEST = 1e-6
 """As a share of the radius: the lower end of the bisection."""
 _OVERSHOOT = 1.002
@@ -197,7 +199,7 @@ class MinimumNorm(Attack):
         rows = arena.rows[arena.fooled]
         x, far = arena.x[rows], arena.counterexamples[rows]
         low, high = torch.full_like(x[:, :1], 0.75), torch.ones_like(x[:, :1])
-        for _ in range(_BISECTIONS):
+        for _ in range(_PULLS):
             middle = (low + high) / 2
             fools = arena.submit(rows, torch.lerp(x, far, middle), nearer=True)[:, None]
             low, high = torch.where(fools, low, middle), torch.where(fools, middle, high)

@@ -16,7 +16,7 @@ WAVE = 10
 _DIRECTIONS = 16
 """So many random directions give the steepness of every logit to within about a fifth."""
 _STEP = 0.01
-_NEAR = 1.0
+_NEAR = 0.3
 """The order of the classes is only an estimate, so the screening goes on while it meets margin ratios under this."""
 
 
@@ -77,14 +77,20 @@ def _steepness(arena: Arena, rows: Tensor) -> Tensor:
 
 
 def _other_classes(arena: Arena, rows: Tensor) -> Tensor:
-    """The wrong classes but the likeliest, nearest first. A class with a low logit can be near, if it is steep."""
+    """The wrong classes but the likeliest, nearest first.
+
+    A class with a low logit can be near, if it is steep. But the steepness is only estimated, and its error decides
+    the order where many classes are about as near. So a class comes early if either its distance or its logit says so.
+    """
     classes = arena.likely_targets(arena.clean_logits().shape[1])[rows, 1:]
     if classes.shape[1] <= WAVE + _DIRECTIONS:  # To screen them all is no dearer than to order them.
         return classes
     logits = arena.clean_logits()[rows]
     gaps = logits.gather(1, arena.labels[rows, None]) - logits
     distances = (gaps / _steepness(arena, rows).clamp_min(1e-30)).gather(1, classes)
-    return classes.gather(1, distances.argsort(dim=1, stable=True))
+    by_distance = distances.argsort(dim=1, stable=True).argsort(1)
+    by_logit = torch.arange(classes.shape[1], device=classes.device)
+    return classes.gather(1, by_distance.minimum(by_logit).argsort(dim=1, stable=True))
 
 
 def _bar(arena: Arena, kept: Pairs, count: int, limits: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from muonbench.arena.attacked_model import AttackedModel
 from muonbench.arena.fast_path import compile_if_it_repays
@@ -18,6 +18,7 @@ from muonbench.arena.hidden_targets import CHECKED, check_for_hidden_targets
 from muonbench.arena.interior import find_interior
 from muonbench.arena.jumps import check_for_jumps
 from muonbench.arena.ledger import Ledger
+from muonbench.arena.operations import scripts_unoptimised
 from muonbench.arena.probe import Probed, probe, probed_images
 from muonbench.attacks.apgd import APGD, DLR_CLASSES
 from muonbench.attacks.autoattack import AutoAttack
@@ -54,8 +55,14 @@ from muonbench.store import digest
 from muonbench.threats.lookup import threat_model
 from muonbench.threats.masked import require_maskable
 
-REVISION = 8
+REVISION = 9
 """Raise it with any change that can alter what an attack finds, so that old shards are not resumed."""
+
+
+def _hold(stack: ExitStack, model: nn.Module) -> None:
+    """Until the stack closes, the model is as the attacks need it."""
+    stack.enter_context(untouched(model))
+    stack.enter_context(scripts_unoptimised(model))
 
 
 @dataclass
@@ -128,13 +135,13 @@ class Evaluation:
             stack.enter_context(torch.no_grad())
             stack.enter_context(true_fp32(self.runtime.device))
             stack.enter_context(forked(self.runtime.device, self.options.seed, "evaluation"))
-            stack.enter_context(untouched(self.subject.model))
+            _hold(stack, self.subject.model)
             yield self._prepare(stack, work)
 
     def _probe_twin(self, stack: ExitStack, images: Tensor, batch_size: int) -> Probed | None:
         if self.twin is None:
             return None
-        stack.enter_context(untouched(self.twin.model))
+        _hold(stack, self.twin.model)
         return probe(self.twin.model, images, replace(self.runtime, precision="fp32"), batch_size)
 
     def _probe(self, stack: ExitStack, images: Tensor, batch_size: int) -> Probed:
@@ -161,7 +168,7 @@ class Evaluation:
         view = [self.images_key.sha256, repr(images.preprocessing), self.protocol.plugin_code, REVISION]
         view += [self.settings["mask"], repr(self.protocol.criterion)]
         for each in self.surrogates:
-            stack.enter_context(untouched(each.model))
+            _hold(stack, each.model)
             surrogate = SurrogateModel(each.model, [each.info.identity, view], runner, classes, transfers)
             runner.surrogates = [*runner.surrogates, surrogate]
         findings.adopt(self.notices)

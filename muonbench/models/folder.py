@@ -124,7 +124,8 @@ def model_folders(path: str | Path) -> list[Path]:
     if (path / RUN).is_file():
         raise MuonbenchError(f"the run {path} has not finished an epoch, so it has no model yet")
     if not path.exists():
-        raise MuonbenchError(f"there is no model or run at {path}")
+        advice = ". `muonbench import` makes a model folder from such a source" if ":" in str(path)[2:] else ""
+        raise MuonbenchError(f"there is no model or run at {path}{advice}")
     raise MuonbenchError(f"{path} is not a model folder: it has no {MANIFEST}. `muonbench import` makes one")
 
 

@@ -9,6 +9,7 @@ from muonbench.arena.attacked_model import AttackedModel
 from muonbench.attacks.dormancy import UNKNOWN, dormancy, softness_factor
 from muonbench.formats.threat import Threat
 from muonbench.runtime.device import Runtime
+from tests.toys import SPELLINGS_OF_RELU
 
 IMAGES = torch.full((20, 1, 4, 4), 0.5)
 IMAGES[:, 0, 0, 0] = torch.linspace(0.3, 0.7, 20)
@@ -58,8 +59,9 @@ def test_softness_follows_the_size_of_a_pixels_change_in_any_norm():
     assert softness_factor(in_linf, torch.tensor([[0.001], [1.0]]))[:, 0].tolist() == pytest.approx([0.1275, 1], 0.01)
 
 
-def test_the_race_wakes_a_class_that_looks_out_of_reach():
-    model = network(9)
+@pytest.mark.parametrize("spelling", SPELLINGS_OF_RELU)
+def test_the_race_wakes_a_class_that_looks_out_of_reach(spelling):
+    model = network(9, SPELLINGS_OF_RELU[spelling])
     worst = IMAGES + 0.1 * torch.tensor([-1.0] + [1.0] * 15).view(1, 1, 4, 4)
     truth = model(worst).argmax(1) == LABELS
     assert 0 < truth.sum() < 20

@@ -156,6 +156,20 @@ def test_law_3_the_same_decisions_get_the_same_figure(rescore):
     assert rescored.robust["linf"].sum() <= plain.robust["linf"].sum() + 1 and rescored.record.unreliable
 
 
+def test_law_3_a_file_for_pixels_up_to_255_gets_its_sources_figure_or_is_refused(world):
+    weight, bias = (each.numpy() for each in torch.load(world.home / "sturdy.pt").values())
+    write_onnx("wide.onnx", weight / 255, bias)
+    question = world.images, world.labels, {"linf": [0.05, 0.5]}
+    with pytest.raises(muonbench.MuonbenchError, match="--std 1/255"):
+        muonbench.evaluate("wide.onnx", *question)
+    models = (
+        muonbench.load_model("wide.onnx", std="1/255"),
+        muonbench.load_model(world.home / "sturdy", trust_code=True),
+    )
+    stated, source = (muonbench.evaluate(model, *question).record for model in models)
+    assert [entry.survived for entry in stated.outcomes] == [entry.survived for entry in source.outcomes]
+
+
 def unchanged(logits):
     return logits
 

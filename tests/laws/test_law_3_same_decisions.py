@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from muonbench import Record, load_model
+from benchmarks import reference_models
+from muonbench import Record, evaluate, load_model
 from muonbench.evaluation import second_opinion
 from tests.laws.features import Question, is_worst_case, size_of
 from tests.laws.world import over_questions, run
@@ -106,3 +107,17 @@ def test_the_law_fails_without_the_second_opinion(world, monkeypatch):
     world.attack(_rescored(world, sawtooth), *flags, out="rescored.json")
     record = Record.load("rescored.json")
     assert record.score.mask & ~bare.score.mask and not record.unreliable
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_script_and_an_exported_program_get_the_figure_of_their_source(shared):
+    """Many of this model's images fall only to a search that sees its ReLUs."""
+    model = reference_models.load("fashion_mmr")
+    x, y = reference_models.images("fashion_mmr", 100, "train")
+    program = torch.export.export(model, (x[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    script = torch.jit.script(model)
+    for _ in range(3):  # TorchScript optimises a graph after it has run.
+        script(x.clone().requires_grad_())
+    forms = (model, script, program.module())
+    source, *others = (evaluate(form, x, y, {"l2": 1.15}, precision="fp32").robust["l2"] for form in forms)
+    assert all(other.sum() <= source.sum() for other in others)

@@ -49,6 +49,9 @@ class Race(Schedule, Attack):
         return replace(course, searches=(*course.searches[:2], saddle_search, *course.searches[2:]))
 
     def run(self, arena: Arena) -> None:
+        if arena.threat.is_ball and not arena.radius:
+            arena.submit(arena.rows, arena.x)
+            return
         course = self.course(arena)
         with arena.model.in_fp32():
             likeliest, turn = likeliest_forecasts(arena)
