@@ -62,8 +62,8 @@ def installed(requirement):
     """The environment variables of a new virtual environment that has it."""
     programs = Path("venv", "bin").absolute()
     run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", "--no-compile", requirement)
     environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+    run(programs / "pip", "install", "--no-compile", requirement, env=environment)
     imported = run("python", "-c", "import muonbench; print(muonbench.__file__)", env=environment)
     assert Path(imported).is_relative_to(programs.parent)
     return environment

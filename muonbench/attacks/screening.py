@@ -1,6 +1,7 @@
 """Which classes are within reach of an image, by a linear model of the network around it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,18 +35,24 @@ def forecasts(arena: Arena, rows: Tensor, classes: Tensor) -> Iterator[Pairs]:
     return (pairs for pairs, _ in _with_gradients(arena, rows, classes))
 
 
-def likeliest_forecasts(arena: Arena) -> tuple[Pairs, Tensor]:
-    """The forecast for each sample's likeliest class, and how far the gradient has turned at its optimum.
+class Likeliest(NamedTuple):
+    """The forecast for each sample's likeliest class, and what the model shows at its optimum."""
 
-    The turn is 0 on a linear model, and 1 where the gradient at the image says nothing about that point.
-    """
-    parts, turns = [], []
+    forecast: Pairs
+    loss: Tensor
+    turn: Tensor
+    """How far the gradient has turned: 0 on a linear model, and 1 where the one at the image says nothing of it."""
+
+
+def likeliest_forecasts(arena: Arena) -> Likeliest:
+    parts, losses, turns = [], [], []
     for pairs, at_the_image in _with_gradients(arena, arena.rows, arena.likely_targets(1)):
-        _, at_the_optimum = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets)
-        parts.append(pairs)
+        loss, at_the_optimum = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets)
         cosine = torch.linalg.vecdot(_unit(at_the_image), _unit(at_the_optimum))
+        parts.append(pairs)
+        losses.append(loss)
         turns.append(1 - cosine.clamp(0, 1))
-    return joined(parts), torch.cat(turns)
+    return Likeliest(joined(parts), torch.cat(losses), torch.cat(turns))
 
 
 def _unit(gradient: Tensor) -> Tensor:

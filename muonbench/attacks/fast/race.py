@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from torch import Tensor
 
 from muonbench.arena.arena import Arena
 from muonbench.arena.losses import targeted_margin
@@ -17,7 +18,7 @@ from muonbench.attacks.fast.opening import Opening
 from muonbench.attacks.fast.schedule import Evidence, Schedule
 from muonbench.attacks.pairs import Pairs, ranks, searched
 from muonbench.attacks.saddle import saddle_search
-from muonbench.attacks.screening import likeliest_forecasts
+from muonbench.attacks.screening import Likeliest, likeliest_forecasts
 from muonbench.plugins import register_attack
 
 _RESOLUTION = 8
@@ -54,13 +55,13 @@ class Race(Schedule, Attack):
             return
         course = self.course(arena)
         with arena.model.in_fp32():
-            likeliest, turn = likeliest_forecasts(arena)
-        needs_fp32 = likeliest.removed < _RESOLUTION * arena.model.close_call
+            likeliest = likeliest_forecasts(arena)
+        needs_fp32 = _is_blurred_by_bf16(arena, likeliest)
         for chosen, precision in ((~needs_fp32, nullcontext()), (needs_fp32, arena.model.in_fp32())):
             chosen = chosen & ~arena.fooled
             if chosen.any():
                 with precision:
-                    opening = Opening(arena, self, course, select(likeliest, chosen), turn[chosen])
+                    opening = Opening(arena, self, course, select(likeliest.forecast, chosen), likeliest.turn[chosen])
                     pairs = opening.pairs(self.targets, self.caution)
                     self._rounds(arena, course, pairs, opening.evidence)
         arena.ledger.unforeseen &= arena.fooled
@@ -86,6 +87,7 @@ class Race(Schedule, Attack):
             entrants = select(pairs, enters)
             with arena.model.in_fp32() if this.number >= self.rough_rounds else nullcontext():
                 if in_bf16 and this.number == self.rough_rounds:
+                    # The highest of many rounded losses is above the truth, and would hide what a search gains.
                     entrants = _rescored(arena, entrants)
                 found = searched(arena, entrants, search, this.steps, 2 + this.number, this.starts)
             results = found.loss.maximum(entrants.loss) if search in course.untargeted else found.loss
@@ -94,8 +96,18 @@ class Race(Schedule, Attack):
             pairs = joined([entrants.improved_by(found), waiting])
 
 
+def _is_blurred_by_bf16(arena: Arena, likeliest: Likeliest) -> Tensor:
+    """By sample. Rounding can erase a small change of the pixels, so its error is also measured at a changed image."""
+    forecast = likeliest.forecast
+    errors = torch.full_like(forecast.loss, arena.model.close_call)
+    for batch in arena.batches(forecast.rows) if arena.model.in_bf16 else ():
+        rounded = _rescored(arena, select(forecast, batch))
+        errors[batch] = errors[batch].fmax((rounded.loss - likeliest.loss[batch]).abs())
+    return forecast.removed < _RESOLUTION * errors
+
+
 def _rescored(arena: Arena, pairs: Pairs) -> Pairs:
-    """The highest of many rounded losses is above the truth, and would hide what a later search gains."""
+    """The pairs with the losses that their points have in the present precision."""
     loss, _ = arena.look(pairs.rows, pairs.point, targeted_margin, pairs.targets, gradient=False)
     return pairs._replace(loss=loss)
 
