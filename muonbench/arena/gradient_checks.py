@@ -48,6 +48,11 @@ def _missing(model: AttackedModel, x: Tensor, classes: Tensor) -> int | Exceptio
     return int((~(steepness.isfinite() & (steepness > 0))).sum())
 
 
+def _signs(x: Tensor, random: torch.Generator) -> Tensor:
+    """A random direction for each image, in one byte a value."""
+    return torch.rand(x.shape, generator=random).sub_(0.5).sign_().to(x.device, torch.int8)
+
+
 def gradient_error(model: AttackedModel, x: Tensor, classes: Tensor) -> float | None:
     """The relative error of the gradient against central finite differences, or None if they agree.
 
@@ -57,7 +62,7 @@ def gradient_error(model: AttackedModel, x: Tensor, classes: Tensor) -> float | 
     model = replace(model, eot=None)
     random = generator("finite differences")
     x = torch.lerp(x, 0.25 + 0.5 * torch.rand(x.shape, generator=random).to(x), 0.06)
-    directions = (torch.rand(_DIRECTIONS, *x.shape, generator=random).to(x) - 0.5).sign()
+    directions = [_signs(x, random) for _ in range(_DIRECTIONS)]
     targets = rivals(model.true_logits(x), classes).argmax(1)
 
     def look(points: Tensor, gradient: bool = False) -> tuple[Tensor, Tensor]:
@@ -67,14 +72,15 @@ def gradient_error(model: AttackedModel, x: Tensor, classes: Tensor) -> float | 
 
     if not torch.equal(look(x)[0], look(x)[0]):
         return None
-    predicted, errors = (directions * look(x, gradient=True)[1]).sum(2), {}
+    _, gradient = look(x, gradient=True)
+    predicted = torch.stack([(each * gradient).sum(1) for each in directions])
+    errors = {}
     weight = first_float(model.model)
     is_half = weight is not None and weight.element_size() == 2
     agrees = _HALF_AGREES if is_half else _AGREES
     for step in _HALF_STEPS if is_half else _STEPS:
-        measured = torch.stack([look(x + step * each)[0] - look(x - step * each)[0] for each in directions]) / (
-            2 * step
-        )
+        rises = [look(x.add(each, alpha=step))[0] - look(x.sub(each, alpha=step))[0] for each in directions]
+        measured = torch.stack(rises) / (2 * step)
         size = measured.norm(dim=0).maximum(predicted.norm(dim=0)).clamp_min(1e-30)
         errors[step] = float(((measured - predicted).norm(dim=0) / size).nan_to_num(1.0).median())
         coarse = min((error for each, error in errors.items() if each >= 1e-3), default=1.0)

@@ -64,7 +64,7 @@ class Images(ABC):
     def digest(self, quick: bool = False) -> str:
         """SHA-256 of the images and labels, in order. If `quick`, a file's name and size stand for its contents."""
         sha = hashlib.sha256(str(self.shape).encode())
-        for ids in torch.arange(len(self)).split(64):
+        for ids in torch.arange(len(self)).split(16):
             sha.update(raw_bytes(self.take(ids)))
         sha.update(raw_bytes(self.labels))
         return sha.hexdigest()

@@ -109,7 +109,7 @@ def _class_names(dataset: Any) -> list[str] | None:
 
 def read_loader(source: Any, name: str, seed: int) -> Split:
     file = tempfile.TemporaryFile()  # noqa: SIM115
-    labels = []
+    labels: list[int] = []
     shapes = set()
     try:
         batches, dataset = _in_dataset_order(source)
@@ -117,7 +117,7 @@ def read_loader(source: Any, name: str, seed: int) -> Split:
             for batch in batches:
                 part = _images_and_labels(batch)
                 file.write(raw_bytes(part.take(torch.arange(len(part)))))
-                labels.append(part.labels)
+                labels += part.labels.tolist()  # A kept tensor would pin each batch's memory in the heap.
                 shapes.add(part.shape)
     except MuonbenchError:
         raise
@@ -135,7 +135,7 @@ def read_loader(source: Any, name: str, seed: int) -> Split:
         raise MuonbenchError(
             f"the images have the shapes {sorted(shapes)}: resize them" if shapes else "there are no samples"
         )
-    every = torch.cat(labels)
+    every = torch.tensor(labels)
     images = Spooled(file, every, shapes.pop())
     names = _file_names(dataset)
     images.names = names if names and len(names) == len(images) else None

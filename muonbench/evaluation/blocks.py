@@ -34,7 +34,7 @@ POOLED_BATCHES = 4
 
 Work = Callable[[Tensor], tuple[Ledger, Tensor | None]]
 """Takes the ids of a block. Returns what it found, and the counterexamples if they are kept."""
-_POOLED_VALUES = 10_000_000
+_POOLED_VALUES = 5_000_000
 """The race keeps a point for each of an image's pairs, so it pools fewer batches of very large images."""
 
 
