@@ -17,8 +17,10 @@ WAVE = 10
 _DIRECTIONS = 16
 """So many random directions give the steepness of every logit to within about a fifth."""
 _STEP = 0.01
-_NEAR = 0.3
-"""The order of the classes is only an estimate, so the screening goes on while it meets margin ratios under this."""
+_NEAR = 0.7
+"""The order of the classes is only an estimate, so the screening goes on while it meets margin ratios under this.
+
+It is about three standard errors of that estimate."""
 
 
 def _with_gradients(arena: Arena, rows: Tensor, classes: Tensor) -> Iterator[tuple[Pairs, Tensor]]:
@@ -104,7 +106,8 @@ def _bar(arena: Arena, kept: Pairs, count: int, limits: Tensor) -> Tensor:
     """By sample, the margin ratio that a further pair must be under: its limit, or that of its `count`-th pair."""
     is_full = kept.rows.bincount(minlength=len(arena.rows)) >= count
     last = torch.full_like(limits, -torch.inf).scatter_reduce_(0, kept.rows, kept.margin_ratio, "amax")
-    return limits.minimum(last.clamp_min(_NEAR)).where(is_full, limits)
+    all_look_broken = last < 0
+    return limits.minimum(last.where(all_look_broken, last.clamp_min(_NEAR))).where(is_full, limits)
 
 
 def _screen(arena: Arena, rows: Tensor, kept: Pairs, count: int, limits: Tensor) -> Pairs:

@@ -100,6 +100,22 @@ def test_the_nearest_class_may_rank_last_of_hundreds(attack, norm):
     assert not truth.all() and torch.equal(evaluate(model, x, y, {norm: radius}, attacks=[attack]).robust[norm], truth)
 
 
+@pytest.mark.parametrize("spread", [0.02, 0.1, 0.2])
+def test_the_nearest_of_a_thousand_classes_is_found_where_all_are_about_as_near(spread):
+    """Neither the logits nor the estimated steepness give the order of these classes."""
+    model = linear(1000, (1, 6, 6)).requires_grad_(False)
+    weight, bias = model[1].weight, model[1].bias
+    weight *= seeded(lambda: 3 * torch.rand(1000, 1)).exp()
+    weight[0] = 0
+    gaps = 1.5 * weight.norm(dim=1) * seeded(lambda: spread * torch.randn(1000)).exp()
+    bias.copy_(-gaps - 0.5 * weight.sum(1))
+    x = 0.5 + 0.1 * seeded(lambda: torch.randn(40, 1, 6, 6)).clamp(-2, 2)
+    distances = (-model(x)[:, 1:] / weight[1:].abs().sum(1)).amin(1)
+    radius = float(distances.quantile(0.5))
+    y = torch.zeros(40, dtype=torch.long)
+    assert torch.equal(evaluate(model, x, y, {"linf": radius}, attacks=["race"]).robust["linf"], distances > radius)
+
+
 def test_classes_out_of_reach_cost_one_backward_pass_each():
     few, many = (evaluate(model, *labelled(model, 40), {"linf": 1e-4}).record for model in (linear(2), linear(10)))
     assert few.score.share == many.score.share == 1
