@@ -99,11 +99,13 @@ class Race(Schedule, Attack):
 def _is_blurred_by_bf16(arena: Arena, likeliest: Likeliest) -> Tensor:
     """By sample. Rounding can erase a small change of the pixels, so its error is also measured at a changed image."""
     forecast = likeliest.forecast
-    errors = torch.full_like(forecast.loss, arena.model.close_call)
-    for batch in arena.batches(forecast.rows) if arena.model.in_bf16 else ():
-        rounded = _rescored(arena, select(forecast, batch))
-        errors[batch] = errors[batch].fmax((rounded.loss - likeliest.loss[batch]).abs())
-    return forecast.removed < _RESOLUTION * errors
+    is_blurred = forecast.removed < _RESOLUTION * arena.model.close_call
+    rows = forecast.rows[~is_blurred]
+    for batch in arena.batches(rows) if arena.model.in_bf16 else ():
+        rounded = _rescored(arena, select(forecast, rows[batch]))
+        errors = (rounded.loss - likeliest.loss[rounded.rows]).abs()
+        is_blurred[rounded.rows] = forecast.removed[rounded.rows] < _RESOLUTION * errors
+    return is_blurred
 
 
 def _rescored(arena: Arena, pairs: Pairs) -> Pairs:
