@@ -63,8 +63,9 @@ def compare(folder: Path, norm: str, samples: int) -> Comparison:
 
 
 def _on_cifar10(recipe: str) -> Plan:
-    """With a small network, as the counts do not depend on it."""
-    options = gather_options(recipe, {}) | {"dataset": "cifar10", "arch": "small-cnn", "arch_opt": {}}
+    """The counts do not depend on the network, so it starts from a small one."""
+    small = {"init": "checkpoints/cifar10-vit", "arch": "small-vit", "arch_opt": {}}
+    options = gather_options(recipe, {}) | {"dataset": "cifar10"} | small
     return make_plan(make_recipe(options), TEST_DATA / "data")
 
 

@@ -60,6 +60,19 @@ def test_a_relative_gains_slope_where_it_is_off_and_has_its_own_at_no_width(rect
 
 
 @pytest.mark.parametrize(
+    ("written_out", "rectifier"),
+    [
+        (lambda x: x * x.sigmoid(), F.silu),
+        (lambda x: F.hardsigmoid(x) * x, F.hardswish),
+        (lambda x: x * (1 + torch.erf(x / 2**0.5)) * 0.5, F.gelu),
+    ],
+    ids=["silu", "hardswish", "gelu"],
+)
+def test_a_smooth_rectifier_may_be_written_out_as_onnx_does(written_out, rectifier):
+    torch.testing.assert_close(softened(written_out), softened(rectifier))
+
+
+@pytest.mark.parametrize(
     "function",
     [
         lambda x: x.clamp(0, 1),
@@ -68,8 +81,10 @@ def test_a_relative_gains_slope_where_it_is_off_and_has_its_own_at_no_width(rect
         lambda x: x.abs() * torch.ones_like(x),
         lambda x: x.maximum(-X),
         lambda x: x.where(X < 0, 0),
+        lambda x: x * x.roll(1, 1).sigmoid(),
+        lambda x: x * x,
     ],
-    ids=["box", "floor of a length", "signs", "ones", "maximum", "negative part"],
+    ids=["box", "floor of a length", "signs", "ones", "maximum", "negative part", "gate of another", "square"],
 )
 def test_what_only_resembles_a_relu_keeps_its_gradient(function):
     torch.testing.assert_close(softened(function)[1], true_gradient(function))
