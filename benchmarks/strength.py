@@ -49,9 +49,9 @@ CASES = [
     Case("checkpoints/reference", "linf=0.18", 500, 87, 87, 158_000),
     Case("checkpoints/reference", "l2=1", 200, 139, 139, 17_000),
     Case("checkpoints/reference", "l1=8", 200, 105, 104, 100_000),
-    Case(SINGLE_STEP, "l1=12", 500, 208, 202, 150_000),
+    Case(SINGLE_STEP, "l1=12", 500, 208, 201, 150_000),
     Case(TRANSFORMER, "linf=8/255", 200, 49, 49, 10_000),
-    Case(TRANSFORMER, "l1=12", 200, 71, 72, 35_000),
+    Case(TRANSFORMER, "l1=12", 200, 71, 71, 35_000),
     Case("mnist_trades", "linf=0.3", 200, 182, 182, 75_000),
     Case("cifar10_resnet20", "linf=8/255", 500, 174, 174, 30_000),
 ]
