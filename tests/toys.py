@@ -197,6 +197,7 @@ def finish(process, code=0, seconds=600):
 SPELLINGS_OF_RELU = {
     "relu": torch.relu,
     "in place": torch.relu_,
+    "in place on a view": lambda x: x[:, None].relu_()[:, 0],
     "clamp": lambda x: x.clamp(min=0),
     "clamp_min": lambda x: x.clamp_min(0),
     "relu6": nn.functional.relu6,

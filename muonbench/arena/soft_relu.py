@@ -18,8 +18,19 @@ def _with_extra_slope(extra: Tensor, place: int, of_inputs: Any, of_outputs: Any
     gradients = list(of_inputs)
     present = [index for index, gradient in enumerate(gradients) if gradient is not None]
     if place < len(present):
-        gradients[present[place]] = torch.addcmul(gradients[present[place]], of_outputs[0], extra)
+        gradients[present[place]] = torch.addcmul(
+            gradients[present[place]], of_outputs[0], extra.reshape_as(of_outputs[0])
+        )
     return tuple(gradients)
+
+
+def _owner_of_the_node(result: Tensor) -> Tensor | None:
+    """What is done to a view in place gets a node of its base. That serves only if the view is the base reshaped."""
+    base = result._base
+    if base is None:
+        return result
+    is_reshaped = base.numel() == result.numel() and base.is_contiguous() and result.is_contiguous()
+    return base if is_reshaped else None
 
 
 class SoftReLU(OperationMode):
@@ -61,8 +72,9 @@ class SoftReLU(OperationMode):
             return
         result, hook = self._last
         self._last = None
-        if result._base is None and result.grad_fn is not None:  # The node of a view takes its base's gradient.
-            result.grad_fn.register_hook(hook)
+        owner = _owner_of_the_node(result)
+        if owner is not None and owner.grad_fn is not None:
+            owner.grad_fn.register_hook(hook)
             self.has_met_a_relu = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,6 +11,11 @@ from muonbench.errors import is_library
 _FROZEN = "_stays_in_eval_mode"
 
 
+def _is_training(module: nn.Module) -> bool:
+    """Frozen TorchScript has no mode."""
+    return getattr(module, "training", False)
+
+
 def set_training(model: nn.Module, mode: bool) -> None:
     """An exported module refuses to switch, because its mode is part of its graph."""
     try:
@@ -49,7 +54,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
         (m, name, value, value.clone()) for m in model.modules() for name, value in m.named_buffers(recurse=False)
     ]
     # Merging weights and parting them again leaves rounding errors.
-    switching = [m for m in model.modules() if m.training and not is_library(type(m).train.__module__)]
+    switching = [m for m in model.modules() if _is_training(m) and not is_library(type(m).train.__module__)]
     weights = {parameter: parameter.detach().clone() for module in switching for parameter in module.parameters()}
     try:
         with in_eval_mode(model):
@@ -69,13 +74,13 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: _is_training(module) for module in model.modules()}
     set_training(model, False)
     try:
         yield
     finally:
         for module, mode in modes.items():  # Parents come first, and each call also sets all that is under it.
-            if module.training != mode:
+            if _is_training(module) != mode:
                 set_training(module, mode)
 
 

@@ -118,6 +118,6 @@ def test_a_script_and_an_exported_program_get_the_figure_of_their_source(shared)
     script = torch.jit.script(model)
     for _ in range(3):  # TorchScript optimises a graph after it has run.
         script(x.clone().requires_grad_())
-    forms = (model, script, program.module())
+    forms = (model, script, torch.jit.freeze(script), program.module())
     source, *others = (evaluate(form, x, y, {"l2": 1.15}, precision="fp32").robust["l2"] for form in forms)
     assert all(other.sum() <= source.sum() for other in others)
