@@ -18,9 +18,9 @@ def _with_extra_slope(extra: Tensor, place: int, of_inputs: Any, of_outputs: Any
     gradients = list(of_inputs)
     present = [index for index, gradient in enumerate(gradients) if gradient is not None]
     if place < len(present):
-        gradients[present[place]] = torch.addcmul(
-            gradients[present[place]], of_outputs[0], extra.reshape_as(of_outputs[0])
-        )
+        index = present[place]
+        incoming = of_outputs[0]
+        gradients[index] = torch.addcmul(gradients[index], incoming, extra.reshape_as(incoming))
     return tuple(gradients)
 
 

@@ -16,7 +16,7 @@ from muonbench.threats.norm import Radius
 _WIDTH = 2.0
 """A softplus this wide passes a gradient through nearly every unit."""
 UNKNOWN = 0.36
-"""For a network in which the search sees no ReLU: a little more than the dormancy of smooth networks."""
+"""For a network in which the search sees no rectifier: a little more than the dormancy of smooth networks."""
 _MOST = 2.0
 _USUAL_CHANGE = 2 / 255
 """A perturbation that moves the pixels by this much or more, in root mean square, gets the full softening."""
