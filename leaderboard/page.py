@@ -51,7 +51,7 @@ def render(name: str, tracks: dict[str, Track]) -> str:
         equal_time=tracks["certified-equal-time"],
         other_threats=other_threats(),
         single_models=single_models.table(paper_tables()["1"]),
-        revision={name: single_models.load(f"fast-{name}").protocol.revision for name in (2000, 10000)},
+        revision=single_models.load("fast-10000").protocol.revision,
         survivors=survivors.attacked(),
         published_models=published_models.table(),
     )

@@ -51,8 +51,8 @@ def table(paper: Table) -> Table:
     cost = f"{size}, {training.recipe['epochs']} epochs of one or two steps: {time}"
     rows = [
         [*measured("best known", best_known(whole.samples), whole.samples), cost],
-        [*measured("best known", best_known(2000), 2000), "The same model"],
-        [*measured("fast", load("fast-2000").masks, 2000), "The same model"],
+        [*measured("fast", whole.masks, whole.samples), "The same model"],
+        [*measured("fast", standing([whole], 2000), 2000), "The same model"],
         [*measured("apgd", apgd_masks(), 2000), "The same model"],
     ]
     rows += [

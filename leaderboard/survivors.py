@@ -18,8 +18,10 @@ BLOCK_SIZE = 15
 
 
 def blocks() -> list[list[int]]:
-    """The places in the test set of those among its first 2,000 images that survive in the record of the whole set."""
-    survivors = members(single_models.standing([single_models.load("fast-10000")], 2000)["union"])
+    """The places in the test set of those among its first 2,000 images that survive the oldest record of all of it."""
+    records = map(Record.load, single_models.RECORDS.glob("*-fast-10000*.json"))
+    oldest = min(records, key=lambda record: record.protocol.revision)
+    survivors = members(single_models.standing([oldest], 2000)["union"])
     return [survivors[start : start + BLOCK_SIZE] for start in range(0, len(survivors), BLOCK_SIZE)]
 
 

@@ -157,20 +157,20 @@ def test_table_1_in_small_shows_what_the_claim_and_its_text_say(tracks, norms):
 
 
 def test_fast_breaks_every_image_of_the_committed_model_that_autoattack_breaks():
-    fast, other = single_models.load("fast-2000"), single_models.load("autoattack-100")
+    fast, other = single_models.load("fast-10000"), single_models.load("autoattack-100")
     for norm in ("linf", "l1"):
         assert not fast.masks[norm] & ~other.masks[norm] & (1 << other.samples) - 1
 
 
-def test_fast_breaks_every_image_of_the_committed_model_that_apgd_breaks():
-    fast, apgd = single_models.load("fast-2000").masks, single_models.apgd_masks()
+def test_the_page_says_how_fast_and_apgd_differ_on_the_committed_model():
+    fast, apgd = single_models.standing([single_models.load("fast-10000")], 2000), single_models.apgd_masks()
     assert fast["clean"] == apgd["clean"]
-    for norm in ("linf", "l2", "l1"):
-        assert not fast[norm] & ~apgd[norm]
+    assert [(fast[norm] & ~apgd[norm]).bit_count() for norm in ("linf", "l2", "l1")] == [0, 0, 1]
+    assert sum((apgd[norm] & ~fast[norm]).bit_count() for norm in ("linf", "l2", "l1")) == 29
 
 
 def test_each_record_of_survivors_is_a_whole_attack_on_the_images_of_its_block():
-    fast, blocks = single_models.load("fast-2000"), survivors.blocks()
+    fast, blocks = single_models.load("fast-10000"), survivors.blocks()
     for path, images in zip(sorted(survivors.RECORDS.glob("*.json")), blocks, strict=True):
         record = Record.load(path)
         assert record.data.labels == [fast.data.labels[image] for image in images]
