@@ -18,10 +18,10 @@ def build():
 JOB = """
 python -c "import net, torch; torch.manual_seed(0); torch.save(net.build().state_dict(), 'weights.pt')"
 muonbench import net.py:build --weights weights.pt --trust-code --image-size 8 --channels 1 --out start
-options="--recipe harden --dataset photos --eps linf=0.1 --no-augment --batch-size 8 --trust-code"
-muonbench train $options --init start --norms none --out mine
+options="--dataset photos --eps linf=0.1 --no-augment --batch-size 8 --trust-code"
+muonbench train $options --init start --optimizer adamw --lr 0.003 --epochs 15 --norms none --out mine
 muonbench attack mine --trust-code --out baseline.json
-muonbench train $options --init mine --norms linf --out hard
+muonbench train $options --recipe harden --init mine --norms linf --out hard
 muonbench attack hard --trust-code --out hard.json
 muonbench check hard.json --baseline baseline.json --min balanced=30
 muonbench export hard --trust-code --out hard.pt2
@@ -88,4 +88,6 @@ def test_an_installed_copy_takes_an_own_model_from_import_to_export(source):
     image_folder("photos")
     Path("net.py").write_text(NET)
     run("bash", "-ex", "-c", JOB, env=environment)
-    assert "robust than its baseline" in Path("page/index.html").read_text("utf-8") and Path("hard.pt2.json").is_file()
+    page = Path("page/index.html").read_text("utf-8")
+    assert "passes the gate" in page and "its baseline under L∞ 0.1" in page
+    assert Path("hard.pt2.json").is_file()
