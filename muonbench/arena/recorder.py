@@ -30,7 +30,9 @@ class Place(NamedTuple):
 
 
 class Recorder(OperationMode):
-    """Each value has the shape (batch, groups, options) and keeps its graph. Scores have the classes as their options.
+    """Collects the inner values of the passes that run inside it.
+
+    Each value has the shape (batch, groups, options) and keeps its graph. Scores have the classes as their options.
     For a choice, the highest option is the one taken. A value for only a part of the batch is not recorded.
     """
 

@@ -47,7 +47,8 @@ def _bend_by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> float | None:
     if name == "softplus":
         return 1 / arguments_of(func, args, kwargs).get("beta", 1)
     if name in _LIMITS:
-        limits = [arguments_of(func, args, kwargs).get(each) for each in _LIMITS[name]]
+        arguments = arguments_of(func, args, kwargs)
+        limits = [arguments.get(each) for each in _LIMITS[name]]
         are_numbers = not any(isinstance(limit, Tensor) for limit in limits)
         if are_numbers and limits in ([0, None], [0, 6]):
             return 0.0

@@ -103,7 +103,10 @@ def _other_classes(arena: Arena, rows: Tensor) -> Tensor:
 
 
 def _bar(arena: Arena, kept: Pairs, count: int, limits: Tensor) -> Tensor:
-    """By sample, the margin ratio that a further pair must be under: its limit, or that of its `count`-th pair."""
+    """By sample, the margin ratio that a further pair must be under: its limit, or that of its `count`-th pair.
+
+    That pair's ratio counts as at least `_NEAR`, unless all the kept pairs are forecast to fall already.
+    """
     is_full = kept.rows.bincount(minlength=len(arena.rows)) >= count
     last = torch.full_like(limits, -torch.inf).scatter_reduce_(0, kept.rows, kept.margin_ratio, "amax")
     all_look_broken = last < 0
